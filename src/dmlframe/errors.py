@@ -1,0 +1,53 @@
+"""The errors and warnings that users see."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Collection, Iterable
+from inspect import currentframe
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class DMLError(ValueError):
+    """The data or the options do not allow an estimate. The message names the cause."""
+
+
+class InapplicableError(DMLError):
+    """One method cannot run on these rows, though others in the same call can."""
+
+
+class DMLWarning(UserWarning):
+    """There is an answer, but something about it needs attention."""
+
+
+def warn(message: str, category: type[Warning] = DMLWarning) -> None:
+    """Warn at the caller's own line, however deep in the package we are."""
+    frame, level = currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """Quote the first few names and count the rest."""
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
+
+
+def unknown(what: str, name: object, known: Collection[object]) -> DMLError:
+    """An error for a name that is not among `known`, with the nearest one that is."""
+    by_text = {str(option).lower().strip(): option for option in known}
+    nearest = difflib.get_close_matches(str(name).lower().strip(), by_text, n=1)
+    hint = f"Did you mean {by_text[nearest[0]]!r}?" if nearest else f"Choose from {listed(known, 20)}."
+    return DMLError(f"Unknown {what} {name!r}. {hint}")
+
+
+def one_of(what: str, value: object, known: Collection[str]) -> str:
+    """`value`, if it is one of the `known` names."""
+    if not isinstance(value, str) or value not in known:
+        raise unknown(what, value, known)
+    return value

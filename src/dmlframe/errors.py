@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import math
+import numbers
 import warnings
 from collections.abc import Collection, Iterable
 from inspect import currentframe
 from pathlib import Path
+from typing import Any
 
 _PACKAGE = str(Path(__file__).parent)
 
@@ -51,3 +54,15 @@ def one_of(what: str, value: object, known: Collection[str]) -> str:
     if not isinstance(value, str) or value not in known:
         raise unknown(what, value, known)
     return value
+
+
+def check_number(
+    name: str, value: Any, low: float, high: float = math.inf, whole: bool = False, optional: bool = False
+) -> None:
+    """`value` must be a number from `low` to `high`, or None if it is optional."""
+    if value is None and optional:
+        return
+    kind = numbers.Integral if whole else numbers.Real
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high or value == math.inf:  # type: ignore[operator]
+        span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise DMLError(f"{name}= must be {'a whole number' if whole else 'a number'} {span}, not {value!r}.")

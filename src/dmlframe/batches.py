@@ -1,0 +1,185 @@
+"""Encoded rows: what learners and scores see."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dmlframe.arrays import Codes, Floats, Hashes, Ints, Mask
+from dmlframe.samples import Keyed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Some variables, a row of the arrays each. A category holds its level's number, or -1 for an unseen level."""
+
+    numbers: Floats
+    codes: Codes
+
+    def take(self, rows: Ints) -> Block:
+        return Block(self.numbers.take(rows, axis=1), self.codes.take(rows, axis=1))
+
+    def beside(self, other: Block) -> Block:
+        return Block(np.concatenate([self.numbers, other.numbers]), np.concatenate([self.codes, other.codes]))
+
+    @staticmethod
+    def join(blocks: Sequence[Block]) -> Block:
+        if len(blocks) == 1:
+            return blocks[0]
+        return Block(np.hstack([block.numbers for block in blocks]), np.hstack([block.codes for block in blocks]))
+
+    @staticmethod
+    def of(numbers: Floats) -> Block:
+        return Block(numbers, np.empty((0, numbers.shape[1]), np.int32))
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """What a block's variables are. Spelled out, its columns are the numbers and then one for each level."""
+
+    names: tuple[str, ...]  # of each number
+    sources: tuple[Hashable, ...]  # the frame's column behind each number, and then each category
+    levels: tuple[tuple[str, ...], ...]  # of each category
+    centre: Floats  # near each number's mean
+
+    @cached_property
+    def sizes(self) -> Ints:
+        return np.array([len(levels) for levels in self.levels], np.int64)
+
+    @cached_property
+    def width(self) -> int:
+        return len(self.names) + sum(map(len, self.levels))
+
+    @cached_property
+    def first(self) -> Ints:
+        """Each category's first column, when a constant is column 0."""
+        return 1 + len(self.names) + self.sizes.cumsum() - self.sizes
+
+    @cached_property
+    def columns(self) -> list[tuple[str, Hashable]]:
+        """The name and the source of each column."""
+        categories = zip(self.sources[len(self.names) :], self.levels, strict=True)
+        indicators = [(f"{source}[{level}]", source) for source, levels in categories for level in levels]
+        return [*zip(self.names, self.sources, strict=False), *indicators]
+
+    def dense(self, block: Block) -> Floats:
+        """The block with its indicators spelled out: (columns, rows)."""
+        if not self.levels:
+            return block.numbers
+        out = np.zeros((self.width, block.codes.shape[1]))
+        out[: len(self.names)] = block.numbers
+        for first, codes in zip(self.first, block.codes, strict=True):
+            out[first - 1 + codes.clip(0), np.arange(len(codes))] = codes >= 0
+        return out
+
+    def beside(self, other: Layout) -> Layout:
+        mine, theirs = len(self.names), len(other.names)
+        sources = self.sources[:mine] + other.sources[:theirs] + self.sources[mine:] + other.sources[theirs:]
+        centre = np.concatenate([self.centre, other.centre])
+        return Layout(self.names + other.names, sources, self.levels + other.levels, centre)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Some complete rows of one group."""
+
+    controls: Block
+    instruments: Block
+    targets: Floats  # outcomes, treatments and instruments to predict; two-valued ones as 0 and 1
+    weights: Floats  # mean one over the group
+    ids: Hashes  # what folds and samples are drawn from: the key, or else the row's values
+    clusters: Hashes  # (columns, rows)
+    absorbed: Hashes  # (columns, rows)
+    given_folds: Codes  # (columns, rows)
+    propensity: Floats | None
+    positions: Ints  # in the frame; in a stream they mean nothing
+    extra: Any = None  # further columns that a later question asked the source for
+    start: int = 0  # rows in earlier batches, when the sample is resident
+    memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def size(self) -> int:
+        return len(self.weights)
+
+    def once(self, key: Hashable, make: Callable[[Batch], T]) -> T:
+        """`make(self)`, remembered for as long as the batch lives."""
+        if key not in self.memo:
+            self.memo[key] = make(self)
+        return self.memo[key]
+
+    def cluster_places(self, way: int) -> tuple[Hashes, Ints]:
+        """The distinct clusters of one column, or of the pair for `way` 2, and each row's place among them."""
+
+        def find(batch: Batch) -> tuple[Hashes, Ints]:
+            ids = batch.clusters[way] if way < 2 else batch.clusters[0] * np.uint64(3) + batch.clusters[1]
+            return np.unique(ids, return_inverse=True)
+
+        return self.once(("clusters", way), find)
+
+    def by_cluster(self, way: int, values: Floats) -> Keyed:
+        return Keyed.of(*self.cluster_places(way), values)
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """What a learner predicts from."""
+
+    layout: Layout
+    block: Callable[[Batch], Block]
+    always: frozenset[Hashable] = frozenset()  # sources that are never penalised
+    order: tuple[Hashable, ...] = ()  # sources as the caller listed them
+
+    @cached_property
+    def unpenalised(self) -> Mask:
+        if not self.always:
+            return np.zeros(self.layout.width, bool)
+        return np.array([source in self.always for _, source in self.layout.columns], bool)
+
+    @cached_property
+    def as_listed(self) -> list[int]:
+        """The layout's columns in the caller's order."""
+        rank = {source: place for place, source in enumerate(self.order)}
+        return sorted(range(self.layout.width), key=lambda column: rank.get(self.layout.columns[column][1], len(rank)))
+
+    def beside(self, other: Features) -> Features:
+        token = object()
+
+        def block(batch: Batch) -> Block:
+            return batch.once(token, lambda batch: self.block(batch).beside(other.block(batch)))
+
+        return Features(self.layout.beside(other.layout), block, self.always | other.always, self.order + other.order)
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """What a learner predicts. In the frame's own units it is `offset + scale · values`."""
+
+    name: Hashable
+    versions: Callable[[Batch], Floats]  # (1, rows), or a version for each fold where an earlier fit made it
+    centre: float
+    binary: bool = False
+    scale: float = 1.0
+    offset: float = 0.0
+    count: int = 1  # of versions
+
+    def values(self, batch: Batch, fold: int = 0) -> Floats:
+        return self.versions(batch)[fold % self.count]
+
+
+@dataclass(frozen=True)
+class Arm:
+    """The rows in which a 0/1 target has one value."""
+
+    target: Target
+    value: float
+    rows: int
+    label: str
+
+    def mask(self, batch: Batch) -> Mask:
+        return self.target.values(batch) == self.value

@@ -1,0 +1,213 @@
+"""One group's design: its encoded sample, what there is to predict, and what to predict it from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlframe.arrays import Codes, Floats
+from dmlframe.batches import Batch, Features, Target
+from dmlframe.design.encoding import Encoding, encoding_of
+from dmlframe.design.profile import Profile
+from dmlframe.design.raw import Raw, Schema
+from dmlframe.design.roles import Name
+from dmlframe.errors import DMLError
+from dmlframe.kernels.hashing import hash_rows
+from dmlframe.samples import Keyed, Sample
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """A continuous or two-valued treatment has one target, and a multi-arm one has one for each arm but the first."""
+
+    name: Name
+    targets: tuple[Target, ...]
+    contrasts: tuple[str | None, ...]
+    arms: tuple[str, ...] = ()  # labels, untreated first; none for a continuous treatment
+    counts: tuple[int, ...] = ()
+    untreated: Target | None = None  # of a multi-arm treatment
+
+    def arm(self, batch: Batch) -> Codes:
+        return sum(i * target.values(batch) for i, target in enumerate(self.targets, 1)).astype(np.int32)  # type: ignore[union-attr]
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    schema: Schema
+    sample: Sample[Batch]
+    rows: int
+    dropped: int
+    outcomes: tuple[Target, ...]
+    treatments: tuple[Treatment, ...]
+    instruments: tuple[Treatment, ...]  # each as a target, where there are exactly as many as treatments
+    controls: Features
+    excluded: Features  # the instruments as features
+    encoding: Encoding
+    fold_labels: tuple[tuple[str, ...], ...]  # of each fold column
+    clusters: tuple[Keyed, ...]  # for each cluster column, the rows of each cluster in each stratum
+    notes: tuple[str, ...] = ()
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        return self.outcomes + tuple(target for part in self.treatments + self.instruments for target in part.targets)
+
+    @property
+    def discrete(self) -> tuple[Treatment, ...]:
+        """The first treatment and the instrument, where they have arms for the folds to balance."""
+        instruments = self.instruments or [p for p in self.treatments if p.name in self.schema.residual_instruments]
+        return tuple(part for part in (self.treatments[0:1] + tuple(instruments[:1])) if part.arms)
+
+    @property
+    def cluster_count(self) -> int | None:
+        return min((len(keyed.ids) for keyed in self.clusters), default=None)
+
+
+class _Targets:
+    """Collects the rows of `Batch.targets` while describing each."""
+
+    def __init__(self) -> None:
+        self.makers: list[Callable[[Raw], np.ndarray]] = []
+
+    def add(self, name: Name, make: Callable[[Raw], np.ndarray], centre: float, **rest: float) -> Target:
+        row = len(self.makers)
+        self.makers.append(make)
+        return Target(name, lambda batch: batch.targets[row : row + 1], centre, **rest)  # type: ignore[arg-type]
+
+    def number(self, name: Name, role: str, schema: Schema, profile: Profile) -> Target:
+        row = schema.numbers[name]
+        low, high, mean = float(profile.low[row]), float(profile.high[row]), float(profile.mean[row])
+        if high - low <= 1e-14 * max(abs(low), abs(high)):
+            raise DMLError(
+                f"{role} {name!r} is constant ({low:g} in all {profile.rows:,} rows): no effect is identified."
+            )
+        if not profile.two_valued[row]:
+            return self.add(name, lambda raw: raw.numbers[row], mean)
+        share = (mean - low) / (high - low)
+        return self.add(name, lambda raw: raw.numbers[row] == high, share, binary=True, scale=high - low, offset=low)
+
+    def treatment(self, name: Name, role: str, schema: Schema, profile: Profile) -> Treatment:
+        if name in schema.numbers:
+            target = self.number(name, role, schema, profile)
+            if not target.binary:
+                return Treatment(name, (target,), (None,))
+            treated = round(target.centre * profile.rows)
+            arms = (f"{target.offset:g}", f"{target.offset + target.scale:g}")
+            return Treatment(name, (target,), (None,), arms, (profile.rows - treated, treated))
+        row, labels = schema.codes[name], schema.level_names(name)
+        counts = profile.level_counts[row]
+        seen = np.flatnonzero(counts).tolist()
+        if len(seen) < 2:
+            raise DMLError(f"{role} {name!r} is constant ({labels[seen[0]]!r} in all {profile.rows:,} rows).")
+        if seen[0] != 0 and role == "Treatment":
+            raise DMLError(f"No row of {name!r} has the untreated level {labels[0]!r}.")
+
+        def indicator(code: int) -> Target:
+            title = name if len(labels) == 3 else f"{name}_{labels[code]}"
+            return self.add(title, lambda raw: raw.codes[row] == code, counts[code] / profile.rows, binary=True)
+
+        return Treatment(
+            name,
+            tuple(map(indicator, seen[1:])),
+            tuple(f"{labels[code]} - {labels[seen[0]]}" for code in seen[1:]),
+            tuple(labels[code] for code in seen),
+            tuple(int(counts[code]) for code in seen),
+            indicator(seen[0]) if len(seen) > 2 else None,
+        )
+
+
+class _Recipe(NamedTuple):
+    schema: Schema
+    controls: Encoding
+    excluded: Encoding
+    targets: list[Callable[[Raw], np.ndarray]]
+    mean_weight: float
+    fold_codes: list[Codes]
+
+    def encode(self, raw: Raw) -> Batch:
+        schema, roles, n = self.schema, self.schema.roles, len(raw.positions)
+        controls, instruments = self.controls.apply(raw.numbers, raw.codes), self.excluded.apply(raw.numbers, raw.codes)
+        targets, folds = np.empty((len(self.targets), n)), np.empty((len(roles.folds), n), np.int32)
+        for values, make in zip(targets, self.targets, strict=True):
+            values[:] = make(raw)
+        for codes, name, new_codes in zip(folds, roles.folds, self.fold_codes, strict=True):
+            codes[:] = new_codes[raw.codes[schema.codes[name]]]
+        clusters = raw.hashes[: len(roles.cluster)]
+        if roles.key:
+            ids = raw.hashes[schema.hashes[roles.key[0]]]
+        else:
+            ids = hash_rows(controls.numbers, controls.codes)
+            if len(raw.hashes):
+                ids += raw.hashes.sum(axis=0)
+        return Batch(
+            controls,
+            instruments,
+            targets,
+            raw.numbers[schema.numbers[roles.weights[0]]] / self.mean_weight if roles.weights else np.ones(n),
+            ids,
+            clusters,
+            raw.hashes[[schema.hashes[name] for name in roles.absorb]] if roles.absorb else clusters[:0],
+            folds,
+            raw.numbers[schema.numbers[roles.propensity[0]]] if roles.propensity else None,
+            raw.positions,
+            raw.extra,
+            raw.start,
+        )
+
+
+def build(raws: Sample[Raw], schema: Schema, profile: Profile) -> Design:
+    roles, targets = schema.roles, _Targets()
+    outcomes = tuple(targets.number(name, "Outcome", schema, profile) for name in roles.y)
+    treatments = tuple(targets.treatment(name, "Treatment", schema, profile) for name in roles.d)
+    controls, excluded = encoding_of(schema.controls, schema, profile), encoding_of(schema.instruments, schema, profile)
+
+    instruments: tuple[Treatment, ...] = ()
+    if roles.z:
+        needed = sum(len(treatment.targets) for treatment in treatments)
+        offered = excluded.layout.width - len(excluded.layout.levels)
+        if offered < needed:
+            raise DMLError(
+                f"{needed} treatments need as many instruments, and only {offered} in z= vary: not identified."
+            )
+        if offered == needed:
+            varying = [name for name in schema.instruments if name in excluded.layout.sources]
+            instruments = tuple(targets.treatment(name, "Instrument", schema, profile) for name in varying)
+
+    present = [profile.level_counts[schema.codes[name]] > 0 for name in roles.folds]
+    fold_labels = tuple(
+        tuple(label for label, used in zip(schema.level_names(name), seen, strict=True) if used)
+        for name, seen in zip(roles.folds, present, strict=True)
+    )
+    mean_weight = profile.mean[schema.numbers[roles.weights[0]]] if roles.weights else 1.0
+    fold_codes = [(seen.cumsum() - 1).astype(np.int32) for seen in present]
+    design = Design(
+        schema,
+        raws.map(_Recipe(schema, controls, excluded, targets.makers, mean_weight, fold_codes).encode),
+        profile.rows,
+        profile.dropped,
+        outcomes,
+        treatments,
+        instruments,
+        Features(controls.layout, attrgetter("controls"), frozenset(roles.always), roles.x),
+        Features(excluded.layout, attrgetter("instruments"), order=roles.z),
+        controls,
+        fold_labels,
+        (),
+    )
+    return replace(design, clusters=_count_clusters(design)) if roles.cluster else design
+
+
+def _count_clusters(design: Design) -> tuple[Keyed, ...]:
+    roles = design.schema.roles
+    assigned = design.discrete[-1:]  # the instrument, if there is one, is what was assigned
+
+    def summarise(batch: Batch) -> tuple[Keyed, ...]:
+        members: Floats = np.ones((1, batch.size))
+        for part in assigned:
+            members = (part.arm(batch) == np.arange(len(part.arms))[:, None]).astype(float)
+        return tuple(batch.by_cluster(way, members) for way in range(len(roles.cluster)))
+
+    return design.sample.reduce(summarise)

@@ -1,0 +1,237 @@
+"""How each column is read: as numbers, as the levels of a category, or as hashes of labels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import polars as pl
+
+from dmlframe.arrays import Hashes
+from dmlframe.design import text
+from dmlframe.design.roles import Name
+from dmlframe.errors import DMLError, listed, unknown
+from dmlframe.kernels.hashing import hash_text, scramble
+
+MOST_ARMS = 50
+_MICROSECONDS_A_DAY = 86_400e6
+_UNTREATED_FIRST = (
+    ("no", "yes"),
+    ("false", "true"),
+    ("control", "treated"),
+    ("control", "treatment"),
+    ("untreated", "treated"),
+)
+
+
+@dataclass(frozen=True)
+class Column:
+    """What can be asked of a column without holding it. `distinct` costs a stream a pass."""
+
+    name: Name
+    dtype: pl.DataType
+    distinct: Callable[[], pl.Series]
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """A column and the way to read it. A missing value becomes NaN, code -1 or hash 0."""
+
+    name: Name
+    kind: Literal["number", "level", "hash"]
+    levels: pl.Series | None = None  # in the order of their codes
+    doubt: str | None = None  # something to warn about
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        assert self.levels is not None
+        return tuple(str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in self.levels.to_list())
+
+    def read(self, series: pl.Series) -> np.ndarray:
+        if self.kind == "hash":
+            return hash_labels(series)
+        if self.levels is None:
+            return as_numbers(series)
+        if self.levels.dtype == pl.String:
+            codes = series.cast(pl.String).cast(pl.Enum(self.levels), strict=False).to_physical()
+        else:
+            codes = series.replace_strict(self.levels, range(len(self.levels)), default=None, return_dtype=pl.Int32)
+        return (
+            codes.cast(pl.Float64).to_numpy()
+            if self.kind == "number"
+            else codes.cast(pl.Int32).fill_null(-1).to_numpy()
+        )
+
+
+def is_text(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, (pl.String, pl.Categorical, pl.Enum))
+
+
+def is_number(dtype: pl.DataType) -> bool:
+    return dtype.is_numeric() or dtype.is_temporal() or isinstance(dtype, (pl.Boolean, pl.Null))
+
+
+def as_numbers(series: pl.Series) -> np.ndarray:
+    """Dates and durations become days, whatever unit they are stored in."""
+    dtype = series.dtype
+    if isinstance(dtype, (pl.Float64, pl.Float32, pl.Int64)):
+        return series.to_numpy()
+    if isinstance(dtype, (pl.Date, pl.Datetime)):
+        return series.dt.epoch("us").to_numpy() / _MICROSECONDS_A_DAY
+    if dtype.is_temporal():
+        return series.cast(pl.Duration("us")).to_physical().to_numpy() / _MICROSECONDS_A_DAY
+    small = isinstance(dtype, (pl.Boolean, pl.Int8, pl.Int16, pl.Int32, pl.UInt8, pl.UInt16, pl.UInt32))
+    return (series if small and not series.has_nulls() else series.cast(pl.Float64)).to_numpy()
+
+
+def hash_labels(series: pl.Series) -> Hashes:
+    """A whole number has one hash in every numeric type, and a label one in every text type."""
+    if is_text(series.dtype):
+        labels = series.cast(pl.String)
+        missing = (labels.str.strip_chars() == "").fill_null(True).to_numpy()
+        labels = labels.fill_null("")
+        offsets = np.concatenate([[0], labels.str.len_bytes().to_numpy().cumsum(dtype=np.int64)])
+        hashes = hash_text(np.frombuffer(bytearray(labels.str.join("").cast(pl.Binary)[0]), np.uint8), offsets)
+    elif series.dtype.is_integer():
+        missing = series.is_null().to_numpy()
+        hashes = scramble(series.fill_null(0).cast(pl.UInt64, wrap_numerical=True).to_numpy(writable=True), 0)
+    elif series.dtype.is_decimal() and not series.dtype.scale:  # type: ignore[attr-defined]
+        return hash_labels(series.cast(pl.Int128))
+    else:
+        values = as_numbers(series).astype(np.float64)
+        missing = np.isnan(values)
+        whole = (values == np.rint(values)) & (np.abs(values) < 2.0**63)
+        bits = np.where(whole, np.where(whole, values, 0).astype(np.int64), values.view(np.int64))
+        hashes = scramble(bits.view(np.uint64), 0)
+    return np.where(missing, np.uint64(0), np.maximum(hashes, np.uint64(1)))
+
+
+def _check_type(column: Column, role: str) -> None:
+    if not (is_number(column.dtype) or is_text(column.dtype)):
+        raise DMLError(f"Column {column.name!r} in {role}= has type {column.dtype}. Cast it to a number or a category.")
+
+
+def observed_levels(column: Column) -> pl.Series:
+    """The values present, sorted; labels as text, and blank ones left out as missing."""
+    values = column.distinct().drop_nulls()
+    if is_text(column.dtype):
+        values = values.cast(pl.String)
+        values = values.filter(values.str.strip_chars() != "")
+    elif column.dtype.is_float():
+        values = values.drop_nans()
+    return values.sort()
+
+
+def _doubt(column: Column, labels: pl.Series) -> str | None:
+    """Refuse labels that were typed in several ways, and describe any that may stand for a missing value."""
+    if column.dtype != pl.String:
+        return None
+    text.check_spelling(column.name, labels)
+    marks = text.missing_marks(labels)
+    if not marks:
+        return None
+    return (
+        f"Column {column.name!r} has the label {listed(marks)}, which is used as a level. "
+        "If it means missing, make it null; if not, cast the column to a category."
+    )
+
+
+def number_field(column: Column, role: str) -> Field:
+    _check_type(column, role)
+    if is_text(column.dtype):
+        labels = observed_levels(column)
+        text.check_not_numbers(column.name, labels)
+        if len(labels):
+            raise DMLError(f"Column {column.name!r} in {role}= must hold numbers, not labels such as {labels[0]!r}.")
+    return Field(column.name, "number", observed_levels(column) if is_text(column.dtype) else None)
+
+
+def control_field(column: Column, role: str) -> Field:
+    if is_number(column.dtype):
+        return Field(column.name, "number")
+    _check_type(column, role)
+    labels = observed_levels(column)
+    if column.dtype == pl.String:
+        text.check_not_numbers(column.name, labels)
+    return Field(column.name, "level", labels, _doubt(column, labels))
+
+
+def label_field(column: Column, role: str) -> Field:
+    """A column whose values only say which rows belong together."""
+    _check_type(column, role)
+    typed = column.dtype == pl.String and role != "key"
+    return Field(column.name, "hash", doubt=_doubt(column, observed_levels(column)) if typed else None)
+
+
+def fold_field(column: Column) -> Field:
+    _check_type(column, "folds")
+    return Field(column.name, "level", observed_levels(column))
+
+
+def outcome_field(column: Column) -> Field:
+    if is_text(column.dtype):
+        labels = observed_levels(column)
+        if column.dtype == pl.String:
+            text.check_not_numbers(column.name, labels)
+            text.check_spelling(column.name, labels)
+        if len(labels) == 2 and (ordered := _natural_order(column, labels)) is not None:
+            return Field(column.name, "number", ordered)
+    return number_field(column, "y")
+
+
+def treatment_field(column: Column, reference: Any, arms: bool) -> Field:
+    """Numbers, or levels with the untreated one first. With `arms`, a few whole numbers are levels too."""
+    _check_type(column, "d")
+    if is_number(column.dtype) and reference is None and not arms:
+        return Field(column.name, "number")
+    levels = observed_levels(column)
+    if is_number(column.dtype) and reference is None:
+        values = as_numbers(levels)
+        few = 2 < len(levels) <= 10 and (values == np.rint(values)).all()
+        return Field(column.name, "level", levels) if few else Field(column.name, "number")
+    if column.dtype == pl.String:
+        text.check_not_numbers(column.name, levels)
+    if is_text(column.dtype):
+        text.check_spelling(column.name, levels)
+    if column.dtype == pl.String and (marks := text.missing_marks(levels)):
+        raise DMLError(
+            f"Treatment {column.name!r} has the label {listed(marks)}. "
+            "If it means missing, make it null; if it is an arm, cast the column to a category."
+        )
+    if len(levels) > MOST_ARMS:
+        raise DMLError(f"Treatment {column.name!r} has {len(levels):,} levels, and at most {MOST_ARMS} are allowed.")
+    ordered = _natural_order(column, levels) if is_text(column.dtype) and len(levels) > 1 else levels
+    if ordered is None and reference is None:
+        raise DMLError(
+            f"Treatment {column.name!r} has the labels {listed(levels)}. Say which is untreated with reference=."
+        )
+    field = Field(column.name, "level", levels if ordered is None else ordered)
+    return field if reference is None else _with_reference(field, reference)
+
+
+def _with_reference(field: Field, reference: Any) -> Field:
+    assert field.levels is not None
+    pairs = zip(field.levels.to_list(), field.labels, strict=True)
+    matches = [i for i, (value, label) in enumerate(pairs) if value == reference or label == str(reference)]
+    if not matches:
+        raise unknown(f"level of {field.name!r} in reference=:", reference, field.labels)
+    order = [matches[0], *(i for i in range(len(field.levels)) if i != matches[0])]
+    return replace(field, levels=field.levels.gather(order))
+
+
+def _natural_order(column: Column, labels: pl.Series) -> pl.Series | None:
+    """The labels from untreated up, where the data says which that is. The alphabet does not."""
+    if isinstance(column.dtype, pl.Enum):
+        declared = column.dtype.categories
+        return declared.filter(declared.is_in(labels.implode()))
+    numbers = labels.cast(pl.Float64, strict=False)
+    if not numbers.has_nulls():
+        return labels.gather(numbers.arg_sort())
+    plain = labels.str.strip_chars().str.to_lowercase().to_list()
+    for pair in _UNTREATED_FIRST:
+        if set(plain) == set(pair):
+            return labels.gather([plain.index(label) for label in pair])
+    return None

@@ -1,0 +1,79 @@
+"""The first pass over a group: counts, ranges and means, from which its encoding follows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlframe.arrays import Floats, Ints, Mask
+from dmlframe.design.raw import Raw, Schema
+from dmlframe.samples import Sample
+
+
+class _Part(NamedTuple):
+    low: Floats
+    high: Floats
+    total: Floats
+    present: Ints
+    two_valued: Mask
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Arrays have an entry for each of `schema.numbers`."""
+
+    rows: int
+    dropped: int
+    nulls: Ints  # for each of `schema.fields`
+    ragged: Ints
+    level_counts: tuple[Ints, ...]
+    weight_squares: float
+    low: Floats
+    high: Floats
+    mean: Floats
+    incomplete: Mask
+    two_valued: Mask  # known only for outcomes, treatments and a few instruments
+
+
+def profile(sample: Sample[Raw], schema: Schema) -> Profile:
+    roles = schema.roles
+    predicted = roles.y + roles.d + (roles.z if len(roles.z) <= len(roles.d) else ())
+    leading = sum(name in schema.numbers for name in predicted)
+    sizes = [len(schema.values[name].labels) + 1 for name in schema.codes]
+
+    def summarise(raw: Raw) -> tuple:
+        n = len(raw.positions)
+        counts = tuple(np.bincount(codes, minlength=size) for codes, size in zip(raw.codes, sizes, strict=True))
+        ragged = np.zeros(len(roles.y), np.int64) if raw.ragged is None else raw.ragged
+        squares = sum(float(np.square(raw.numbers[schema.numbers[name]]).sum()) for name in roles.weights)
+        return n, raw.dropped, raw.nulls, ragged, counts, squares, [_part(raw.numbers, leading)] if n else []
+
+    *counts, parts = sample.reduce(summarise)
+    if not parts:
+        parts = [_part(np.zeros((len(schema.numbers), 1)), leading)]
+    low, high, total, present, two_valued = parts[0]
+    if len(parts) > 1:
+        lows, highs, totals, presents, flags = map(np.array, zip(*parts, strict=True))
+        low, high, present = np.fmin.reduce(lows), np.fmax.reduce(highs), presents.sum(axis=0)
+        total = np.nan_to_num(totals, nan=0, posinf=0, neginf=0).sum(axis=0)
+        at_ends = ((lows == low) | (lows == high)) & ((highs == low) | (highs == high))
+        two_valued = (flags & at_ends).all(axis=0)
+    mean = total / np.maximum(present, 1)
+    return Profile(*counts, low, high, mean, present < counts[0], two_valued & (low < high))  # type: ignore[call-arg]
+
+
+def _part(numbers: Floats, leading: int) -> _Part:
+    low, high = numbers.min(axis=1), numbers.max(axis=1)
+    present = np.full(len(numbers), numbers.shape[1])
+    with np.errstate(all="ignore"):  # infinite and huge values are refused by name later
+        total = numbers.sum(axis=1)
+        for row in np.isnan(low).nonzero()[0]:
+            values = numbers[row]
+            low[row], high[row], total[row] = np.fmin.reduce(values), np.fmax.reduce(values), np.nansum(values)
+            present[row] -= np.isnan(values).sum()
+    two_valued = np.zeros(len(numbers), bool)
+    head = numbers[:leading]
+    two_valued[:leading] = ((head == low[:leading, None]) | (head == high[:leading, None])).all(axis=1)
+    return _Part(low, high, total, present, two_valued)

@@ -1,0 +1,138 @@
+"""The columns of one fit, read into arrays, with incomplete rows taken out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dmlframe.arrays import Codes, Floats, Hashes, Ints
+from dmlframe.design.columns import Field
+from dmlframe.design.roles import Name, Roles
+
+MISSING_LEVEL = "missing"
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    """Where each column of one fit lies in a `Raw`. Controls go by name, so that their order changes nothing."""
+
+    roles: Roles
+    values: Mapping[Name, Field]  # columns read for their values
+    labels: Mapping[Name, Field]  # clusters, absorbed effects and the key
+    missing: str
+    residual_instruments: tuple[Name, ...] = ()  # instruments listed among the treatments, each to be predicted
+
+    @cached_property
+    def controls(self) -> tuple[Name, ...]:
+        return tuple(sorted(self.roles.x, key=str))
+
+    @cached_property
+    def instruments(self) -> tuple[Name, ...]:
+        return tuple(sorted(self.roles.z, key=str))
+
+    @cached_property
+    def fields(self) -> tuple[Field, ...]:
+        """Numbers, then levels, then hashes."""
+        roles = self.roles
+        names = (*roles.y, *roles.d, *self.instruments, *self.controls, *roles.weights, *roles.propensity, *roles.folds)
+        ordered = sorted((self.values[name] for name in names), key=lambda field: field.kind == "level")
+        return (*ordered, *(self.labels[name] for name in dict.fromkeys(roles.cluster + roles.absorb + roles.key)))
+
+    @cached_property
+    def numbers(self) -> dict[Name, int]:
+        return self._rows("number")
+
+    @cached_property
+    def codes(self) -> dict[Name, int]:
+        return self._rows("level")
+
+    @cached_property
+    def hashes(self) -> dict[Name, int]:
+        return self._rows("hash")
+
+    @cached_property
+    def tolerated(self) -> np.ndarray:
+        """For each field, whether a row stays when it is missing."""
+        controls = set(self.roles.x) if self.missing == "indicator" else set()
+        return np.array([field.name in controls for field in self.fields])
+
+    def level_names(self, name: Name) -> tuple[str, ...]:
+        """A category's labels, and one more for missing values."""
+        return (*self.values[name].labels, MISSING_LEVEL)
+
+    def for_outcomes(self, outcomes: tuple[Name, ...]) -> Schema:
+        return replace(self, roles=replace(self.roles, y=outcomes))
+
+    def instruments_as_targets(self) -> Schema:
+        roles = self.roles
+        return replace(self, roles=replace(roles, d=roles.d + roles.z, z=()), residual_instruments=roles.z)
+
+    def _rows(self, kind: str) -> dict[Name, int]:
+        return {name: row for row, name in enumerate(field.name for field in self.fields if field.kind == kind)}
+
+
+@dataclass(frozen=True, eq=False)
+class Raw:
+    """A batch of rows, before anything is known about the group as a whole."""
+
+    numbers: Floats
+    codes: Codes
+    hashes: Hashes
+    positions: Ints
+    nulls: Ints  # missing values of each field, among the rows dropped
+    dropped: int = 0
+    ragged: Ints | None = None  # for each outcome, rows dropped that another outcome could have used
+    extra: Any = None  # a Polars frame of further columns
+    start: int = 0
+
+    def keep(self, rows: Ints) -> Raw:
+        arrays = {name: getattr(self, name).take(rows, axis=-1) for name in ("numbers", "codes", "hashes", "positions")}
+        return replace(self, **arrays, extra=None if self.extra is None else self.extra[rows])
+
+
+def gather(
+    schema: Schema, columns: Sequence[np.ndarray], rows: slice | Ints, positions: Ints, extra: Any = None
+) -> Raw:
+    """Copy `rows` of the columns (one for each of `schema.fields`) and keep the complete ones."""
+    numeric, coded, n = len(schema.numbers), len(schema.codes), len(positions)
+    numbers, codes = np.empty((numeric, n)), np.empty((coded, n), np.int32)
+    hashes = np.empty((len(schema.hashes), n), np.uint64)
+    for out, column in zip((*numbers, *codes, *hashes), columns, strict=True):
+        out[:] = column[rows]
+    raw = Raw(numbers, codes, hashes, positions, np.zeros(len(columns), np.int64), extra=extra)
+    if not n:
+        return raw
+    if np.isnan(numbers.min()) or (coded and codes.min() < 0) or (len(hashes) and not hashes.all()):
+        raw = _complete(schema, raw)
+    for name in schema.roles.weights:
+        weights = raw.numbers[schema.numbers[name]]
+        if not weights.all():
+            raw = raw.keep(np.flatnonzero(weights))
+    return raw
+
+
+def _complete(schema: Schema, raw: Raw) -> Raw:
+    missing = np.concatenate([np.isnan(raw.numbers), raw.codes < 0, raw.hashes == 0])
+    for name, row in schema.codes.items():
+        if schema.tolerated[len(raw.numbers) + row]:
+            raw.codes[row, missing[len(raw.numbers) + row]] = len(schema.values[name].labels)
+    missing[schema.tolerated] = False
+    incomplete = missing.any(axis=0)
+    outcomes = len(schema.roles.y)
+    usable = ~missing[outcomes:].any(axis=0) & ~missing[:outcomes].all(axis=0)
+    ragged = (missing[:outcomes] & usable).sum(axis=1)
+    counted = replace(raw, nulls=missing.sum(axis=1), dropped=int(incomplete.sum()), ragged=ragged)
+    return counted.keep(np.flatnonzero(~incomplete)) if counted.dropped else counted
+
+
+def drop_singletons(schema: Schema, raw: Raw) -> Raw:
+    """A row alone in an absorbed level says nothing, and counting it would make errors too small."""
+    places = [np.unique(raw.hashes[schema.hashes[name]], return_inverse=True)[1] for name in schema.roles.absorb]
+    rows = np.arange(len(raw.positions))
+    while (alone := np.logical_or.reduce([np.bincount(place[rows])[place[rows]] == 1 for place in places])).any():
+        rows = rows[~alone]
+    return raw if len(rows) == len(raw.positions) else raw.keep(rows)

@@ -1,0 +1,161 @@
+"""The folds of a design."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from dmlframe import folds
+from dmlframe.arrays import Codes, Hashes, Ints
+from dmlframe.batches import Batch, Block
+from dmlframe.design.build import Design
+from dmlframe.errors import DMLError
+from dmlframe.folds import Folds, Split
+from dmlframe.kernels.hashing import hash_rows, scramble
+from dmlframe.samples import Keyed, Resident
+
+MOST_FOLDS = 100
+_COPY_SHARE = 0.05
+
+
+def identify_rows(design: Design) -> Design:
+    """Give each resident row an id of its own, and notice rows that were copied."""
+    sample, roles = design.sample, design.schema.roles
+    if not isinstance(sample, Resident):
+        return design
+    batches = sample.batches
+    ids = np.concatenate([batch.ids for batch in batches])
+    if roles.key:
+        if repeated := len(ids) - _distinct(ids):
+            raise DMLError(
+                f"key= must name each row once, but {repeated:,} rows repeat a value of {roles.key[0]!r}. "
+                "If rows with one value belong together, pass it as cluster= instead."
+            )
+        ids = np.concatenate([hash_rows(batch.controls.numbers, batch.controls.codes) for batch in batches])
+
+    def tiebreak(rows: Ints) -> list[np.ndarray]:
+        # Targets are ordered and not hashed, so that their units and labels move no row.
+        parts = []
+        for batch in batches:
+            tied = rows[rows.searchsorted(batch.start) : rows.searchsorted(batch.start + batch.size)] - batch.start
+            targets = np.roll(batch.targets.take(tied, axis=1), -len(design.outcomes), axis=0)
+            parts.append([*targets, _fingerprint(batch, tied), batch.weights[tied].astype(np.float32)])
+        return [np.concatenate(key) for key in zip(*parts, strict=True)]
+
+    ids, copies = folds.distinguish(ids, tiebreak)
+    notes = design.notes
+    if len(copies) > _COPY_SHARE * design.rows and not roles.cluster and _continuous(design, len(copies)):
+        notes += (
+            f"{len(copies):,} of {design.rows:,} rows are exact copies of others, which makes the interval too narrow. "
+            "Drop them, or pass their unit as cluster=.",
+        )
+    if not roles.key:
+        batches = [replace(batch, ids=ids[batch.start : batch.start + batch.size]) for batch in batches]
+    return replace(design, sample=Resident(batches, sample.workers), notes=notes)
+
+
+def _distinct(values: np.ndarray) -> int:
+    ordered = np.sort(values)
+    return 1 + int((ordered[1:] != ordered[:-1]).sum())
+
+
+def _fingerprint(batch: Batch, rows: Ints) -> Hashes:
+    """A hash of everything else in a row, exact and aware of which column is which."""
+    block = batch.controls.take(rows).beside(batch.instruments.take(rows))
+    columns = [*(block.numbers + 0.0).view(np.uint64), *block.codes, *batch.given_folds[:, rows]]
+    columns += [*batch.clusters[:, rows], *batch.absorbed[:, rows]]
+    if batch.propensity is not None:
+        columns.append(batch.propensity[rows].view(np.uint64))
+    state = np.zeros(len(rows), np.uint64)
+    for column in columns:
+        state = scramble(state ^ column.astype(np.uint64), 0)
+    return state
+
+
+def _continuous(design: Design, copies: int) -> bool:
+    """Whether a control alone tells most of the distinct rows apart, so that equal rows are no accident."""
+    assert design.sample.resident is not None
+    numbers = Block.join([batch.controls for batch in design.sample.resident]).numbers
+    return any(_distinct(values) > 0.7 * (design.rows - copies) for values in numbers)
+
+
+def make_folds(design: Design, count: int, seed: int, repeat: int) -> Folds:
+    """Folds from the caller's column, or by cluster, or by key, or else dealt out over the rows."""
+    roles, batches = design.schema.roles, design.sample.resident
+    if roles.folds:
+        count = len(design.fold_labels[repeat])
+        if count > MOST_FOLDS:
+            raise DMLError(
+                f"Fold column {roles.folds[repeat]!r} has {count:,} values; at most {MOST_FOLDS} are allowed."
+            )
+    split: Split
+    if roles.cluster:
+        splits = [
+            folds.split_clusters(way, keyed.ids, folds.cluster_strata(keyed.sums), count, folds.salt(seed, repeat, way))
+            for way, keyed in enumerate(design.clusters)
+        ]
+        if len(splits) == 2 and not roles.folds and count > 1:
+            return Folds.two_way(*splits)
+        split = splits[0]
+    elif roles.key:
+        split = folds.split_keys(count, folds.salt(seed, repeat, 0))
+    else:
+        assert batches is not None
+        ids = np.concatenate([batch.ids for batch in batches])
+        given = np.concatenate([batch.given_folds[repeat] for batch in batches]) if roles.folds else None
+        split = folds.split_rows(ids, _strata(design), given, count, folds.salt(seed, repeat, 0))
+    return Folds.crossed(folds.with_blocks(split, repeat, count) if roles.folds else split)
+
+
+def _strata(design: Design) -> Codes | None:
+    assert design.sample.resident is not None
+    strata = None
+    for part in design.discrete:
+        arm = np.concatenate([part.arm(batch) for batch in design.sample.resident])
+        strata = arm if strata is None else strata * np.int32(len(part.arms)) + arm
+    return strata
+
+
+def check_folds(design: Design, crossed: Folds) -> tuple[str, ...]:
+    """Refuse folds that leave nothing to learn from, and describe any leak. Dealt rows need no check."""
+    roles, layout, blocks = design.schema.roles, design.controls.layout, crossed.split.blocks
+    if blocks > design.rows // 2 and len(roles.cluster) < 2:
+        raise DMLError(f"{design.rows} rows are too few for {blocks} folds. Use fewer folds.")
+    if crossed.count == 1 or not (roles.folds or roles.cluster or roles.key):
+        return ()
+    categories = list(layout.sizes) if roles.cluster else []
+    sizes = [1, *(len(part.arms) for part in design.discrete), *categories]
+
+    def summarise(batch: Batch) -> tuple[tuple[Ints, ...], tuple[Keyed, ...]]:
+        block = crossed.split.block(batch).astype(np.int64)
+        codes = [0, *(part.arm(batch) for part in design.discrete), *batch.controls.codes]
+        counts = [
+            np.bincount(block * size + code, minlength=blocks * size) for code, size in zip(codes, sizes, strict=False)
+        ]
+        powers = np.array([np.ones(batch.size), block, block**2])
+        return tuple(counts), tuple(batch.by_cluster(way, powers) for way in range(len(roles.cluster)) if roles.folds)
+
+    counts, spreads = design.sample.reduce(summarise)
+    held = [count.reshape(blocks, -1) for count in counts]
+    trained = [crossed.training @ count for count in held]
+    if trained[0].min() < 5:
+        raise DMLError(f"One fold has only {trained[0].min()} rows to train on. Use more even folds.")
+    for part, rows in zip(design.discrete, trained[1:], strict=False):
+        if rows.min() < 2:
+            arm = part.arms[int(rows.min(axis=0).argmin())]
+            raise DMLError(
+                f"Too few rows with {part.name!r} = {arm} lie outside one fold to learn from. Use other folds."
+            )
+    first = len(held) - len(categories)
+    for name, test, train in zip(layout.sources[len(layout.names) :], held[first:], trained[first:], strict=False):
+        if (unseen := test[train == 0].sum()) > design.rows / 4:
+            raise DMLError(
+                f"Control {name!r} cannot be learned across clusters: for {unseen:,} of {design.rows:,} rows, its level "
+                "appears in no other fold. Pass it as absorb= instead, or leave it out."
+            )
+    return tuple(
+        f"Fold column {roles.folds[0]!r} splits clusters of {name!r}, so learners see the clusters that they predict."
+        for name, keyed in zip(roles.cluster, spreads, strict=False)
+        if len(roles.cluster) == 1 and (keyed.sums[0] * keyed.sums[2] > keyed.sums[1] ** 2).any()
+    )

@@ -1,0 +1,1 @@
+"""The one loop: over groups, then repeats, then what was asked for."""

@@ -1,0 +1,128 @@
+"""From a frame and options to rows: what `fit`, `analyze` and `estimate` share."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from dmlframe.design.raw import Schema
+from dmlframe.design.roles import resolve
+from dmlframe.design.schemas import schema_of
+from dmlframe.engine.estimate import estimate_group
+from dmlframe.engine.groups import Job, run_groups, schemas_of, warn_about
+from dmlframe.engine.plan import Plan, Request, choices, requests_of
+from dmlframe.engine.rows import Row
+from dmlframe.errors import DMLError, warn
+from dmlframe.learners.given import Given
+from dmlframe.models.base import Learners
+from dmlframe.sources.base import Groups, Source
+
+_SETTINGS = {setting.name for setting in fields(Plan)} - {"folds", "propensity", "repeats"}
+RESULT_COLUMNS = (
+    *("term", "method", "learner", "outcome", "estimand", "contrast", "n_obs", "note"),
+    *("statistic", "p_value", "p_adjusted", "estimate", "std_error", "conf_low", "conf_high"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Results:
+    source: Source
+    plan: Plan
+    groups: Groups
+    rows: tuple[Row, ...]
+
+
+def plan_of(source: Source, options: Mapping[str, Any]) -> Plan:
+    """Check a verb's options. Without `x`, the columns are residuals already."""
+    folds, propensity, repeats = options.get("folds"), options.get("propensity"), options.get("repeats", 1)
+    counted = isinstance(folds, numbers.Number)
+    in_column = isinstance(propensity, str) and propensity != "constant"
+    columns = {**options, "folds": None if counted else folds, "propensity": propensity if in_column else None}
+    roles = resolve(source.names, source.dtypes, columns)
+    for role in ("y", "d"):
+        if not getattr(roles, role):
+            raise DMLError(f"{role}= names no column.")
+    if "x" in options:
+        if options["x"] is None:
+            raise DMLError("x= is required: name the controls, or pass x=[] for none.")
+        if not counted and not roles.folds:
+            raise DMLError("folds= must be a count, a column or a list of columns.")
+        replaced = {role: options[f"learner_{role}"] for role in "ydz"}
+        requests = requests_of(
+            roles, options.get("method", "dml2"), options["learner"], replaced, options.get("estimand", "coef")
+        )
+    else:
+        if counted:
+            raise DMLError("folds= must name the fold column that the residuals were made on.")
+        methods = choices("method", options["method"], ("dml1", "dml2"))
+        requests = tuple(Request(method, None, "coef", Learners(Given(), Given(), Given())) for method in methods)
+    if roles.folds and repeats not in (1, len(roles.folds)):
+        raise DMLError(f"repeats={repeats!r} needs a fold column for each repeat, but folds= names {len(roles.folds)}.")
+    return Plan(
+        roles,
+        requests,
+        folds=folds if counted else 1,  # type: ignore[arg-type]
+        repeats=len(roles.folds) or repeats,
+        propensity="column" if in_column else propensity,
+        **{name: value for name, value in options.items() if name in _SETTINGS},
+    )
+
+
+def whole_schema(source: Source, plan: Plan) -> Schema:
+    arms = all(request.estimand != "coef" for request in plan.requests)
+    return schema_of(plan.roles, source.column, plan.missing, plan.reference, arms)
+
+
+def estimation_job(plan: Plan, keep: bool) -> Job[Row]:
+    def failure(group: int, schema: Schema, rows: int, cause: str) -> list[Row]:
+        return [
+            Row(group, request, term, outcome, contrast, rows, (cause,))
+            for request in plan.requests
+            for outcome in schema.roles.y
+            for term in schema.roles.d
+            for contrast in _contrasts(schema, term)
+        ]
+
+    return Job(lambda group, prepared, tick: estimate_group(group, prepared, keep, tick), failure, by_outcome=True)
+
+
+def _contrasts(schema: Schema, term: Any) -> list[str | None]:
+    labels = schema.values[term].labels if term in schema.codes else ()
+    return [f"{label} - {labels[0]}" for label in labels[1:]] or [None]
+
+
+def run(source: Source, plan: Plan, keep: bool) -> Results:
+    """With `keep`, each row holds on to its evidence."""
+    for name in plan.roles.by:
+        if name in RESULT_COLUMNS:
+            raise DMLError(f"The by= column {name!r} has the name of a column of the result. Rename it.")
+    schemas = schemas_of(whole_schema(source, plan), plan)
+    groups = source.groups(plan.roles.by)
+    reports = run_groups(groups, schemas, plan, estimation_job(plan, keep))
+    rows = _in_order(plan, [row for report in reports for row in report.results])
+    warn_about(reports, schemas)
+    if alerted := [row for row in rows if row.warns]:
+        where = (
+            f"{len(alerted):,} of {len(rows):,} rows of the result have a note. The first: " if len(rows) > 1 else ""
+        )
+        warn(where + " ".join(alerted[0].notes))
+    return Results(source, plan, groups, rows)
+
+
+def _in_order(plan: Plan, rows: list[Row]) -> tuple[Row, ...]:
+    """By group, and then in the order of the result's columns, each as the caller listed it."""
+    roles = plan.roles
+    pairs = list(dict.fromkeys(request[:2] for request in plan.requests))
+    return tuple(
+        sorted(
+            rows,
+            key=lambda row: (
+                row.group,
+                roles.d.index(row.term),
+                pairs.index(row.request[:2]),
+                roles.y.index(row.outcome),
+            ),
+        )
+    )

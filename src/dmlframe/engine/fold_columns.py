@@ -1,0 +1,103 @@
+"""Fold columns for a whole frame."""
+
+from __future__ import annotations
+
+import numpy as np
+import polars as pl
+
+from dmlframe import folds
+from dmlframe.arrays import Codes, Hashes, Ints
+from dmlframe.design.columns import as_numbers, hash_labels, is_number, is_text, label_field
+from dmlframe.design.roles import Name, Roles
+from dmlframe.design.splitting import MOST_FOLDS
+from dmlframe.engine.residuals import check_free
+from dmlframe.errors import DMLError, check_number
+from dmlframe.kernels.hashing import hash_rows, scramble
+from dmlframe.sources.base import Source
+from dmlframe.sources.memory import MemorySource
+
+
+def fold_names(source: Source, roles: Roles, count: int, repeats: int, seed: int, name: str) -> list[str]:
+    """Check the options, and name a column for each repeat."""
+    check_number("folds", count, 2, MOST_FOLDS, whole=True)
+    check_number("repeats", repeats, 1, 10_000, whole=True)
+    check_number("seed", seed, 0, whole=True)
+    if not isinstance(name, str):
+        raise DMLError(f"name= must be text, not {name!r}.")
+    if len(roles.cluster) > 1:
+        raise DMLError("One fold column cannot keep two kinds of cluster apart. Pass both to fit(cluster=...) instead.")
+    if roles.key and roles.stratify and not roles.cluster:
+        raise DMLError("With key=, a row's fold depends on its key alone, so it cannot be stratified. Pass only one.")
+    names = [name] if repeats == 1 else [f"{name}_{repeat}" for repeat in range(repeats)]
+    check_free(names, source.names)
+    return names
+
+
+def fold_columns(
+    source: MemorySource, roles: Roles, count: int, repeats: int, seed: int, name: str
+) -> dict[str, pl.Series]:
+    """A row whose key or cluster is missing has no fold."""
+    names = fold_names(source, roles, count, repeats, seed, name)
+    group, stratum = _numbered(source, roles.by), _numbered(source, roles.stratify)
+    unit = (roles.cluster + roles.key)[:1]
+    ids = (
+        source.read(label_field(source.column(unit[0]), "cluster" if roles.cluster else "key"))
+        if unit
+        else _row_ids(source)
+    )
+    rows = np.flatnonzero(ids) if unit else np.arange(source.height)
+    ids, group, stratum, place = ids[rows], group[rows], stratum[rows], slice(None)
+    if roles.cluster:
+        ids, group, stratum, place = _clusters(ids, group, stratum)  # type: ignore[assignment]
+    if len(ids) < count:
+        raise DMLError(f"{len(ids)} {'clusters' if roles.cluster else 'rows'} are too few for {count} folds.")
+    strata = (
+        np.unique(group.astype(np.int64) * (stratum.max() + 1) + stratum, return_inverse=True)[1]
+        if roles.by
+        else stratum
+    )
+    columns = {}
+    for repeat, title in enumerate(names):
+        salt, values = folds.salt(seed, repeat, 0), np.full(source.height, np.nan)
+        if roles.key and not roles.cluster:
+            values[rows] = folds.by_key(ids, count, salt)[0]
+        else:
+            values[rows] = folds.deal(folds.shuffle(ids, strata if strata.any() else None, salt), count)[place]
+        columns[title] = pl.Series(values, nan_to_null=True).cast(pl.Int64)
+    return columns
+
+
+def _numbered(source: MemorySource, names: tuple[Name, ...]) -> Codes:
+    numbers = np.zeros(source.height, np.int32)
+    if names:
+        for name in names:
+            label_field(source.column(name), "by")
+        order, bounds, _ = source.partition(names)
+        numbers[order] = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
+    return numbers
+
+
+def _clusters(ids: Hashes, group: Codes, stratum: Codes) -> tuple[Hashes, Codes, Codes, Ints]:
+    """Each cluster of each group, with a last stratum for those that mix several."""
+    _, first, place = np.unique(ids + group.astype(np.uint64), return_index=True, return_inverse=True)
+    mixed = np.bincount(place, stratum != stratum[first][place]) > 0
+    return ids[first], group[first], np.where(mixed, stratum.max(initial=0) + 1, stratum[first]), place
+
+
+def _row_ids(source: MemorySource) -> Hashes:
+    plain = [series for series in source.plain_columns() if is_number(series.dtype) or is_text(series.dtype)]
+    ids, no_codes = np.zeros(source.height, np.uint64), np.empty((0, source.height), np.int32)
+    for series in plain:
+        ids += (
+            hash_labels(series)
+            if is_text(series.dtype)
+            else hash_rows(np.array(as_numbers(series), float, ndmin=2), no_codes)
+        )
+
+    def tiebreak(rows: Ints) -> list[np.ndarray]:
+        state = np.zeros(len(rows), np.uint64)
+        for series in plain:
+            state = scramble(state ^ hash_labels(series.gather(rows)), 0)
+        return [state]
+
+    return folds.distinguish(ids, tiebreak)[0]

@@ -1,0 +1,173 @@
+"""Which rows train and which are held out. It depends on the data and the seed, never on the order of the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from dmlframe.arrays import Codes, Floats, Hashes, Ints, Mask
+from dmlframe.batches import Batch
+from dmlframe.kernels.hashing import running_count, scramble
+
+Places = tuple[Codes, Codes]  # each row's block, and a rank whose remainder is its inner fold
+
+
+def salt(seed: int, *purpose: int) -> int:
+    """An independent seed for each purpose."""
+    state = np.array([seed % 2**64], np.uint64)
+    for part in (len(purpose), *purpose):
+        state = scramble(state, part)
+    return int(state[0]) >> 1
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """A division of the rows into blocks."""
+
+    blocks: int
+    place: Callable[[Batch], Places]
+    token: object = field(default_factory=object)
+
+    def block(self, batch: Batch) -> Codes:
+        return batch.once(self.token, self.place)[0]
+
+    def inner(self, batch: Batch, count: int) -> Codes:
+        return batch.once((self.token, count), lambda batch: batch.once(self.token, self.place)[1] % np.int32(count))
+
+
+@dataclass(frozen=True, eq=False)
+class Folds:
+    """Model k trains on the blocks `training[k]` and predicts block k. A single model predicts every row."""
+
+    split: Split
+    training: Mask
+
+    @staticmethod
+    def crossed(split: Split) -> Folds:
+        return Folds(split, ~np.eye(split.blocks, dtype=bool) if split.blocks > 1 else np.ones((1, 1), bool))
+
+    @staticmethod
+    def two_way(first: Split, second: Split) -> Folds:
+        """A block for each pair of folds. Its training rows share neither cluster with it."""
+
+        def place(batch: Batch) -> Places:
+            block, rank = first.place(batch)
+            return block * np.int32(second.blocks) + second.place(batch)[0], rank
+
+        training = np.kron(Folds.crossed(first).training, Folds.crossed(second).training).astype(bool)
+        return Folds(Split(first.blocks * second.blocks, place), training)
+
+    @property
+    def count(self) -> int:
+        return len(self.training)
+
+    @cached_property
+    def whole(self) -> Folds:
+        """No splitting, on the same blocks, so that their sums are shared."""
+        return replace(self, training=np.ones((1, self.split.blocks), bool))
+
+    def held_out(self, batch: Batch) -> Codes:
+        """The model that predicts each row."""
+        return self.split.block(batch) if self.count > 1 else np.zeros(batch.size, np.int32)
+
+    def trains(self, batch: Batch, model: int) -> Mask:
+        return self.training[model].take(self.split.block(batch))
+
+
+def distinguish(ids: Hashes, tiebreak: Callable[[Ints], Sequence[np.ndarray]]) -> tuple[Hashes, Ints]:
+    """Make equal ids distinct by counting their rows; otherwise a whole cell of discrete data lands in one fold.
+
+    `tiebreak(rows)` gives the values that order rows of equal id. Also returns the rows that equal another in those too.
+    """
+    ordered = np.sort(ids)
+    if not (ordered[1:] == ordered[:-1]).any():
+        return ids, np.empty(0, np.int64)
+    order = ids.argsort()
+    same = np.concatenate([[False], ordered[1:] == ordered[:-1], [False]])
+    rows = np.sort(order[same[1:] | same[:-1]])
+    keys = [ids[rows], *tiebreak(rows)]
+    order = _lexical_order(keys)
+    rows, tied = rows[order], keys[0][order]
+    steps = np.arange(len(rows))
+    count = steps - np.maximum.accumulate(np.where(np.append(True, tied[1:] != tied[:-1]), steps, 0))
+    distinct = ids.copy()
+    distinct[rows] += count.astype(np.uint64)
+    copies = np.logical_and.reduce([key[order][1:] == key[order][:-1] for key in keys])
+    return distinct, rows[1:][copies]
+
+
+def _lexical_order(keys: Sequence[np.ndarray]) -> Ints:
+    names = [str(index) for index in range(len(keys))]
+    frame = pl.DataFrame(dict(zip(names, keys, strict=True)))
+    return frame.select(pl.arg_sort_by(names)).to_series().to_numpy().astype(np.int64)
+
+
+def shuffle(ids: Hashes, strata: Codes | None, seed: int) -> Ints:
+    """A pseudo-random order that keeps each stratum together."""
+    order = scramble(ids, seed).argsort()
+    if strata is None:
+        return order
+    small = strata.astype(np.min_scalar_type(strata.max(initial=0)))  # small integers sort by radix
+    return order[small[order].argsort(kind="stable")]
+
+
+def deal(order: Ints, count: int) -> Codes:
+    """Hand out folds in turn, which balances both their sizes and the strata."""
+    block = np.empty(len(order), np.int32)
+    block[order] = np.resize(np.arange(count, dtype=np.int32), len(order))
+    return block
+
+
+def by_key(ids: Hashes, count: int, seed: int) -> Places:
+    """Folds as a function of the key and the seed alone."""
+    hashes = scramble(ids, seed)
+    block = ((hashes >> np.uint64(32)) * np.uint64(count)) >> np.uint64(32)
+    return block.astype(np.int32), (hashes & np.uint64(2**31 - 1)).astype(np.int32)
+
+
+def _ranked(order: Ints, block: Codes, count: int) -> Places:
+    # The offset spreads the first few rows of each block over different inner folds.
+    return block, running_count(order, block, count) + block * np.int32(3)
+
+
+def split_rows(ids: Hashes, strata: Codes | None, given: Codes | None, count: int, seed: int) -> Split:
+    """Deal out the rows of a resident sample, or only their inner folds if blocks are `given`."""
+    order = shuffle(ids, strata, seed)
+    block, rank = _ranked(order, deal(order, count) if given is None else given, count)
+
+    def place(batch: Batch) -> Places:
+        rows = slice(batch.start, batch.start + batch.size)
+        return block[rows], rank[rows]
+
+    return Split(count, place)
+
+
+def split_keys(count: int, seed: int) -> Split:
+    return Split(count, lambda batch: by_key(batch.ids, count, seed))
+
+
+def split_clusters(way: int, ids: Hashes, strata: Codes | None, count: int, seed: int) -> Split:
+    """Deal out whole clusters, to outer and to inner folds."""
+    order = shuffle(ids, strata, seed)
+    block, rank = _ranked(order, deal(order, count), count)
+
+    def place(batch: Batch) -> Places:
+        present, row_place = batch.cluster_places(way)
+        found = np.searchsorted(ids, present)
+        return block[found][row_place], rank[found][row_place]
+
+    return Split(count, place)
+
+
+def cluster_strata(counts: Floats) -> Codes:
+    """From (arms, clusters) row counts: a cluster's arm if it has only one, and a last stratum for the mixed."""
+    return np.where((counts > 0).sum(axis=0) == 1, counts.argmax(axis=0), len(counts)).astype(np.int32)
+
+
+def with_blocks(split: Split, column: int, count: int) -> Split:
+    """The caller's own fold column, with the inner folds of `split`."""
+    return Split(count, lambda batch: (batch.given_folds[column], split.place(batch)[1]))

@@ -1,0 +1,1 @@
+"""Solving linear scores, and their errors, intervals and tests. It knows no model."""

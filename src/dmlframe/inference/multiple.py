@@ -1,0 +1,89 @@
+"""Many tests at once: adjusted p-values and simultaneous intervals."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from dmlframe.arrays import Floats
+from dmlframe.errors import DMLError
+from dmlframe.samples import Keyed
+
+CLASSIC = {"holm": "holm", "bonferroni": "bonferroni", "bh": "fdr_bh"}
+ADJUSTMENTS = (*CLASSIC, "romano_wolf")
+MOST_LINKED = 4000
+_DRAWS = 20_000
+_MOST_VALUES = 40_000_000
+
+
+def classic(p_values: Floats, name: str) -> Floats:
+    from statsmodels.stats.multitest import multipletests
+
+    return multipletests(p_values, method=CLASSIC[name])[1]
+
+
+def draws_from_influence(influences: Sequence[Keyed], seed: int) -> Floats:
+    """(estimates, draws) of a multiplier bootstrap with one normal multiplier for each unit, standardised.
+
+    Such draws are normal with the influences' correlation, so they are taken from it and cost nothing in the rows.
+    Estimates that share no unit are independent.
+    """
+    from scipy import sparse
+
+    units, place = np.unique(np.concatenate([keyed.ids for keyed in influences]), return_inverse=True)
+    starts = np.concatenate([[0], np.cumsum([len(keyed.ids) for keyed in influences])])
+    values = np.concatenate([keyed.sums[0] for keyed in influences])
+    matrix = sparse.csr_array((values, place, starts), shape=(len(influences), len(units)))
+    pattern = sparse.csr_array((np.ones(len(values)), place, starts), shape=matrix.shape)
+    links = sparse.block_array([[None, pattern], [pattern.T, None]])
+    family = sparse.csgraph.connected_components(links, directed=False)[1][: len(influences)]
+    draws = _normals(len(influences), seed)
+    order = family.argsort(kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(family[order])) + 1):
+        if len(members) > MOST_LINKED:
+            raise DMLError(
+                f"{len(members):,} estimates share rows or clusters, and the bootstrap takes at most {MOST_LINKED:,}. "
+                "Use adjust='holm' or 'bh'."
+            )
+        if len(members) > 1:
+            part: Any = matrix[members]
+            draws[members] = _root((part @ part.T).toarray()) @ draws[members]
+    return draws
+
+
+def draws_from_covariance(covariance: Floats, seed: int) -> Floats:
+    """The same draws, for estimates whose covariance is already known."""
+    return _root(covariance) @ _normals(len(covariance), seed)
+
+
+def _normals(count: int, seed: int) -> Floats:
+    return np.random.default_rng(seed).standard_normal((count, max(min(_DRAWS, _MOST_VALUES // count), 2000)))
+
+
+def _root(covariance: Floats) -> Floats:
+    """The symmetric root of the correlation, which unlike Cholesky's exists for duplicates too."""
+    size = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))
+    values, vectors = np.linalg.eigh(covariance / np.outer(size, size))
+    return (vectors * np.sqrt(np.where(values > 1e-10, values, 0))) @ vectors.T
+
+
+def romano_wolf(p_values: Floats, draws: Floats) -> Floats:
+    """Step down from the smallest p-value. Going through p-values keeps each test's own degrees of freedom."""
+    order = p_values.round(14).argsort(kind="stable")
+    thresholds, largest = -special.ndtri(p_values / 2), np.zeros(draws.shape[1])
+    adjusted = np.empty(len(order))
+    for left, test in enumerate(order[::-1], 1):
+        np.maximum(largest, np.abs(draws[test]), out=largest)
+        # The true value lies between the raw p-value and Holm's, so those bounds only remove simulation error.
+        adjusted[test] = np.clip((largest >= thresholds[test]).mean(), p_values[test], p_values[test] * left)
+    adjusted[order] = np.maximum.accumulate(adjusted[order])
+    return adjusted
+
+
+def joint_level(draws: Floats, level: float) -> float:
+    """The level at which separate intervals all cover together with probability `level`."""
+    critical = np.quantile(np.abs(draws).max(axis=0), level)
+    return float(np.clip(1 - 2 * special.ndtr(-critical), level, 1 - (1 - level) / len(draws)))

@@ -1,0 +1,131 @@
+"""A linear score, Σ weight · instruments · (outcome − θ'regressors) = 0, and its solution."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlframe.arrays import Floats
+from dmlframe.batches import Batch
+from dmlframe.errors import DMLError
+from dmlframe.folds import Folds
+from dmlframe.inference.sandwich import Influence, Sandwich
+from dmlframe.samples import Sample
+
+
+class Terms(NamedTuple):
+    outcome: Floats  # (rows,)
+    regressors: Floats  # (coefficients, rows)
+    instruments: Floats  # (coefficients, rows)
+
+
+class Sums(NamedTuple):
+    moment: Floats  # instruments · outcome
+    jacobian: Floats  # instruments · regressors
+    squares: Floats  # instruments · instruments
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    terms: Callable[[Batch], Terms]
+    others: int = 0  # further coefficients of the final regression, which were partialled out
+    leverage: Callable[[Batch], Floats] | None = None  # what those add to each row's leverage
+
+    def sums(self, batch: Batch) -> Sums:
+        outcome, regressors, instruments = self.terms(batch)
+        weighted = instruments * batch.weights
+        jacobian = weighted @ regressors.T
+        return Sums(weighted @ outcome, jacobian, jacobian if instruments is regressors else weighted @ instruments.T)
+
+    def fold_sums(self, batch: Batch, folds: Folds) -> Floats:
+        """(folds, coefficients, 1 + coefficients): the moment beside the jacobian."""
+        outcome, regressors, instruments = self.terms(batch)
+        fold = folds.held_out(batch)
+        sums = [
+            [np.bincount(fold, row * column, folds.count) for column in (outcome, *regressors)]
+            for row in instruments * batch.weights
+        ]
+        return np.moveaxis(np.array(sums), 2, 0)
+
+
+class Root(NamedTuple):
+    """A solved score, before its variance."""
+
+    score: Score
+    sums: Sums
+    estimate: Floats
+    bread: Floats  # the jacobian's inverse
+
+    def loadings(self, batch: Batch) -> Floats:
+        """How each row's residual moves each coefficient, before its weight."""
+        return product(self.bread, self.score.terms(batch).instruments)
+
+    def leverage(self, batch: Batch) -> Floats:
+        instruments = self.score.terms(batch).instruments
+        own = product(inverse(self.sums.squares), instruments) * instruments
+        own = (own[0] if len(own) == 1 else own.sum(axis=0)) * batch.weights
+        return own if self.score.leverage is None else own + self.score.leverage(batch)
+
+    def influence(self, batch: Batch) -> Influence:
+        outcome, regressors, _ = self.score.terms(batch)
+        return Influence(self.loadings(batch), outcome - product(self.estimate[None], regressors), self.leverage)
+
+    @property
+    def parameters(self) -> int:
+        return len(self.estimate) + self.score.others
+
+
+class Solution(NamedTuple):
+    root: Root
+    covariance: Floats
+    dof: float
+
+    @property
+    def estimate(self) -> Floats:
+        return self.root.estimate
+
+    @property
+    def std_error(self) -> Floats:
+        return np.sqrt(self.covariance.diagonal())
+
+
+def product(matrix: Floats, rows: Floats) -> Floats:
+    """matrix @ rows; one coefficient is the common case, and a plain product is several times faster."""
+    return matrix * rows if matrix.size == 1 else matrix @ rows
+
+
+def inverse(matrix: Floats) -> Floats:
+    return 1 / matrix if matrix.size == 1 else np.linalg.inv(matrix)
+
+
+def is_singular(jacobian: Floats) -> bool:
+    if jacobian.size == 1 or not jacobian.diagonal().all():
+        return not jacobian.diagonal().all()
+    size = np.sqrt(np.abs(jacobian.diagonal()))
+    return bool(np.linalg.svd(jacobian / np.outer(size, size), compute_uv=False)[-1] < 1e-10)
+
+
+def root_of(score: Score, sums: Sums) -> Root:
+    if is_singular(sums.jacobian):
+        raise DMLError("The treatments, less what the controls explain, are zero or collinear: not identified.")
+    bread = inverse(sums.jacobian)
+    return Root(score, sums, bread @ sums.moment, bread)
+
+
+def fold_estimates(sums: Floats) -> Floats:
+    """(folds, coefficients) from merged `Score.fold_sums`; NaN for a fold that does not identify them."""
+    out = np.full(sums.shape[:2], np.nan)
+    for estimate, part in zip(out, sums, strict=True):
+        if not is_singular(part[:, 1:]):
+            estimate[:] = inverse(part[:, 1:]) @ part[:, 0]
+    return out
+
+
+def solve(sample: Sample[Batch], score: Score, sandwich: Sandwich) -> Solution:
+    """Two passes: one for the estimate and one for its variance."""
+    root = root_of(score, sample.reduce(score.sums))
+    meat = sample.reduce(lambda batch: sandwich.meat(batch, root.influence(batch)))
+    return Solution(root, sandwich.covariance(meat, root.parameters), sandwich.dof(root.parameters))

@@ -1,0 +1,82 @@
+"""What every built-in learner is: settings, a way to cross-fit, and scikit-learn's estimator interface."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self
+
+from dmlframe.arrays import Floats
+from dmlframe.errors import unknown
+from dmlframe.learners import alone
+from dmlframe.learners.task import Fitted, Task
+
+
+@dataclass(eq=False)
+class Learner(ABC):
+    """A learner also works alone: `Lasso().fit(X, y).predict(X)`. For a 0/1 target it predicts probabilities."""
+
+    name: ClassVar[str]
+    linear: ClassVar[bool] = False  # in the features, so that it may do without folds and fit demeaned data
+    selects: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse settings that make no sense."""
+
+    @abstractmethod
+    def cross_fit(self, task: Task) -> Fitted: ...
+
+    @property
+    def inner_folds(self) -> int:
+        """How finely this learner wants the cross-products split."""
+        return 1
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two learners that do the same work."""
+        return type(self), repr(self.get_params(deep=False))
+
+    @property
+    def label(self) -> str:
+        changed = [f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if getattr(self, f.name) != f.default]
+        return f"{self.name}({', '.join(changed)})" if changed else self.name
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {setting.name: getattr(self, setting.name) for setting in fields(self)}
+
+    def set_params(self, **params: Any) -> Self:
+        for name, value in params.items():
+            if name not in self.get_params():
+                raise unknown(f"setting of {type(self).__name__}:", name, self.get_params())
+            setattr(self, name, value)
+        return self
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit on all the rows of an array, or of a Polars or pandas frame with columns of any type."""
+        self.check()
+        self.model_ = alone.fit(self, X, y, sample_weight)
+        self.n_features_in_ = len(self.model_.schema.roles.x)
+        self.__dict__.update(self.model_.coefficients())
+        return self
+
+    def predict(self, X: Any) -> Floats:
+        if not hasattr(self, "model_"):
+            from sklearn.exceptions import NotFittedError
+
+            raise NotFittedError(f"Call fit on this {type(self).__name__} before predict.")
+        return self.model_.predict(X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R²."""
+        from sklearn.metrics import r2_score
+
+        return float(r2_score(y, self.predict(X), sample_weight=sample_weight))
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import RegressorTags, Tags, TargetTags
+
+        return Tags("regressor", TargetTags(required=True), regressor_tags=RegressorTags())

@@ -1,0 +1,101 @@
+"""One pruned tree, and the random forest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dmlframe.arrays import Floats, Ints
+from dmlframe.batches import Block
+from dmlframe.errors import check_number
+from dmlframe.folds import salt
+from dmlframe.learners.base import Learner
+from dmlframe.learners.grove import Grove, grow
+from dmlframe.learners.rows import Predictor, Rows, binned, fit_rows
+from dmlframe.learners.task import Fitted, Task
+
+_TREES_AT_ONCE = 25
+
+
+def _cross_fit(task: Task, trees: int, share: Callable[[int], int], **settings: object) -> Fitted:
+    def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
+        bins, values = binned(task, rows)
+        weights, seed = rows.weights if rows.weighted else None, salt(task.seed, fold)
+        chunks = [range(start, min(start + _TREES_AT_ONCE, trees)) for start in range(0, trees, _TREES_AT_ONCE)]
+
+        def grove(chunk: range) -> Grove:
+            return grow(
+                values, bins, training, target, weights, trees=chunk, seed=seed, features=share(len(values)), **settings
+            )  # type: ignore[arg-type]
+
+        # Where the predictor is used once, each few trees are grown, asked and dropped, so memory stays small.
+        groves = task.sample.each(grove, chunks) if task.stores_models else None
+
+        def predict(block: Block) -> Floats:
+            test, every = bins.apply(block.numbers, block.codes), np.arange(block.numbers.shape[1])
+            if groves is not None:
+                return sum(part.total(test, every) for part in groves) / trees  # type: ignore[return-value]
+            return sum(task.sample.each(lambda chunk: grove(chunk).total(test, every), chunks)) / trees  # type: ignore[return-value]
+
+        return predict
+
+    return fit_rows(task, train)
+
+
+@dataclass(eq=False)
+class Tree(Learner):
+    """One CART tree. For a 0/1 target it gives leaf shares.
+
+    Attributes:
+        min_leaf: The fewest rows in a leaf, as scikit-learn's `min_samples_leaf`.
+        prune: The share of the root's error that a split must remove, as rpart's `cp`.
+        max_depth: By default no limit.
+    """
+
+    name = "tree"
+
+    min_leaf: int = 10
+    prune: float = 0.001
+    max_depth: int | None = None
+
+    def check(self) -> None:
+        check_number("min_leaf", self.min_leaf, 1, whole=True)
+        check_number("prune", self.prune, 0, 1)
+        check_number("max_depth", self.max_depth, 1, whole=True, optional=True)
+
+    def cross_fit(self, task: Task) -> Fitted:
+        return _cross_fit(
+            task, 1, int, min_leaf=self.min_leaf, max_depth=self.max_depth, bootstrap=False, prune=self.prune
+        )
+
+
+@dataclass(eq=False)
+class Forest(Learner):
+    """A random forest on bootstrap samples. For a 0/1 target it gives the mean of leaf shares.
+
+    Attributes:
+        trees: How many.
+        min_leaf: The fewest distinct rows in a leaf, as scikit-learn's `min_samples_leaf`.
+        max_features: The share of the columns tried at each split.
+        max_depth: By default no limit.
+    """
+
+    name = "forest"
+
+    trees: int = 500
+    min_leaf: int = 5
+    max_features: float = 1 / 3
+    max_depth: int | None = None
+
+    def check(self) -> None:
+        check_number("trees", self.trees, 1, whole=True)
+        check_number("min_leaf", self.min_leaf, 1, whole=True)
+        check_number("max_features", self.max_features, 1e-9, 1)
+        check_number("max_depth", self.max_depth, 1, whole=True, optional=True)
+
+    def cross_fit(self, task: Task) -> Fitted:
+        share = self.max_features
+        settings = {"min_leaf": self.min_leaf, "max_depth": self.max_depth, "bootstrap": True, "prune": 0.0}
+        return _cross_fit(task, self.trees, lambda columns: max(int(columns * share + 1e-9), 1), **settings)

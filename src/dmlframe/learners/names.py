@@ -1,0 +1,40 @@
+"""From what a caller passes as `learner=` to labelled learners."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from dmlframe.errors import DMLError, one_of
+from dmlframe.learners.base import Learner
+from dmlframe.learners.outside import Outside
+
+NAMED: dict[str, type[Learner]] = {}  # filled by the package, which knows every learner
+
+
+def as_learner(value: Any) -> Learner:
+    if isinstance(value, str):
+        return NAMED[one_of("learner", value, NAMED)]()
+    if isinstance(value, Learner):
+        value.check()
+        return copy.copy(value)
+    if isinstance(value, type):
+        raise DMLError(f"A learner must be an object, not a class: pass {value.__name__}().")
+    if hasattr(value, "fit") and (hasattr(value, "predict") or hasattr(value, "predict_proba")):
+        return Outside(value)
+    raise DMLError(f"A learner is a name, or an object with fit and predict, not {value!r}.")
+
+
+def labelled(value: Any) -> dict[str, Learner]:
+    """One learner, a list or a dict of them, each under a label of its own."""
+    if isinstance(value, Mapping):
+        return {str(label): as_learner(item) for label, item in value.items()}
+    found: dict[str, Learner] = {}
+    for learner in map(as_learner, value if isinstance(value, (list, tuple)) else [value]):
+        label, count = learner.label, 1
+        while label in found and found[label].identity != learner.identity:
+            count += 1
+            label = f"{learner.label} {count}"
+        found[label] = learner
+    return found

@@ -1,0 +1,88 @@
+"""A small neural network, on scikit-learn's perceptron."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from dmlframe.arrays import Floats, Ints
+from dmlframe.batches import Block
+from dmlframe.errors import check_number
+from dmlframe.folds import salt
+from dmlframe.learners.base import Learner
+from dmlframe.learners.rows import Predictor, Rows, fit_rows
+from dmlframe.learners.task import Fitted, Task
+from dmlframe.moments import check_memory
+
+_PATIENCE = 8  # rounds without a better held-out loss
+
+
+@dataclass(eq=False)
+class NeuralNet(Learner):
+    """A network of rectified units, trained by Adam on scaled data until a held-out tenth stops improving.
+
+    Attributes:
+        layers: The width of each hidden layer.
+        penalty: The weight decay.
+        learning_rate: Adam's step.
+        epochs: The most rounds of training.
+    """
+
+    name = "neural_net"
+
+    layers: tuple[int, ...] = (64, 32)
+    penalty: float = 0.3
+    learning_rate: float = 0.003
+    epochs: int = 200
+
+    def check(self) -> None:
+        for width in self.layers:
+            check_number("layers", width, 1, whole=True)
+        check_number("penalty", self.penalty, 0)
+        check_number("learning_rate", self.learning_rate, 1e-9)
+        check_number("epochs", self.epochs, 1, whole=True)
+
+    def cross_fit(self, task: Task) -> Fitted:
+        from sklearn.neural_network import MLPRegressor
+
+        layout = task.features.layout
+        check_memory(
+            16.0 * min(task.rows, task.work.max_train_rows or task.rows) * layout.width, task.work.memory_limit, layout
+        )
+
+        def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
+            numbers = rows.block.numbers[:, training]
+            centre, spread = numbers.mean(axis=1, keepdims=True), numbers.std(axis=1, keepdims=True)
+            spread[np.ptp(numbers, axis=1) == 0] = np.inf
+
+            def inputs(block: Block) -> np.ndarray:
+                # arcsinh tames long tails. Single precision is faster, and hides the rounding that units leave.
+                scaled = 2 * np.arcsinh((block.numbers - centre) / spread / 2)
+                return layout.dense(Block(scaled, block.codes)).T.astype(np.float32, order="C")
+
+            x, weights = inputs(rows.block.take(training)), rows.weights[training] / rows.weights[training].mean()
+            mean, unit = target[training].mean(), target[training].std()
+            y, weights = ((target[training] - mean) / unit).astype(np.float32), weights.astype(np.float32)
+            held = rows.inner[training] == rows.inner[training[0]]
+            fitting = ~held if not held.all() else held
+            model = MLPRegressor(
+                hidden_layer_sizes=self.layers,
+                alpha=self.penalty * min(1.0, 2000 / len(y)),
+                learning_rate_init=self.learning_rate,
+                batch_size=min(int(fitting.sum()), max(128, min(len(y) // 50, 1024))),
+                random_state=np.random.RandomState(salt(task.seed, fold) % 2**31),
+            )
+            data = x[fitting], y[fitting], weights[fitting] if rows.weighted else None
+            best, least, waited = model, np.inf, 0
+            for _ in range(self.epochs):
+                model.partial_fit(*data)
+                loss = np.average((model.predict(x[held]) - y[held]) ** 2, weights=weights[held])
+                best, least, waited = (copy.deepcopy(model), loss, 0) if loss < least else (best, least, waited + 1)
+                if waited == _PATIENCE:
+                    break
+            low, high = (1e-3, 1 - 1e-3) if task.target.binary else (-np.inf, np.inf)
+            return lambda block: (mean + unit * best.predict(inputs(block)).astype(float)).clip(low, high)
+
+        return fit_rows(task, train)

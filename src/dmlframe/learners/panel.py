@@ -1,0 +1,44 @@
+"""Flexible learners under fixed effects.
+
+Sweeping the effects out of x is exact only for a function that is linear in x. A flexible learner instead sees x with
+its unit means (correlated random effects), and the effects are swept out of its predictions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from dmlframe.batches import Target
+from dmlframe.design.absorb import Within
+from dmlframe.learners.base import Learner
+from dmlframe.learners.task import Fitted, Known, Task
+
+_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class Panel:
+    learner: Learner
+    within: Within
+
+    @property
+    def identity(self) -> Hashable:
+        return Panel, self.learner.identity
+
+    def cross_fit(self, task: Task) -> Fitted:
+        """Sweeping takes a share of the signal out of the target too. Each round puts back what it has learned."""
+        assert task.sample.resident is not None
+        (batch,) = task.sample.resident
+        swept, target = task.target.values(batch), task.target
+        for _ in range(_ROUNDS):
+            fitted = replace(task, features=self.within.levels, target=target).fit(self.learner)
+            predicted = fitted.held_out(batch)
+            left = self.within.effects.sweep(predicted)
+            size = batch.weights @ left**2
+            gain = min(max(batch.weights @ (left * swept) / size, 0.0), 2.0) if size > 0 else 0.0
+            restored = (swept + gain * (predicted - left))[None]
+            target = Target(target.name, lambda batch, values=restored: values, float(restored.mean()))  # type: ignore[misc]
+        result = Known(task, lambda batch: left)
+        result.notes, result.members = fitted.notes, fitted.members
+        return result

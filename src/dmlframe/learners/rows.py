@@ -1,0 +1,128 @@
+"""Learners that need the rows themselves. They train on a hashed sample, which is the same on every source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dmlframe.arrays import Codes, Floats, Hashes, Ints
+from dmlframe.batches import Batch, Block
+from dmlframe.errors import DMLError
+from dmlframe.kernels.hashing import scramble
+from dmlframe.learners.binning import Bins
+from dmlframe.learners.task import Fitted, Task
+
+Predictor = Callable[[Block], Floats]
+_SALT = 0x5A3F1E  # keeps the sample apart from the folds
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A task's training sample, in an order that depends only on the rows' ids."""
+
+    block: Block
+    weights: Floats
+    fold_block: Codes
+    inner: Codes  # ten inner folds, which keep clusters whole
+
+    def training(self, task: Task, fold: int) -> Ints:
+        return np.flatnonzero(task.folds.training[fold][self.fold_block])
+
+    @cached_property
+    def weighted(self) -> bool:
+        return bool(self.weights.min() < self.weights.max())
+
+
+def collect(task: Task, most: int | None = None) -> tuple[Rows, Floats]:
+    """At most `most` and `max_train_rows` rows, with the target's versions. Targets share the `Rows`."""
+    work, features, split = task.work, task.features, task.folds.split
+    count = min(task.rows, most or task.rows, work.max_train_rows or task.rows)
+    if (needed := 24.0 * count * len(features.layout.sources)) > work.memory_limit:
+        raise DMLError(
+            f"Training on {count:,} rows needs about {needed / 1e9:.3g} GB, past the memory limit of "
+            f"{work.memory_limit / 1e9:.3g} GB. Set max_train_rows=, or raise memory_limit=."
+        )
+    targets = work.companions if task.target in work.companions else (task.target,)
+    # The lowest hashes are wanted. Hashes are uniform, so a cut a little too generous leaves enough of them.
+    cut = np.uint64(min(int((count + 6 * count**0.5 + 10) / task.rows * 2**64), 2**64 - 1))
+
+    def summarise(batch: Batch) -> list[tuple[Block, Hashes, Floats, Floats, Codes, Codes]]:
+        hashes, weights = scramble(batch.ids, _SALT), task.weights(batch)
+        rows = np.flatnonzero((hashes <= cut) & (weights > 0))
+        values = np.concatenate([target.versions(batch) for target in targets])
+        arrays = hashes, values, weights, split.block(batch), split.inner(batch, 10)
+        return [(features.block(batch).take(rows), *(array.take(rows, axis=-1) for array in arrays))]  # type: ignore[list-item]
+
+    def gather() -> tuple[Rows, Floats]:
+        blocks, *parts = zip(*task.sample.reduce(summarise), strict=True)
+        hashes, *arrays = (np.concatenate(part, axis=-1) for part in parts)
+        order = hashes.argsort()[:count]
+        values, *rest = (array.take(order, axis=-1) for array in arrays)
+        return Rows(Block.join(blocks).take(order), *rest), values
+
+    rows, values = work.once(("rows", split, features, targets, task.arm, count), gather)
+    first = targets.index(task.target)
+    return rows, values[first : first + task.target.count]
+
+
+def binned(task: Task, rows: Rows, most: int | None = None) -> tuple[Bins, NDArray[np.uint16]]:
+    """The rows in bins, made once for every fold and target."""
+
+    def make() -> tuple[Bins, NDArray[np.uint16]]:
+        bins = Bins.of(rows.block.numbers, rows.block.codes, task.features.layout.sizes, most)
+        return bins, bins.apply(rows.block.numbers, rows.block.codes)
+
+    return task.work.once(("bins", rows, most), make)
+
+
+class RowModel(Fitted):
+    """A predictor for each fold. Where only held-out predictions in memory are wanted, each is used and dropped."""
+
+    def __init__(self, task: Task, train: Callable[[int], Predictor]) -> None:
+        super().__init__(task)
+        batches = task.sample.resident
+        self.predictors: Sequence[Predictor] = ()
+        if batches is None or task.stores_models:
+            self.predictors = task.each_fold(train)
+            return
+        outs = [batch.once(self.token, lambda batch: np.empty(batch.size)) for batch in batches]
+
+        def train_and_predict(fold: int) -> None:
+            held = [np.flatnonzero(task.folds.held_out(batch) == fold) for batch in batches]
+            if not any(map(len, held)):
+                return
+            blocks = [task.features.block(batch).take(rows) for batch, rows in zip(batches, held, strict=True)]
+            predictions = np.split(train(fold)(Block.join(blocks)), np.cumsum([len(rows) for rows in held]))
+            for out, rows, values in zip(outs, held, predictions, strict=False):
+                out[rows] = values
+
+        task.each_fold(train_and_predict)
+
+    def predict(self, block: Block, models: Codes) -> Floats:
+        out = np.empty(len(models))
+        for model, predictor in enumerate(self.predictors):
+            if len(rows := np.flatnonzero(models == model)):
+                out[rows] = predictor(block.take(rows))
+        return out
+
+
+def fit_rows(task: Task, train: Callable[[Rows, Ints, Floats, int], Predictor], most: int | None = None) -> RowModel:
+    """Cross-fit with `train(rows, training, target, fold)`, which never sees a constant target or no features."""
+    rows, versions = collect(task, most)
+
+    def fit(fold: int) -> Predictor:
+        training, target = rows.training(task, fold), versions[fold % len(versions)]
+        if len(training) < 2:
+            raise DMLError(
+                f"A fold has {len(training)} rows to learn {task.target.name!r} from. Raise max_train_rows=."
+            )
+        if task.features.layout.width and np.ptp(target[training]) > 0:
+            return train(rows, training, target, fold)
+        mean = float(np.average(target[training], weights=rows.weights[training]))
+        return lambda block: np.full(block.numbers.shape[1], mean)
+
+    return RowModel(task, fit)

@@ -1,0 +1,106 @@
+"""Learners that combine others, from their out-of-fold predictions."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dmlframe.arrays import Codes, Floats
+from dmlframe.batches import Batch, Block
+from dmlframe.errors import DMLError
+from dmlframe.folds import Folds
+from dmlframe.learners.base import Learner
+from dmlframe.learners.names import labelled
+from dmlframe.learners.task import Fitted, Member, Task
+
+_EDGE = 1e-6  # how near a probability may come to 0 or 1
+
+
+@dataclass(eq=False)
+class Stack(Learner):
+    """Short-stacking: the average of the members, with non-negative weights, of least out-of-fold squared error.
+
+    Attributes:
+        learners: Names, learners or scikit-learn estimators; a dict also labels them.
+    """
+
+    name = "stack"
+
+    learners: Sequence[Any] | Mapping[str, Any]
+
+    def check(self) -> None:
+        if not labelled(self.learners):
+            raise DMLError(f"{type(self).__name__} needs at least one learner.")
+
+    @property
+    def inner_folds(self) -> int:
+        return max(member.inner_folds for member in labelled(self.learners).values())
+
+    @property
+    def identity(self) -> Hashable:
+        return type(self), tuple((label, member.identity) for label, member in labelled(self.learners).items())
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}({', '.join(labelled(self.learners))})"
+
+    def cross_fit(self, task: Task) -> Fitted:
+        return stack(task, labelled(self.learners), best_only=isinstance(self, Best))
+
+
+@dataclass(eq=False)
+class Best(Stack):
+    """The member of least out-of-fold squared error, for each target. Takes the settings of `Stack`."""
+
+    name = "best"
+
+
+def stack(task: Task, members: Mapping[str, Learner], best_only: bool = False) -> Fitted:
+    crossed = task if task.folds.count > 1 else replace(task, folds=Folds.crossed(task.folds.split), keep_models=False)
+    fits = [crossed.fit(member) for member in members.values()]
+
+    def summarise(batch: Batch) -> tuple[Floats, float]:
+        errors = np.array([_bounded(task, fit.held_out(batch)) for fit in fits]) - crossed.observed(batch)
+        weights = task.weights(batch)
+        return (errors * weights) @ errors.T, float(weights.sum())
+
+    products, mass = task.sample.reduce(summarise)
+    losses = products.diagonal() / mass
+    weights = np.eye(len(fits))[(losses <= losses.min() * (1 + 1e-10)).argmax()] if best_only else _mixture(products)
+    used = [(weight, task.fit(member)) for weight, member in zip(weights, members.values(), strict=True) if weight > 0]
+    table = (Member(*row) for row in zip(members, losses * task.target.scale**2, weights, strict=True))
+    return Blend(task, used, tuple(table))
+
+
+def _mixture(products: Floats) -> Floats:
+    """Minimise w'·products·w over w ≥ 0 with Σw = 1, which keeps predictions in step with the target's origin."""
+    from scipy.optimize import nnls
+
+    size = np.sqrt(products.diagonal())
+    if size.min() == 0:
+        return np.eye(len(size))[size.argmin()]
+    # With u = size·w, the solution is in proportion to that of: minimise u'Cu/2 − u'(1/size) over u ≥ 0.
+    # The small ridge shares the weight evenly between members that agree, where rounding would otherwise decide.
+    root = np.linalg.cholesky(products / np.outer(size, size) + 1e-6 * np.eye(len(size)))
+    weights = nnls(root.T, np.linalg.solve(root, size.min() / size))[0] / size
+    return weights / weights.sum()
+
+
+def _bounded(task: Task, predictions: Floats) -> Floats:
+    return predictions.clip(_EDGE, 1 - _EDGE) if task.target.binary else predictions
+
+
+class Blend(Fitted):
+    def __init__(self, task: Task, parts: Sequence[tuple[float, Fitted]], members: tuple[Member, ...]) -> None:
+        super().__init__(task)
+        self.parts, self.members = parts, members
+        self.notes = tuple(dict.fromkeys(note for _, fit in parts for note in fit.notes))
+
+    def predict(self, block: Block, models: Codes) -> Floats:
+        return sum(weight * _bounded(self.task, fit.predict(block, models)) for weight, fit in self.parts)  # type: ignore[return-value]
+
+    def _held_out(self, batch: Batch) -> Floats:
+        return sum(weight * _bounded(self.task, fit.held_out(batch)) for weight, fit in self.parts)  # type: ignore[return-value]

@@ -1,0 +1,174 @@
+"""What a learner is asked to do, and what it hands back."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from dmlframe import moments
+from dmlframe.arrays import Codes, Floats, Mask
+from dmlframe.batches import Arm, Batch, Block, Features, Target
+from dmlframe.folds import Folds
+from dmlframe.moments import Moments
+from dmlframe.samples import Sample
+
+T = TypeVar("T")
+
+
+class CrossFitter(Protocol):
+    @property
+    def identity(self) -> Hashable: ...
+
+    def cross_fit(self, task: Task) -> Fitted: ...
+
+
+@dataclass(eq=False)
+class Workspace:
+    """One group's rows, and the work on them that is worth sharing between targets, methods and learners."""
+
+    sample: Sample[Batch]
+    rows: int
+    companions: tuple[Target, ...]  # targets whose cross-products are made in one pass
+    clustered: int  # how many clusters the first cluster column has, or 0
+    max_train_rows: int | None
+    memory_limit: float
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, done once however many threads ask."""
+        if key not in self.memo:
+            with self.memo.setdefault((key, "lock"), self.sample.lock()):
+                if key not in self.memo:
+                    self.memo[key] = make()
+        return self.memo[key]
+
+    def release(self) -> None:
+        """Let go of the rows, leaving models that can only predict."""
+        self.memo.clear()
+        del self.sample
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Functions sent to other machines may mention a task; its rows and shared work stay here."""
+        return {**self.__dict__, "sample": None, "memo": {}}
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Predict `target` from `features` with a model for each fold, trained on the rows of `arm` if there is one."""
+
+    work: Workspace
+    folds: Folds
+    features: Features
+    target: Target
+    seed: int
+    arm: Arm | None = None
+    keep_models: bool = False  # whether models will be asked about rows other than their held-out ones
+
+    @property
+    def sample(self) -> Sample[Batch]:
+        return self.work.sample
+
+    @property
+    def rows(self) -> int:
+        return self.work.rows if self.arm is None else self.arm.rows
+
+    @property
+    def stores_models(self) -> bool:
+        return self.keep_models or self.sample.resident is None
+
+    def weights(self, batch: Batch) -> Floats:
+        return batch.weights if self.arm is None else batch.weights * self.arm.mask(batch)
+
+    def training_weights(self, batch: Batch, fold: int) -> Floats:
+        return batch.once((self.folds, self.arm, fold), lambda b: self.weights(b) * self.folds.trains(b, fold))
+
+    def observed(self, batch: Batch) -> Floats:
+        """The values that held-out predictions aim at."""
+        versions = self.target.versions(batch)
+        return versions[0] if len(versions) == 1 else versions[self.folds.held_out(batch), np.arange(batch.size)]
+
+    def fit(self, learner: CrossFitter) -> Fitted:
+        """Cross-fit, unless an equal learner has already done this task."""
+        key = (learner.identity, self.folds, self.features, self.target, self.arm, self.keep_models)
+        return self.work.once(key, lambda: learner.cross_fit(self))
+
+    def each_fold(self, function: Callable[[int], T]) -> list[T]:
+        return self.sample.each(function, range(self.folds.count))
+
+    def whole(self) -> Task:
+        return replace(self, folds=self.folds.whole)
+
+    def moments(self, inner: int = 1) -> tuple[Moments, int]:
+        """Cross-products with `inner` inner folds (1: any number), and the column of the target's first version."""
+        work, split = self.work, self.folds.split
+        targets = work.companions if self.target in work.companions else (self.target,)
+        key = split, self.features, targets, self.arm
+
+        def rows(batch: Batch) -> tuple[Floats, Floats, Codes, Codes]:
+            values = np.concatenate([target.versions(batch) for target in targets])
+            return values, self.weights(batch), split.block(batch), split.inner(batch, inner)
+
+        def make() -> Moments:
+            centres = [target.centre for target in targets for _ in range(target.count)]
+            shape = split.blocks, inner
+            made = moments.measure(self.sample, self.features, centres, rows, shape, work.rows, work.memory_limit)
+            work.memo.setdefault((key, 1), made)
+            return made
+
+        found = work.once((key, inner), make)
+        return found, 1 + found.features + targets.index(self.target)
+
+
+class Member(NamedTuple):
+    """One candidate of a stack."""
+
+    label: str
+    loss: float
+    weight: float
+
+
+class Fitted(ABC):
+    """A model for each fold of a task."""
+
+    notes: tuple[str, ...] = ()
+    kept: Mask | None = None  # (folds, columns), for a learner that selects
+    members: tuple[Member, ...] = ()
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.token = object()  # stands for it in a batch's memo, without keeping it alive
+
+    @abstractmethod
+    def predict(self, block: Block, models: Codes) -> Floats:
+        """Each row's prediction by the model numbered beside it."""
+
+    def held_out(self, batch: Batch) -> Floats:
+        """Each row's prediction by the model that did not see it."""
+        return batch.once(self.token, self._held_out)
+
+    def _held_out(self, batch: Batch) -> Floats:
+        return self.predict(self.task.features.block(batch), self.task.folds.held_out(batch))
+
+    def residual(self, batch: Batch) -> Floats:
+        """In the target's own units."""
+        residual = self.task.observed(batch) - self.held_out(batch)
+        return residual if self.task.target.scale == 1 else residual * self.task.target.scale
+
+
+class Known(Fitted):
+    """Predictions that need no learning."""
+
+    def __init__(self, task: Task, values: float | Callable[[Batch], Floats]) -> None:
+        super().__init__(task)
+        self.values = values
+
+    def predict(self, block: Block, models: Codes) -> Floats:
+        assert not callable(self.values)
+        return np.full(len(models), self.values)
+
+    def _held_out(self, batch: Batch) -> Floats:
+        return self.values(batch) if callable(self.values) else np.full(batch.size, self.values)

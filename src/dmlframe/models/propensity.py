@@ -1,0 +1,102 @@
+"""Each row's chance of each arm: known, or learned and clipped."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlframe.arrays import Floats
+from dmlframe.batches import Batch, Target
+from dmlframe.design.build import Treatment
+from dmlframe.errors import DMLError
+from dmlframe.learners.task import Fitted, Known
+from dmlframe.models.base import Context
+
+NO_OVERLAP = 0.3  # the share of rows with no counterpart in another arm, past which we refuse
+
+
+class Overlap(NamedTuple):
+    clipped: int
+    stranded: float  # weight of the rows of interest that some other arm almost never resembles
+    of_interest: float
+
+
+@dataclass(frozen=True, eq=False)
+class Propensity:
+    part: Treatment
+    fits: Sequence[Fitted]  # of the treated arm, or with several, of every arm in order
+    clip: float
+    treated_only: bool  # whether only the treated need counterparts
+    token: object = field(default_factory=object)
+
+    def unclipped(self, batch: Batch) -> Floats:
+        """(arms, rows), the untreated arm first."""
+        chances = np.array([fit.held_out(batch) for fit in self.fits])
+        if len(chances) == 1:
+            return np.concatenate([1 - chances, chances])
+        chances = chances.clip(1e-12, 1)
+        return chances / chances.sum(axis=0)
+
+    def values(self, batch: Batch) -> Floats:
+        least = max(self.clip, 1e-12)
+        return batch.once(self.token, lambda batch: self.unclipped(batch).clip(least, 1 - least))
+
+    def overlap(self, batch: Batch) -> Overlap:
+        chances = self.unclipped(batch)
+        clipped = int(((chances < self.clip) | (chances > 1 - self.clip)).any(axis=0).sum()) if self.clip else 0
+        if isinstance(self.fits[0], Known):
+            return Overlap(clipped, 0.0, 1.0)
+        # An arm that is rare everywhere has small propensities, yet overlaps.
+        floor = np.minimum(0.01, 0.1 * np.array(self.part.counts) / sum(self.part.counts))
+        lacking = chances < floor[:, None]
+        weights = batch.weights * (self.part.arm(batch) > 0) if self.treated_only else batch.weights
+        return Overlap(
+            clipped, float(weights @ (lacking[0] if self.treated_only else lacking.any(axis=0))), float(weights.sum())
+        )
+
+    def check(self, overlap: Overlap) -> None:
+        if (share := overlap.stranded / overlap.of_interest) > NO_OVERLAP:
+            who = "treated rows" if self.treated_only else "rows"
+            raise DMLError(
+                f"No overlap in {self.part.name!r}: the controls all but decide it for {share:.0%} of the {who}, "
+                "so they have no counterparts. Keep the rows that could go either way, or use estimand='coef'."
+            )
+
+
+def assignment(context: Context, role: str, part: Treatment, targets: Sequence[Target]) -> list[Fitted]:
+    """Predictions of `targets`, which belong to `part`: learned, unless the caller knows the propensity."""
+    known = context.propensity
+    if known is None:
+        return context.together([partial(context.fit, role, target) for target in targets])
+    if context.within is not None:
+        raise DMLError("propensity= cannot be combined with absorb=.")
+    if not part.arms:
+        raise DMLError(f"propensity= is the chance of an arm, but {part.name!r} is continuous.")
+    if known != "constant" and len(part.arms) > 2:
+        raise DMLError(f"{part.name!r} has {len(part.arms)} arms, so propensity= can only be 'constant'.")
+
+    def fit(target: Target) -> Fitted:
+        task = context.task(role, target)
+        if known == "constant":
+            treated, total = task.sample.reduce(
+                lambda batch: (batch.weights @ target.values(batch), batch.weights.sum())
+            )
+            return Known(task, treated / total)
+        return Known(task, _given if isinstance(known, str) else known)
+
+    return [context.work.once(("known", context.folds, target), partial(fit, target)) for target in targets]
+
+
+def _given(batch: Batch) -> Floats:
+    assert batch.propensity is not None
+    return batch.propensity
+
+
+def propensity_of(context: Context, role: str, part: Treatment, treated_only: bool = False) -> Propensity:
+    targets = part.targets if part.untreated is None else (part.untreated, *part.targets)
+    clip = context.clip if context.propensity is None else 0.0
+    return Propensity(part, assignment(context, role, part, targets), clip, treated_only)

@@ -1,0 +1,132 @@
+"""The estimators that fit the whole sample at once: least squares and the three lasso methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from dmlframe.arrays import Floats, Mask
+from dmlframe.batches import Batch, Block, Features, Layout, Target
+from dmlframe.inference.scores import Terms
+from dmlframe.kernels.gram import totals
+from dmlframe.learners.linear_model import LinearModel
+from dmlframe.learners.penalised import OLS
+from dmlframe.learners.regression import Regression
+from dmlframe.learners.task import Fitted
+from dmlframe.models.base import Context, Equation, labels_of, treatment_targets
+from dmlframe.models.instruments import residuals
+from dmlframe.models.partially_linear import partially_linear
+
+_NO_CONTROLS = Features(Layout((), (), (), np.empty(0)), lambda batch: Block.of(np.empty((0, batch.size))))
+
+
+def _whole(context: Context) -> Context:
+    return replace(context.unsplit(), score="partialling_out", propensity=None)
+
+
+def unadjusted(context: Context) -> list[Equation]:
+    return ols(replace(context, design=replace(context.design, controls=_NO_CONTROLS)))
+
+
+def ols(context: Context, columns: Mask | None = None) -> list[Equation]:
+    """Least squares on the controls, or on some `columns` of them; two-stage least squares with instruments."""
+    context = _whole(context).unsplit(OLS() if columns is None else _Restricted(tuple(np.flatnonzero(columns))))
+    fitted = context.fit("d", treatment_targets(context.design)[0])
+    assert isinstance(fitted, LinearModel)
+    rank, leverage = _leverage(fitted, columns)
+    return partially_linear(context, rank, leverage)
+
+
+def partialling_out(context: Context) -> list[Equation]:
+    return partially_linear(_whole(context))
+
+
+def double_selection(context: Context) -> list[Equation]:
+    """Least squares on the controls that either lasso keeps."""
+    context, equations = _whole(context), []
+    for lassos in partially_linear(context):
+        kept = np.any([fit.kept for fit in (*lassos.fits["y"], *lassos.fits["d"])], axis=(0, 1))
+        alone = replace(context, design=replace(context.design, outcomes=(lassos.outcome,)))
+        equations.append(replace(ols(alone, kept | context.design.controls.unpenalised)[0], fits=lassos.fits))
+    return equations
+
+
+def debiased_lasso(context: Context) -> list[Equation]:
+    """θ = b + v'e / v'D, with b and e from a lasso of Y on (D, X), and v from a linear lasso of D on X."""
+    context = _whole(context)
+    design, targets = context.design, treatment_targets(context.design)
+    scales = np.array([[target.scale] for target in targets])
+    names = tuple(str(target.name) for target in targets)
+    layout = Layout(
+        names, tuple(target.name for target in targets), (), np.array([target.centre for target in targets])
+    )
+    treatments = Features(layout, lambda batch: Block.of(np.array([target.values(batch) for target in targets])))
+    features = context.work.once(("debiased", design.controls), lambda: treatments.beside(design.controls))
+    nodewise = [_linear_fit(context, "d", target, design.controls) for target in targets]
+
+    def equation(outcome: Target) -> Equation:
+        lasso = _linear_fit(context, "y", outcome, features)
+        assert isinstance(lasso, LinearModel)
+        slopes = lasso.coefs[0, 1 : 1 + len(targets)] * outcome.scale
+
+        def terms(batch: Batch) -> Terms:
+            centred = treatments.block(batch).numbers - layout.centre[:, None]
+            return Terms(lasso.residual(batch) + slopes @ centred, centred * scales, residuals(nodewise, batch))
+
+        return Equation(outcome, labels_of(design), context.scored(terms), context.folds, {"y": [lasso], "d": nodewise})
+
+    return [equation(outcome) for outcome in design.outcomes]
+
+
+def _linear_fit(context: Context, role: str, target: Target, features: Features) -> Fitted:
+    learner = getattr(context.learners, role)
+    if target.binary and getattr(learner, "logistic", False):
+        learner = replace(learner, logistic=False)
+    return context.task(role, target, features=features).fit(learner)
+
+
+class _Restricted(OLS):
+    """Least squares on some of the columns."""
+
+    def __init__(self, columns: tuple[int, ...]) -> None:
+        self.columns = columns
+
+    @property
+    def identity(self) -> tuple[type, tuple[int, ...]]:
+        return _Restricted, self.columns
+
+    def offered(self, layout: Layout) -> Mask:
+        return np.isin(np.arange(layout.width), self.columns)
+
+
+def _leverage(fitted: LinearModel, offered: Mask | None) -> tuple[int, Callable[[Batch], Floats]]:
+    """The rank of the constant and the controls, and each row's leverage in a regression on them."""
+    features, layout = fitted.task.features, fitted.task.features.layout
+    regression = Regression(fitted.task, 0)
+    columns = np.append(0, 1 + np.flatnonzero(np.isfinite(regression.spread) & (True if offered is None else offered)))
+    products = totals(regression.gram, columns)[:, columns]
+    size = np.sqrt(products.diagonal())
+    values, vectors = np.linalg.eigh(products / np.outer(size, size))
+    spanned = values > 1e-11
+    whiten = np.zeros((1 + layout.width, spanned.sum()))
+    whiten[columns] = vectors[:, spanned] / np.sqrt(values[spanned]) / size[:, None]
+    used = np.flatnonzero(whiten[1 : 1 + len(layout.names)].any(axis=1))
+    dense = np.append(0, 1 + used)
+    with_dense, between = whiten[dense] @ whiten.T, whiten @ whiten.T if layout.levels else None
+
+    def leverage(batch: Batch) -> Floats:
+        block = features.block(batch)
+        rows = np.ones((len(dense), batch.size))
+        np.subtract(block.numbers[used], layout.centre[used, None], out=rows[1:])
+        pulls = with_dense[:, dense] @ rows
+        ones = block.codes + layout.first[:, None]
+        for level in ones:
+            pulls += 2 * with_dense[:, level]
+        total = np.einsum("ji,ji->i", pulls, rows)
+        if between is not None:
+            total += sum(between[level, other] for level in ones for other in ones)
+        return total * batch.weights
+
+    return int(spanned.sum()), leverage

@@ -1,0 +1,1 @@
+"""From rows and their evidence to tidy tables."""

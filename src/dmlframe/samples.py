@@ -1,0 +1,114 @@
+"""A sample is rows that can only be summarised a batch at a time. In memory the batches stay; streamed, they pass."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from dmlframe.arrays import Floats, Hashes, Ints
+from dmlframe.workers import Workers
+
+B = TypeVar("B")
+C = TypeVar("C")
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Sample(ABC, Generic[B]):
+    """One group's rows. Functions given to it must be pure, and picklable by value, to run on another machine."""
+
+    @property
+    def resident(self) -> Sequence[B] | None:
+        """The batches, if they stay in memory."""
+        return None
+
+    def lock(self) -> AbstractContextManager[Any]:
+        """A new lock for the jobs of `each`. A stream must know that a job waiting on it needs no pass."""
+        return threading.Lock()
+
+    @abstractmethod
+    def reduce(self, summarise: Callable[[B], T]) -> T:
+        """One pass: the `merge` of every batch's summary."""
+
+    @abstractmethod
+    def map(self, change: Callable[[B], C]) -> Sample[C]:
+        """The same rows with each batch changed. It costs a stream no pass."""
+
+    @abstractmethod
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Run independent jobs side by side: on threads in memory, and sharing their passes on a stream."""
+
+
+@dataclass(frozen=True, eq=False)
+class Resident(Sample[B]):
+    batches: Sequence[B]
+    workers: Workers
+
+    @property
+    def resident(self) -> Sequence[B]:
+        return self.batches
+
+    def reduce(self, summarise: Callable[[B], T]) -> T:
+        if len(self.batches) == 1:
+            return summarise(self.batches[0])
+        merged: list[T] = []
+        for start in range(0, len(self.batches), 8):  # a few at a time bounds memory; a fixed few fixes the rounding
+            merged.append(merge(self.workers.map(summarise, self.batches[start : start + 8])))
+            if not _grows(merged[0]):
+                merged = [merge(merged)]
+        return merge(merged)
+
+    def map(self, change: Callable[[B], C]) -> Resident[C]:
+        return Resident(self.workers.map(change, self.batches), self.workers)
+
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return self.workers.map(function, items)
+
+
+@dataclass(frozen=True)
+class Keyed:
+    """Sums for each distinct id, such as a cluster."""
+
+    ids: Hashes  # sorted
+    sums: Floats  # (values, ids)
+
+    @staticmethod
+    def of(ids: Hashes, place: Ints, values: Floats) -> Keyed:
+        """Sum each row of `values` into `ids[place]`."""
+        sums = np.empty((len(values), len(ids)))
+        for out, row in zip(sums, values, strict=True):
+            out[:] = np.bincount(place, row, len(ids))
+        return Keyed(ids, sums)
+
+
+def merge(summaries: Sequence[T]) -> T:
+    """Numbers and arrays add, lists join, `Keyed` sums add by id, and tuples merge item by item."""
+    parts: Sequence[Any] = summaries
+    first = parts[0]
+    if len(parts) == 1 or first is None:
+        return first
+    merged: Any
+    if isinstance(first, tuple):
+        items = [merge(column) for column in zip(*parts, strict=True)]
+        merged = type(first)(*items) if hasattr(first, "_fields") else tuple(items)
+    elif isinstance(first, list):
+        merged = [item for part in parts for item in part]
+    elif isinstance(first, Keyed):
+        ids, place = np.unique(np.concatenate([part.ids for part in parts]), return_inverse=True)
+        merged = Keyed.of(ids, place, np.concatenate([part.sums for part in parts], axis=1))
+    else:
+        merged = first + parts[1]
+        for part in parts[2:]:
+            merged += part
+    return merged
+
+
+def _grows(summary: object) -> bool:
+    """Whether merging again and again would take quadratic time."""
+    return isinstance(summary, Keyed) or (isinstance(summary, tuple) and any(map(_grows, summary)))

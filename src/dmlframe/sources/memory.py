@@ -1,0 +1,133 @@
+"""A frame in memory: one sort finds the groups, and each group copies only its own rows."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from dmlframe.arrays import Ints
+from dmlframe.batches import Block
+from dmlframe.design.columns import Column, Field, is_text
+from dmlframe.design.encoding import Encoding
+from dmlframe.design.raw import Raw, Schema, drop_singletons, gather
+from dmlframe.design.roles import Name
+from dmlframe.errors import DMLError, unknown
+from dmlframe.samples import Resident
+from dmlframe.sources.base import Groups, Source
+from dmlframe.workers import Workers
+
+BATCH_ROWS = 32_768
+_WORTH_SPLITTING = 250_000  # values in a group
+
+
+class MemorySource(Source):
+    def __init__(self, frame: Any) -> None:
+        self.frame = frame
+        self._arrays: dict[Field, np.ndarray] = {}
+
+    @abstractmethod
+    def series(self, name: Name) -> pl.Series: ...
+
+    @abstractmethod
+    def take(self, name: Name, rows: Ints) -> Any:
+        """Some values of a column, in its own type."""
+
+    @abstractmethod
+    def with_columns(self, columns: Mapping[str, pl.Series]) -> Any: ...
+
+    @abstractmethod
+    def plain_columns(self) -> list[pl.Series]:
+        """Every column that Polars can hold, in the order of their names."""
+
+    def sortable(self, name: Name) -> pl.Series:
+        return self.series(name)
+
+    def column(self, name: Name) -> Column:
+        series = self.series(name)
+        return Column(name, series.dtype, series.unique)
+
+    def read(self, field: Field) -> np.ndarray:
+        if field not in self._arrays:
+            self._arrays[field] = field.read(self.series(field.name))
+        return self._arrays[field]
+
+    @cached_property
+    def height(self) -> int:
+        if not len(self.frame):
+            raise DMLError("The frame is empty: it has no rows.")
+        return len(self.frame)
+
+    def partition(self, by: tuple[Name, ...]) -> tuple[Ints, Ints, list[bool]]:
+        """The rows in group order, where each group starts and ends, and which groups have a null key."""
+        keys = pl.DataFrame({str(i): blank_to_null(self.sortable(name)) for i, name in enumerate(by)})
+        groups = keys.with_row_index("row").group_by(keys.columns).agg("row").sort(keys.columns, nulls_last=True)
+        bounds = np.concatenate([[0], groups["row"].list.len().to_numpy().cumsum(dtype=np.int64)])
+        has_null = groups.select(pl.any_horizontal(pl.col(keys.columns).is_null())).to_series().to_list()
+        return groups["row"].explode().cast(pl.Int64).to_numpy(), bounds, has_null
+
+    def groups(self, by: tuple[Name, ...]) -> Groups:
+        whole = (None, np.array([0, self.height]), [False])
+        order, bounds, has_null = self.partition(by) if by else whole
+        edges = bounds.tolist()
+
+        def sample(group: int, schema: Schema, workers: Workers) -> Resident[Raw]:
+            columns = [self.read(field) for field in schema.fields]
+            start, size = edges[group], edges[group + 1] - edges[group]
+            count = max(-(-size // BATCH_ROWS), 1 + (size * len(columns) > _WORTH_SPLITTING and size > 4096))
+            count = 1 if schema.roles.absorb else count
+
+            def batch(span: tuple[int, int]) -> Raw:
+                positions = np.arange(*span) if order is None else order[span[0] : span[1]]
+                return gather(schema, columns, slice(*span) if order is None else positions, positions)
+
+            raws = workers.map(batch, list(pairwise(start + size * i // count for i in range(count + 1))))
+            if schema.roles.absorb:
+                raws = [drop_singletons(schema, raws[0])]
+            starts = accumulate((len(raw.positions) for raw in raws), initial=0)
+            return Resident(
+                [replace(raw, start=at) if at else raw for raw, at in zip(raws, starts, strict=False)], workers
+            )
+
+        first_rows = bounds[:1] if order is None else order[bounds[:-1]]
+        return Groups(by, first_rows, np.diff(bounds).tolist(), has_null, sample)
+
+    def replay(self, schema: Schema, encoding: Encoding) -> Block:
+        """This frame's controls, encoded as an earlier frame's were. Gaps and unseen levels count as average."""
+        numbers, codes = (
+            np.zeros((len(schema.numbers), len(self.frame))),
+            np.zeros((len(schema.codes), len(self.frame)), np.int32),
+        )
+        for name in schema.roles.x:
+            if name not in self.names:
+                raise unknown("column, which the fit used:", name, self.names)
+            field, series = schema.values[name], self.series(name)
+            if is_text(series.dtype) != (field.kind == "level") and series.null_count() < len(series):
+                kind = "labels" if field.kind == "level" else "numbers"
+                raise DMLError(f"Column {name!r} held {kind} in the fit, but has type {series.dtype} here.")
+            if field.kind == "level":
+                gap = len(field.labels) if schema.missing == "indicator" else -1
+                codes[schema.codes[name]] = np.where(series.is_null().to_numpy(), gap, field.read(series))
+            else:
+                numbers[schema.numbers[name]] = field.read(series.cast(pl.Float64) if is_text(series.dtype) else series)
+                if np.isinf(numbers[schema.numbers[name]]).any():
+                    raise DMLError(f"Column {name!r} holds infinite values. Drop those rows or make them null.")
+        block = encoding.apply(numbers, codes)
+        return Block(np.where(np.isnan(block.numbers), encoding.layout.centre[:, None], block.numbers), block.codes)
+
+    def key_columns(self, groups: Groups, rows: Sequence[int]) -> dict[Name, Any]:
+        return {name: self.take(name, groups.keys[list(rows)]) for name in groups.by}
+
+
+def blank_to_null(series: pl.Series) -> pl.Series:
+    if series.dtype.is_float():
+        return series.fill_nan(None)
+    if series.dtype == pl.String:
+        return series.set((series.str.strip_chars() == "").fill_null(False), None)
+    return series

@@ -1,0 +1,240 @@
+"""The public verbs. Each takes a frame first, returns the same kind of frame, and never changes its input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+from dmlframe.analysis import Analysis
+from dmlframe.design.roles import Columns, Name, resolve
+from dmlframe.engine.calls import plan_of, run
+from dmlframe.engine.fold_columns import fold_columns
+from dmlframe.engine.residuals import residual_columns
+from dmlframe.errors import DMLError
+from dmlframe.results.tidy import tidy
+from dmlframe.sources import open_memory, open_source
+
+Frame = TypeVar("Frame")
+Names = str | Sequence[str]
+Missing = Literal["drop", "indicator", "raise"]
+Vcov = Literal["HC0", "HC1", "HC2", "HC3"]
+Adjust = Literal["holm", "bonferroni", "bh", "romano_wolf"]
+
+
+def fit(
+    frame: Frame,
+    y: Columns,
+    d: Columns,
+    x: Columns,
+    *,
+    z: Columns = None,
+    by: Columns = None,
+    method: Names = "dml2",
+    learner: Any = "lasso",
+    learner_y: Any = None,
+    learner_d: Any = None,
+    learner_z: Any = None,
+    estimand: Names = "coef",
+    score: Literal["partialling_out", "iv_type"] = "partialling_out",
+    folds: int | Columns = 5,
+    repeats: int = 1,
+    seed: int = 0,
+    key: Name = None,
+    cluster: Columns = None,
+    weights: Name = None,
+    absorb: Columns = None,
+    always: Columns = None,
+    reference: Any = None,
+    propensity: float | str | None = None,
+    clip: float = 0.01,
+    missing: Missing = "drop",
+    vcov: Vcov = "HC3",
+    level: float = 0.95,
+    adjust: Adjust | None = None,
+    max_train_rows: int | None = None,
+    memory_limit: float | None = None,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> Frame:
+    """Estimate the effect of `d` on `y`, holding `x` fixed, as a tidy frame.
+
+    Args:
+        frame: The data.
+        y: The outcome, or a list. Each outcome keeps its own complete rows.
+        d: The treatment, or a list. Each is estimated with the others among the controls.
+        x: The controls: names, Polars selectors, or both. A selector passes over columns with another role. `[]` is
+            no controls.
+        z: Instruments.
+        by: Columns whose every observed group gets a fit of its own.
+        method: `unadjusted`, `ols`, `partialling_out`, `double_selection`, `debiased_lasso`, `dml1` or `dml2`; a
+            list; or `"all"`.
+        learner: A name, a `dmlframe.learners` object or a scikit-learn estimator. A list, or a dict of label to
+            learner, gives a row for each on the same folds.
+        learner_y: Replaces `learner` for the outcome.
+        learner_d: Replaces `learner` for the treatment.
+        learner_z: Replaces `learner` for the instruments.
+        estimand: `coef` (the partially linear coefficient), `ate`, `att` or `late`; or a list.
+        score: `partialling_out` or `iv_type`, for `coef`.
+        folds: A count, a column, or a list of columns (one for each repeat). 1 is no splitting, for linear learners.
+        repeats: How many times to split. The result is the median.
+        seed: Fixes the folds and every learner.
+        key: A row id. Folds then depend on it and the seed alone.
+        cluster: One or two columns that govern the folds and the variance. By default the first absorbed effect;
+            `[]` is none.
+        weights: Sampling weights, used in every learner and in the score.
+        absorb: Fixed effects.
+        always: Controls that are never penalised or dropped by selection.
+        reference: The untreated level of a categorical treatment, or a dict with one for each treatment.
+        propensity: A known chance of treatment (with `z`, of the instrument): a number, a column or `"constant"`.
+        clip: Estimated propensities are kept within `clip` and `1 - clip`.
+        missing: `drop` the rows, add an `indicator` (controls only), or `raise`.
+        vcov: `HC0` to `HC3`.
+        level: The intervals' level.
+        adjust: `holm`, `bonferroni`, `bh` or `romano_wolf` adds `p_adjusted`, over the rows of one method and learner.
+        max_train_rows: A bound on the rows that trees, networks and outside learners train on.
+        memory_limit: A bound in bytes on what a fit may collect or allocate. By default half the machine's memory.
+        n_jobs: Threads. By default all usable cores.
+        progress: Whether to show a bar. By default one appears after two seconds, in a terminal or notebook.
+
+    Raises:
+        DMLError: The data or the options do not allow an estimate. With `by`, a group that fails gets nulls and a
+            note instead.
+    """
+    return _tidy(locals())
+
+
+def analyze(
+    frame: Frame,
+    y: Columns,
+    d: Columns,
+    x: Columns,
+    *,
+    z: Columns = None,
+    by: Columns = None,
+    method: Names = "dml2",
+    learner: Any = "lasso",
+    learner_y: Any = None,
+    learner_d: Any = None,
+    learner_z: Any = None,
+    estimand: Names = "coef",
+    score: Literal["partialling_out", "iv_type"] = "partialling_out",
+    folds: int | Columns = 5,
+    repeats: int = 1,
+    seed: int = 0,
+    key: Name = None,
+    cluster: Columns = None,
+    weights: Name = None,
+    absorb: Columns = None,
+    always: Columns = None,
+    reference: Any = None,
+    propensity: float | str | None = None,
+    clip: float = 0.01,
+    missing: Missing = "drop",
+    vcov: Vcov = "HC3",
+    level: float = 0.95,
+    adjust: Adjust | None = None,
+    max_train_rows: int | None = None,
+    memory_limit: float | None = None,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> Analysis[Frame]:
+    """Fit as `fit` does, with the same options, and keep the fit for further questions."""
+    options = dict(locals())
+    source = open_source(frame)
+    return Analysis(run(source, plan_of(source, options), keep=True))
+
+
+def estimate(
+    frame: Frame,
+    y: Columns,
+    d: Columns,
+    *,
+    z: Columns = None,
+    folds: Columns = None,
+    method: Names = "dml2",
+    by: Columns = None,
+    cluster: Columns = None,
+    weights: Name = None,
+    vcov: Vcov = "HC3",
+    level: float = 0.95,
+    adjust: Adjust | None = None,
+) -> Frame:
+    """The tidy result from residual columns, whoever made them. Several treatments enter one regression.
+
+    `folds` names the fold column, which only `dml1` needs. The other options are those of `fit`.
+    """
+    return _tidy(locals())
+
+
+def with_residuals(
+    frame: Frame,
+    y: Columns,
+    d: Columns,
+    x: Columns,
+    *,
+    z: Columns = None,
+    by: Columns = None,
+    learner: Any = "lasso",
+    learner_y: Any = None,
+    learner_d: Any = None,
+    learner_z: Any = None,
+    folds: int | Name = 5,
+    seed: int = 0,
+    key: Name = None,
+    cluster: Columns = None,
+    weights: Name = None,
+    absorb: Columns = None,
+    always: Columns = None,
+    reference: Any = None,
+    missing: Missing = "drop",
+    max_train_rows: int | None = None,
+    memory_limit: float | None = None,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> Frame:
+    """The frame plus `<column>_hat` and `<column>_resid` for each of `y`, `d` and `z`, cross-fitted on `x`.
+
+    It also adds `fold` when it makes the folds. Rows that are left out get nulls. The options are those of `fit`.
+    """
+    options = dict(locals())
+    source = open_memory(frame)
+    plan = plan_of(source, options)
+    if len(plan.requests) > 1 or plan.repeats > 1:
+        raise DMLError("with_residuals takes one learner and one fold column. To combine learners, use Stack([...]).")
+    return source.with_columns(residual_columns(source, plan))
+
+
+def with_folds(
+    frame: Frame,
+    folds: int = 5,
+    *,
+    stratify: Columns = None,
+    cluster: Columns = None,
+    key: Name = None,
+    by: Columns = None,
+    repeats: int = 1,
+    seed: int = 0,
+    name: str = "fold",
+) -> Frame:
+    """The frame plus a column of folds, 0 to `folds` - 1, that does not depend on the order of the rows.
+
+    Args:
+        frame: The data. Without `key` or `cluster`, every column of a plain type is hashed.
+        folds: How many.
+        stratify: Columns whose every combination is spread evenly over the folds.
+        cluster: A column whose every level stays in one fold.
+        key: A row id. A row's fold then depends on it and the seed alone.
+        by: Columns whose every group gets even folds of its own.
+        repeats: With more than one, the columns are `fold_0`, `fold_1`, and so on.
+        seed: Fixes the folds.
+        name: Of the new column.
+    """
+    source = open_memory(frame)
+    roles = resolve(source.names, source.dtypes, {"stratify": stratify, "cluster": cluster, "key": key, "by": by})
+    return source.with_columns(fold_columns(source, roles, folds, repeats, seed, name))
+
+
+def _tidy(options: dict[str, Any]) -> Any:
+    source = open_source(options["frame"])
+    plan = plan_of(source, options)
+    return tidy(run(source, plan, keep=plan.adjust == "romano_wolf"), plan.level, plan.adjust)

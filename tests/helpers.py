@@ -1,0 +1,37 @@
+import warnings
+from contextlib import contextmanager
+
+import numpy as np
+import pandas as pd
+import polars as pl
+
+from dmlframe import DMLWarning
+
+NUMBERS = ["estimate", "std_error", "conf_low", "conf_high"]
+
+
+def polars_of(frame):
+    return pl.from_pandas(frame) if isinstance(frame, pd.DataFrame) else frame
+
+
+def row(result):
+    """The only row of a result, as a dict."""
+    (only,) = polars_of(result).to_dicts()
+    return only
+
+
+def assert_same(left, right, rtol=1e-8):
+    left, right = (polars_of(result).select(NUMBERS).to_numpy() for result in (left, right))
+    assert np.isfinite(left[:, 0]).any()
+    np.testing.assert_allclose(left, right, rtol=rtol)
+
+
+def names(count, stem="x"):
+    return [f"{stem}{j}" for j in range(1, count + 1)]
+
+
+@contextmanager
+def quiet():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DMLWarning)
+        yield

@@ -55,12 +55,14 @@ class AndersonRubin:
     @staticmethod
     def each(root: Root, covariance: Floats, dof: float, instrument: Instrument) -> list[AndersonRubin]:
         k = len(root.estimate)
+        # A learned instrument that points the wrong way has learned only noise.
+        wrong_way = instrument.learned & (root.sums.jacobian.diagonal() < 0)
         return [
             AndersonRubin(
                 float(root.estimate[j]),
                 covariance[j, j],
                 covariance[j, k + j],
-                covariance[k + j, k + j],
+                math.inf if wrong_way[j] else covariance[k + j, k + j],
                 dof,
                 instrument,
                 k == 1,

@@ -60,6 +60,10 @@ def tune_lasso(gram: Gram, target: int, loadings: Floats, penalties: Floats, mas
     if scouted:
         begin(paths, whole, gram, whole, target, loadings, 0.0, np.bool_(False))
         advance(paths, whole, gram, whole, target, loadings, 0.0, penalties, mass[whole], count, fit, sizes)
+        # As in glmnet, the path ends once shrinkage costs next to nothing: here, half of one row's squared error.
+        enough = fit[-1] * (1 + 0.5 / mass[whole])
+        while count > 1 and fit[count - 2] < enough:
+            count -= 1
         for i in range(count):
             fit[i] /= (1 - sizes[i] / mass[whole]) ** 2
             if fit[i] < fit[horizon] * (1 - 4 / mass[whole]):
@@ -77,7 +81,7 @@ def tune_lasso(gram: Gram, target: int, loadings: Floats, penalties: Floats, mas
                 )
         if _turned_up(losses, until, 4 if scouted else 8, 2 / mass[whole] if scouted else 0.02):
             break
-    for i in range(until, count):
+    for i in range(until, len(losses)):
         losses[i] = np.inf
     return losses
 

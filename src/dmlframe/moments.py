@@ -7,22 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Mask
+from dmlframe.arrays import Codes, Floats, Ints, Mask
 from dmlframe.batches import Batch, Block, Features, Layout
 from dmlframe.errors import DMLError
-from dmlframe.kernels import gram, products
-from dmlframe.kernels.gram import Gram, Source
+from dmlframe.kernels import products
+from dmlframe.kernels.gram import Gram, Source, summarise
+from dmlframe.kernels.lanes import padded
 from dmlframe.samples import Sample
 
 _SMALL = 150e6  # bytes of cells that are always worth summing in advance
-_NO_ROWS = (
-    np.empty((0, 0)),
-    np.empty(0, np.int64),
-    np.empty((0, 0), np.int32),
-    np.empty(0),
-    np.empty(0, np.int32),
-    np.empty(0, np.int32),
-)
+_NO_ROWS = np.empty((0, 0)), np.empty((0, 0), np.int32), np.empty((0, 0)), np.empty(0), *np.empty((2, 0), np.int32)
+_NO_COLUMNS = np.empty(0, np.int64), np.empty((0, 0))
 
 # For a batch: the targets' values, the weights, and each row's block and inner fold.
 Rows = Callable[[Batch], tuple[Floats, Floats, Codes, Codes]]
@@ -30,12 +25,10 @@ Rows = Callable[[Batch], tuple[Floats, Floats, Codes, Codes]]
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Columns are the constant, the features and the targets, less `centre`."""
+    """Columns are the constant, the features and the targets, each less its centre, and then padding."""
 
     source: Source
-    centre: Floats
     features: int
-    rows: int  # at most this many have weight
     memory_limit: float
 
     @property
@@ -44,14 +37,21 @@ class Moments:
 
     def gram(self, training: Mask) -> Gram:
         """A fresh view of one training set, for one thread."""
-        size, folds = len(self.centre), self.source.cells.shape[1] + 1
-        slots = int(min(size, max(16, self.memory_limit / 8 / (8 * folds * size))))
-        slot = np.full(size + 1, -1)
-        slot[-1] = 0
-        parts, summaries = np.empty((slots, folds, size)), np.zeros((2, folds, size))
-        view = Gram(self.source, training, parts, slot, summaries[0], summaries[1], np.empty(size))
-        gram.summarise(view)
+        _, inner, size = self.source.squares.shape
+        slots = int(min(size, max(16, self.memory_limit / 8 / (8 * (inner + 1) * size))))
+        slot = np.zeros(size + 1, np.int64)
+        slot[:size] = -1
+        parts = np.empty((slots + 3, inner + 1, size))
+        view = Gram(self.source, training, parts[3:], slot, parts[0], parts[1], parts[2, 0])
+        summarise(view, *_NO_COLUMNS)
         return view
+
+
+def totals(gram: Gram, columns: Ints) -> Floats:
+    """The products of some columns with every column, over all the training rows."""
+    out = np.empty((len(columns), len(gram.spread)))
+    summarise(gram, columns, out)
+    return out
 
 
 def measure(
@@ -65,44 +65,52 @@ def measure(
 ) -> Moments:
     """One pass over `size` rows, for `shape` = (blocks, inner folds) and targets near `centres`."""
     layout = features.layout
-    centre = np.zeros(1 + layout.width + len(centres))
-    centre[1 : 1 + len(layout.centre)] = layout.centre
-    centre[1 + layout.width :] = centres
-    columns = len(centre)
-    cell_bytes = 8.0 * shape[0] * shape[1] * columns**2
-    row_bytes = 8.0 * size * len(layout.sources)
-    too_wide = (columns > max(size, 100)) or cell_bytes > min(max(_SMALL, row_bytes / 4), memory_limit / 4)
+    used = 1 + layout.width + len(centres)
+    columns, centre = padded(used), np.zeros(padded(used))
+    dense = np.array([*range(1 + len(layout.centre)), *range(1 + layout.width, used)])
+    centre[1 : 1 + len(layout.centre)], centre[1 + layout.width : used] = layout.centre, centres
+    cell_bytes, row_bytes = 8.0 * shape[0] * shape[1] * columns**2, 8.0 * size * len(layout.sources)
+    too_wide = used > max(size, 100) or cell_bytes > min(max(_SMALL, row_bytes / 4), memory_limit / 4)
     if sample.resident is not None and too_wide:
-        source = _kept_rows(sample.resident, features, centre, rows, shape)
-        return Moments(source, centre, layout.width, size, memory_limit)
+        return Moments(_kept_rows(sample.resident, features, centre, rows, shape), layout.width, memory_limit)
     check_memory(3 * cell_bytes, memory_limit, layout)
 
-    def summarise(batch: Batch) -> Floats:
+    def add_up(batch: Batch) -> Floats:
         targets, weights, block, inner = rows(batch)
         values = features.block(batch)
         cells = np.zeros((shape[0] * shape[1], columns, columns))
         cell = inner if shape[0] == 1 else block * np.int32(shape[1]) + inner
-        products.cell_products(values.numbers, values.codes, layout.first, targets, centre, weights, cell, cells)
+        numbers = np.ascontiguousarray(values.numbers)
+        products.cell_products(numbers, values.codes, layout.first, targets, dense, centre, weights, cell, cells)
         return cells
 
-    cells = sample.reduce(summarise)
+    cells = sample.reduce(add_up)
     products.mirror(cells)
-    return Moments(Source(cells.reshape(*shape, columns, columns), *_NO_ROWS), centre, layout.width, size, memory_limit)
+    cells = cells.reshape(*shape, columns, columns)
+    return Moments(Source(cells, *_NO_ROWS, cells.diagonal(0, 2, 3).copy()), layout.width, memory_limit)  # type: ignore[call-arg]
 
 
 def _kept_rows(
     batches: Sequence[Batch], features: Features, centre: Floats, rows: Rows, shape: tuple[int, int]
 ) -> Source:
-    layout = features.layout
+    layout, leading = features.layout, 1 + len(features.layout.names)
     values = Block.join([features.block(batch) for batch in batches])
     targets, weights, block, inner = (np.concatenate(part, axis=-1) for part in zip(*map(rows, batches), strict=True))
-    column = np.concatenate([np.arange(1 + len(layout.names)), np.arange(1 + layout.width, len(centre))])
-    dense = np.ones((len(weights), len(column)))
-    dense[:, 1 : 1 + len(layout.names)] = values.numbers.T
-    dense[:, 1 + len(layout.names) :] = targets.T
-    dense -= centre[column]
-    ones = np.where(values.codes >= 0, values.codes + layout.first[:, None], -1).T.astype(np.int32, order="C")
-    return Source(np.empty((*shape, 0, 0)), dense, column, ones, weights, block, inner)
+    dense = np.zeros((len(weights), padded(leading)))
+    dense[:, 0] = 1
+    np.subtract(values.numbers.T, layout.centre, out=dense[:, 1:leading])
+    last = 1 + layout.width + np.arange(len(targets))[:, None]
+    levels = np.where(values.codes >= 0, values.codes + layout.first[:, None], -1)
+    others = np.concatenate([levels, np.broadcast_to(last, targets.shape)]).T.astype(np.int32, order="C")
+    amounts = np.concatenate([levels >= 0, targets - centre[last]]).T.copy()
+
+    cell, count = block.astype(np.int64) * shape[1] + inner, shape[0] * shape[1]
+    places = (cell[:, None] * len(centre) + others.clip(0)).ravel()
+    squares = np.bincount(places, (amounts**2 * weights[:, None]).ravel(), count * len(centre)).reshape(count, -1)
+    for index, out in enumerate(squares):
+        members = cell == index
+        out[: dense.shape[1]] += weights[members] @ dense[members] ** 2
+    return Source(np.empty((*shape, 0, 0)), dense, others, amounts, weights, block, inner, squares.reshape(*shape, -1))
 
 
 def check_memory(needed: float, limit: float, layout: Layout) -> None:

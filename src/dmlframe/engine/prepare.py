@@ -17,10 +17,10 @@ from dmlframe.engine.plan import Plan
 from dmlframe.errors import DMLError, listed
 from dmlframe.folds import Folds, salt
 from dmlframe.inference.sandwich import Sandwich
-from dmlframe.kernels.gram import totals
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.task import Task, Workspace
 from dmlframe.models.base import Context, Learners
+from dmlframe.moments import totals
 from dmlframe.samples import Sample
 
 _COPY, _SPANNED = 1e-8, 1e-11  # unexplained shares of variance below which a target is one control, or a sum of them
@@ -72,12 +72,11 @@ def _check_identified(design: Design, work: Workspace, folds: Folds, inner: int)
     task = Task(work, folds.whole, design.controls, design.targets[0], 0)
     moments, first = task.moments(inner)
     gram = moments.gram(folds.whole.training[0])
-    columns, mass = np.arange(first, len(gram.spread)), gram.sums[-1, 0]
-    products = totals(
-        gram, np.arange(len(gram.spread)) if moments.summed and layout.width <= _WIDEST_CHECK else columns
-    )
-    means, spread = gram.sums[-1] / mass, gram.spread
-    rows = slice(len(spread) - len(products), None)
+    used, mass = first + len(design.targets), gram.sums[-1, 0]
+    columns = np.arange(first, used)
+    products = totals(gram, np.arange(used) if moments.summed and layout.width <= _WIDEST_CHECK else columns)[:, :used]
+    means, spread = gram.sums[-1, :used] / mass, gram.spread[:used]
+    rows = slice(used - len(products), None)
     correlations = (products / mass - means[rows, None] * means) / spread[rows, None] / spread
     left = 1 - correlations[-len(columns) :, 1:first] ** 2
     if left.min() < _COPY:

@@ -6,21 +6,11 @@ import numpy as np
 
 from dmlframe.arrays import Floats
 from dmlframe.kernels.gram import COLLINEAR, Gram, fetch
-from dmlframe.kernels.jit import step
+from dmlframe.kernels.jit import kernel
+from dmlframe.kernels.lanes import WIDTH, item, load, plus, store
 
 
-@step
-def correlate(gram: Gram, fold: int, target: int, coefs: Floats, out: Floats) -> None:
-    """Each centred column times the residual, over the training rows outside inner `fold`."""
-    for c in range(len(out)):
-        out[c] = 0.0
-    _add_column(gram, fold, target, 1.0, out)
-    for c in range(1, len(out)):
-        if coefs[c] != 0:
-            _add_column(gram, fold, c, -coefs[c], out)
-
-
-@step
+@kernel
 def descend(
     gram: Gram,
     fold: int,
@@ -31,41 +21,50 @@ def descend(
     tolerance: float,
     sweeps: int,
     coefs: Floats,
-    correlation: Floats,
-) -> bool:
-    """Move `coefs` until no optimality condition is off by `tolerance`, as a correlation with the target."""
-    whole = len(gram.squares) - 1
-    leave = 1.0 if fold < whole else 0.0
-    mass = gram.sums[whole, 0] - leave * gram.sums[fold, 0]
-    allowed = tolerance**2 * gram.squares[whole, target]
-    moved = True
-    while moved and sweeps > 0:
-        moved, sweeps = False, sweeps - 1
-        for c in range(1, len(coefs)):
-            total = gram.sums[whole, c] - leave * gram.sums[fold, c]
-            square = gram.squares[whole, c] - leave * gram.squares[fold, c] - total * total / mass
-            if loadings[c] == np.inf or not square > COLLINEAR * gram.squares[whole, c]:
-                continue
-            pull = correlation[c] + square * coefs[c]
-            curvature = square + ridge * loadings[c] ** 2
-            change = np.sign(pull) * max(abs(pull) - level * loadings[c], 0.0) / curvature - coefs[c]
-            if change * change * curvature > allowed:
+) -> tuple[bool, float]:
+    """Move `coefs` until no optimality condition is off by `tolerance`, as a correlation with the target.
+
+    It trains on the rows outside inner `fold`, or on all for the last fold. Returns whether it converged, and the sum
+    of squared residuals in `fold`.
+    """
+    sums, squares, size, whole = gram.sums, gram.squares, len(coefs), len(gram.squares) - 1
+    leave = 1.0 * (fold < whole)
+    mass, allowed = sums[whole, 0] - leave * sums[fold, 0], tolerance * tolerance * squares[whole, target]
+    # Each column times the residual, in all the training rows and in the fold. The intercept is applied on the fly.
+    pulls = np.empty((2, size))
+    start = fetch(gram, target) * (whole + 1) * size
+    for j in range(0, size, WIDTH):
+        store(pulls, j, load(gram.parts, start + whole * size + j))
+        store(pulls, size + j, load(gram.parts, start + fold * size + j))
+
+    sweep, moved = 0, True
+    while moved and sweep <= sweeps:
+        moved = sweep == 0  # the first sweep only takes in the starting values
+        for c in range(1, size):
+            change = coefs[c]
+            if sweep > 0:
+                total = sums[whole, c] - leave * sums[fold, c]
+                square = squares[whole, c] - leave * squares[fold, c] - total * total / mass
+                if loadings[c] == np.inf or not square > COLLINEAR * squares[whole, c]:
+                    continue
+                pull = pulls[0, c] - leave * pulls[1, c] - total * (pulls[0, 0] - leave * pulls[1, 0]) / mass
+                pull += square * coefs[c]
+                curvature, bound = square + ridge * loadings[c] * loadings[c], level * loadings[c]
+                change = (pull - min(max(pull, -bound), bound)) / curvature - coefs[c]
+                if not change * change * curvature > allowed:
+                    continue
                 coefs[c] += change
-                _add_column(gram, fold, c, -change, correlation)
                 moved = True
-    intercept = gram.sums[whole, target] - leave * gram.sums[fold, target]
-    for c in range(1, len(coefs)):
-        intercept -= coefs[c] * (gram.sums[whole, c] - leave * gram.sums[fold, c])
-    coefs[0] = intercept / mass
-    return not moved
+            if change != 0:
+                start = fetch(gram, c) * (whole + 1) * size
+                for j in range(0, size, WIDTH):
+                    store(pulls, j, plus(load(pulls, j), -change, load(gram.parts, start + whole * size + j)))
+                    part = load(gram.parts, start + fold * size + j)
+                    store(pulls, size + j, plus(load(pulls, size + j), -change, part))
+        sweep += 1
 
-
-@step
-def _add_column(gram: Gram, fold: int, column: int, scale: float, out: Floats) -> None:
-    whole = len(gram.squares) - 1
-    leave = 1.0 if fold < whole else 0.0
-    products = gram.parts[fetch(gram, column)]
-    everything, part, sums, part_sums = products[whole], products[fold], gram.sums[whole], gram.sums[fold]
-    mean = (everything[0] - leave * part[0]) / (sums[0] - leave * part_sums[0])
-    for c in range(len(out)):
-        out[c] += scale * (everything[c] - mean * sums[c] - leave * (part[c] - mean * part_sums[c]))
+    coefs[0] = (pulls[0, 0] - leave * pulls[1, 0]) / mass
+    loss = pulls[1, target] - coefs[0] * (2 * pulls[1, 0] - coefs[0] * sums[fold, 0])
+    for c in range(1, size):
+        loss -= coefs[c] * item(pulls, size + c)
+    return not moved, loss

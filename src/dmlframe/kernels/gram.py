@@ -8,6 +8,7 @@ import numpy as np
 
 from dmlframe.arrays import Codes, Floats, Ints, Mask
 from dmlframe.kernels.jit import kernel, step
+from dmlframe.kernels.lanes import WIDTH, load, plus, store, zero
 
 COLLINEAR = 1e-11  # a column with less than this share of its sum of squares left adds nothing
 
@@ -16,20 +17,21 @@ class Source(NamedTuple):
     """What the columns are made from: summed cells or, where those would be larger, the rows themselves."""
 
     cells: Floats  # (blocks, inner folds, columns, columns); the last two are 0 where rows are given
-    rows: Floats  # (n, dense columns), centred
-    column: Ints  # the column of each dense value
-    ones: Codes  # (n, categories): the indicator columns that are 1, or -1
+    rows: Floats  # (n, the constant and the numbers), centred
+    others: Codes  # (n, categories + targets): each row's further columns, or -1
+    values: Floats  # of those
     weights: Floats
     block: Codes
     inner: Codes
+    squares: Floats  # (blocks, inner folds, columns): each cell's diagonal
 
 
 class Gram(NamedTuple):
-    """Fold `j` of `parts` holds the rows of inner fold j, and the last holds all the training rows."""
+    """Fold j holds the rows of inner fold j, and the last fold all the training rows. Columns are padded with zeros."""
 
     source: Source
     training: Mask  # which blocks
-    parts: Floats  # (slots, inner folds + 1, columns)
+    parts: Floats  # (slots, folds, columns)
     slot: Ints  # each column's place in `parts`, or -1; then the number of places taken
     squares: Floats  # the diagonal, by fold
     sums: Floats  # the constant's column, by fold
@@ -37,101 +39,70 @@ class Gram(NamedTuple):
 
 
 @kernel
-def summarise(gram: Gram) -> None:
-    """Fill in `squares`, `sums` and `spread`."""
-    source, squares, size = gram.source, gram.squares, len(gram.spread)
+def summarise(gram: Gram, columns: Ints, out: Floats) -> None:
+    """Fill in `squares`, `sums` and `spread`, and write the whole training set's products of `columns` to `out`."""
+    squares, sums, size = gram.squares, gram.sums, len(gram.spread)
     whole = len(squares) - 1
-    for b in range(len(gram.training)):
-        if gram.training[b]:
-            for j in range(whole):
-                for c in range(source.cells.shape[2]):
-                    squares[j, c] += source.cells[b, j, c, c]
-    for i in range(len(source.rows)):
-        if gram.training[source.block[i]]:
-            for c in range(len(source.column)):
-                squares[source.inner[i], source.column[c]] += source.weights[i] * source.rows[i, c] ** 2
-            for c in source.ones[i]:
-                if c >= 0:
-                    squares[source.inner[i], c] += source.weights[i]
-    constant = gram.parts[fetch(gram, np.int64(0))]
-    for c in range(size):
+    constant = fetch(gram, 0) * (whole + 1) * size
+    for c in range(0, size, WIDTH):
+        total = zero()
         for j in range(whole):
-            squares[whole, c] += squares[j, c]
+            part = zero()
+            for b in range(len(gram.training)):
+                part = plus(part, gram.training[b], load(gram.source.squares, (b * whole + j) * size + c))
+            store(squares, j * size + c, part)
+            total = plus(total, 1.0, part)
+        store(squares, whole * size + c, total)
         for j in range(whole + 1):
-            gram.sums[j, c] = constant[j, c]
-        centred = squares[whole, c] - constant[whole, c] ** 2 / constant[whole, 0]
-        varies = centred > COLLINEAR * squares[whole, c]
-        gram.spread[c] = np.sqrt(centred / constant[whole, 0]) if varies else np.inf
-
-
-@kernel
-def totals(gram: Gram, columns: Ints) -> Floats:
-    """The products of some columns with every column, over all the training rows."""
-    out = np.zeros((len(columns), len(gram.spread)))
+            store(sums, j * size + c, load(gram.parts, constant + j * size + c))
+    for c in range(size):
+        centred = squares[whole, c] - sums[whole, c] * sums[whole, c] / sums[whole, 0]
+        gram.spread[c] = np.sqrt(centred / sums[whole, 0]) if centred > COLLINEAR * squares[whole, c] else np.inf
     for i in range(len(columns)):
-        add_scaled(out[i], gram.parts[fetch(gram, columns[i]), len(gram.squares) - 1], 1.0, out.shape[1])
-    return out
+        start = (fetch(gram, columns[i]) * (whole + 1) + whole) * size
+        for c in range(0, size, WIDTH):
+            store(out, i * size + c, load(gram.parts, start + c))
 
 
 @step
 def fetch(gram: Gram, column: int) -> int:
     """The place in `gram.parts` of this column's products. It holds until the next call."""
-    if gram.slot[column] < 0:
-        _make(gram, column)
-    return gram.slot[column]
-
-
-@step
-def _make(gram: Gram, column: int) -> None:
-    source, slot, size = gram.source, gram.slot, len(gram.spread)
-    if slot[size] == len(gram.parts):
+    source, parts, slot, size = gram.source, gram.parts, gram.slot, len(gram.spread)
+    if slot[column] >= 0:
+        return slot[column]
+    if slot[size] == len(parts):
         for c in range(size):
             slot[c] = -1
         slot[size] = 0
-    slot[column] = slot[size]
-    slot[size] += 1
-    out = gram.parts[slot[column]]
-    whole = len(out) - 1
-    for j in range(whole + 1):
-        for c in range(size):
-            out[j, c] = 0.0
-    if source.cells.shape[2]:
-        for b in range(len(gram.training)):
-            if gram.training[b]:
-                for j in range(whole):
-                    add_scaled(out[j], source.cells[b, j, column], 1.0, size)
-    else:
-        _from_rows(source, gram.training, column, out)
-    for j in range(whole):
-        add_scaled(out[whole], out[j], 1.0, size)
+    place, whole = slot[size], len(gram.squares) - 1
+    slot[column], slot[size] = place, place + 1
+    start = place * (whole + 1) * size
 
+    for c in range(0, whole * size, WIDTH):
+        store(parts, start + c, zero())
+    for b in range(len(gram.training) if source.cells.shape[2] else 0):
+        for j in range(whole if gram.training[b] else 0):
+            cell, part = ((b * whole + j) * size + column) * size, start + j * size
+            for c in range(0, size, WIDTH):
+                store(parts, part + c, plus(load(parts, part + c), 1.0, load(source.cells, cell + c)))
 
-@step
-def _from_rows(source: Source, training: Mask, column: int, out: Floats) -> None:
-    dense, leading, place = len(source.column), 0, -1
-    for c in range(dense):
-        leading += source.column[c] == c
-        if source.column[c] == column:
-            place = c
+    dense, others = source.rows.shape[1], source.others.shape[1]
     for i in range(len(source.rows)):
-        if not training[source.block[i]]:
-            continue
-        value = source.rows[i, place] if place >= 0 else 0.0
-        for c in source.ones[i]:
-            value += c == column
-        if value == 0:
-            continue
-        value *= source.weights[i]
-        part = out[source.inner[i]]
-        add_scaled(part, source.rows[i], value, leading)
-        for c in range(leading, dense):
-            part[source.column[c]] += value * source.rows[i, c]
-        for c in source.ones[i]:
-            if c >= 0:
-                part[c] += value
+        value = source.rows[i, column] if column < dense else 0.0
+        for o in range(others):
+            value += source.values[i, o] if source.others[i, o] == column else 0.0
+        if value != 0 and gram.training[source.block[i]]:
+            value, fold = value * source.weights[i], source.inner[i]
+            part = start + fold * size
+            for c in range(0, dense, WIDTH):
+                store(parts, part + c, plus(load(parts, part + c), value, load(source.rows, i * dense + c)))
+            for o in range(others):
+                if source.others[i, o] >= 0:
+                    parts[place, fold, source.others[i, o]] += value * source.values[i, o]
 
-
-@step
-def add_scaled(out: Floats, values: Floats, scale: float, count: int) -> None:
-    for i in range(count):
-        out[i] += scale * values[i]
+    for c in range(start, start + size, WIDTH):
+        total = zero()
+        for j in range(whole):
+            total = plus(total, 1.0, load(parts, c + j * size))
+        store(parts, c + whole * size, total)
+    return place

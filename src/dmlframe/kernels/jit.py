@@ -8,29 +8,29 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.extending import register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Sums may be reordered and fused so that they vectorise; NaN and infinity keep their meaning.
 _FAST_SUMS = {"reassoc", "contract", "nsz"}
+_OPTIONS: dict[str, Any] = {"fastmath": _FAST_SUMS, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: F) -> F:
-    """Compile on first use, release the GIL, and keep the machine code on disk."""
-    return _compile(function)
+    """Compile on first use, release the GIL, and keep the machine code on disk.
+
+    numba watches only the kernel's own file: after editing a step in another, delete the `.nbi` files.
+    """
+    try:
+        return cast(F, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    except RuntimeError:  # no folder is writable, so each process compiles for itself
+        return cast(F, numba.njit(nogil=True, **_OPTIONS)(function))
 
 
 def step(function: F) -> F:
-    """A piece that only kernels call and that allocates nothing, so it needs no reference counts or wrapper."""
-    return _compile(function, _nrt=False, no_cpython_wrapper=True)
-
-
-def _compile(function: F, **extra: bool) -> F:
-    options = {"nogil": True, "fastmath": _FAST_SUMS, "error_model": "numpy", "no_cfunc_wrapper": True, **extra}
-    try:
-        return cast(F, numba.njit(cache=True, **options)(function))  # type: ignore[call-overload]
-    except RuntimeError:  # no folder is writable, so each process compiles for itself
-        return cast(F, numba.njit(**options)(function))  # type: ignore[call-overload]
+    """A piece that only kernels call and that allocates nothing, so it needs no reference counts."""
+    return cast(F, register_jitable(_nrt=False, **_OPTIONS)(function))
 
 
 class _Notice(event.Listener):

@@ -1,131 +1,99 @@
-"""Solving and tuning a penalised regression from one training set's cross-products.
-
-Penalties are for each unit of `mass`, which holds the weight of each inner fold and then their total.
-"""
+"""Tuning and solving a lasso from one training set's cross-products."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from dmlframe.arrays import Floats
-from dmlframe.kernels.descent import correlate, descend
-from dmlframe.kernels.gram import Gram, fetch
-from dmlframe.kernels.homotopy import COEF, LEVEL, SIZE, advance, begin, new_paths
+from dmlframe.kernels.gram import Gram
+from dmlframe.kernels.homotopy import ACTIVE_ROWS, COEF, COLUMN_ROWS, LEVEL, SIZE, STATES, Path, follow
 from dmlframe.kernels.jit import kernel, step
 
 _STRIDE = 3  # penalties between two looks at the summed loss
 
 
 @kernel
-def solve(gram: Gram, target: int, loadings: Floats, level: float, ridge: float, most: int) -> tuple[Floats, bool]:
-    """The coefficients, and whether they meet the optimality conditions.
+def solve(
+    gram: Gram,
+    target: int,
+    loadings: Floats,
+    penalties: Floats,
+    top: float,
+    ridge: float,
+    mass: Floats,
+    most: int,
+    coefs: Floats,
+) -> tuple[float, float]:
+    """Write the coefficients at the one of `top · penalties` with the least loss over the inner folds.
 
-    The path gives the solution. Descent then checks it against a fresh gradient, and mends what rounding left.
+    A `top` of 0 stands for the penalty at which the first column enters. Returns the penalty chosen, and that one.
+    Penalties are for each unit of `mass`: the weight of each inner fold, and then their total. `most`, which is
+    padded, bounds the active columns.
     """
-    size, whole = len(loadings), len(gram.squares) - 1
-    paths = new_paths(1, most, size)
-    work = np.zeros((3, size))
-    coefs, correlation, spare = work[0], work[1], work[2]
-    first, single = np.int64(0), np.int64(1)
-    begin(paths, first, gram, whole, target, loadings, ridge, level == 0)
-    spare[0] = level
-    advance(paths, first, gram, whole, target, loadings, ridge, spare[:1], 1.0, single, correlation, correlation)
-    for a in range(int(paths.state[0, SIZE])):
-        coefs[paths.active[0, a]] = paths.by_active[0, COEF, a]
-    if level == 0:
-        return coefs, True
-    correlate(gram, whole, target, coefs, correlation)
-    return coefs, descend(gram, whole, target, loadings, level, ridge, 1e-9, np.int64(2000), coefs, correlation)
+    size, whole, count = len(loadings), len(gram.squares) - 1, len(penalties)
+    paths = whole + 1 if count > 1 else 1
+    basis, square = np.empty((paths, most, size)), np.empty((2 * paths, most, most))
+    by_column, by_active = np.empty((paths, COLUMN_ROWS, size)), np.empty((paths, ACTIVE_ROWS, most))
+    active, state, work = np.empty((paths, most), np.int64), np.empty((paths, STATES)), np.empty((5, count))
+    losses, scout, grid, total = work[0:2], work[2:4], work[4], mass[len(mass) - 1]
 
+    def path(p: int) -> Path:
+        fold = whole if p == 0 else p - 1
+        return Path(
+            basis[p], square[p], square[paths + p], active[p], by_column[p], by_active[p], state[p],
+            fold, target, loadings, ridge,
+        )  # fmt: skip
 
-@kernel
-def entry_level(gram: Gram, target: int, loadings: Floats, most: int) -> float:
-    """The level at which the first penalised column enters."""
-    paths = new_paths(1, most, len(loadings))
-    begin(paths, np.int64(0), gram, len(gram.squares) - 1, target, loadings, 0.0, np.bool_(False))
-    return paths.state[0, LEVEL]
-
-
-@kernel
-def tune_lasso(gram: Gram, target: int, loadings: Floats, penalties: Floats, mass: Floats, most: int) -> Floats:
-    """The loss summed over inner folds at each penalty; infinite past the point where it has clearly turned up."""
-    whole, count = len(mass) - 1, len(penalties)
-    paths = new_paths(whole + 1, most, len(loadings))
-    work = np.zeros((3, count))
-    losses, fit, sizes = work[0], work[1], work[2]
-
-    # Signal can hide far down the path, behind correlated columns. Where rows are plenty, generalised
-    # cross-validation on the one whole path shows how far to look.
-    horizon, scouted = 0, mass[whole] > 3 * len(loadings)
-    if scouted:
-        begin(paths, whole, gram, whole, target, loadings, 0.0, np.bool_(False))
-        advance(paths, whole, gram, whole, target, loadings, 0.0, penalties, mass[whole], count, fit, sizes)
-        # As in glmnet, the path ends once shrinkage costs next to nothing: here, half of one row's squared error.
-        enough = fit[-1] * (1 + 0.5 / mass[whole])
-        while count > 1 and fit[count - 2] < enough:
-            count -= 1
-        for i in range(count):
-            fit[i] /= (1 - sizes[i] / mass[whole]) ** 2
-            if fit[i] < fit[horizon] * (1 - 4 / mass[whole]):
-                horizon = i
-
-    until = 0
-    while until < count:
-        started, until = until > 0, min(max(until, horizon) + _STRIDE, count)
-        for j in range(whole):
-            if 0 < mass[j] < mass[whole]:
-                if not started:
-                    begin(paths, j, gram, j, target, loadings, 0.0, np.bool_(False))
-                advance(
-                    paths, j, gram, j, target, loadings, 0.0, penalties, mass[whole] - mass[j], until, losses, sizes
-                )
-        if _turned_up(losses, until, 4 if scouted else 8, 2 / mass[whole] if scouted else 0.02):
-            break
-    for i in range(until, len(losses)):
-        losses[i] = np.inf
-    return losses
-
-
-@kernel
-def tune_net(gram: Gram, target: int, loadings: Floats, levels: Floats, ridges: Floats, mass: Floats) -> Floats:
-    """As `tune_lasso`, where a ridge term falls too. That bends the path, so it is walked by warm-started descent."""
-    whole, size = len(mass) - 1, len(loadings)
-    coefs, correlation = np.zeros((whole, size)), np.zeros((whole, size))
-    losses = np.full(len(levels), np.inf)
-    for i in range(len(levels)):
-        losses[i] = 0.0
-        for j in range(whole):
-            rest = mass[whole] - mass[j]
-            if mass[j] > 0 and rest > 0:
-                if i == 0:
-                    correlate(gram, j, target, coefs[j], correlation[j])
-                tolerance, sweeps = min(1e-3, 0.02 / np.sqrt(rest)), np.int64(100)
-                level, ridge = rest * levels[i], rest * ridges[i]
-                descend(gram, j, target, loadings, level, ridge, tolerance, sweeps, coefs[j], correlation[j])
-                losses[i] += squared_error(gram, j, target, coefs[j])
-        if _turned_up(losses, i + 1, 8, 0.02):
-            break
-    return losses
-
-
-@kernel
-def squared_error(gram: Gram, fold: int, target: int, coefs: Floats) -> float:
-    """The sum of squared residuals in one inner fold, or in the last: all the training rows."""
-    loss = gram.squares[fold, target]
-    for a in range(len(coefs)):
-        if coefs[a] != 0:
-            products = gram.parts[fetch(gram, a), fold]
-            fitted = 0.0
-            for b in range(len(coefs)):
-                fitted += products[b] * coefs[b]
-            loss += coefs[a] * (fitted - 2 * products[target])
-    return loss
+    main = path(0)
+    follow(main, gram, True, penalties, total, 0, scout)
+    entry = state[0, LEVEL] / total
+    for i in range(count):
+        grid[i], losses[0, i], scout[0, i] = penalties[i] * (top if top > 0 else entry), 0.0, 0.0
+    best, scouted = 0, count > 1 and entry > 0 and total > 3 * size
+    if count > 1 and entry > 0:
+        until, horizon = 0, 0
+        if scouted:
+            follow(main, gram, False, grid, total, count, scout)
+            horizon, count = _look_ahead(scout, total)
+        while until < count:
+            fresh, until = until == 0, min(max(until, horizon) + _STRIDE, count)
+            for j in range(whole):
+                if 0 < mass[j] < total:
+                    follow(path(j + 1), gram, fresh, grid, total - mass[j], until, losses)
+            best = _least(losses[0], until)
+            patience, rise = (4, 2 / total) if scouted else (8, 0.02)
+            if until - best > patience and losses[0, until - 1] > losses[0, best] * (1 + rise):
+                break
+    follow(main, gram, scouted, grid[best : best + 1], total, 1, scout)
+    for a in range(int(state[0, SIZE])):
+        coefs[active[0, a]] = by_active[0, COEF, a]
+    return grid[best], entry
 
 
 @step
-def _turned_up(losses: Floats, count: int, patience: int, rise: float) -> bool:
+def _look_ahead(scout: Floats, total: float) -> tuple[int, int]:
+    """From the whole training set's path: how far cross-validation must go at least, and at most.
+
+    Signal can hide far down the path, behind correlated columns, and generalised cross-validation finds it. As in
+    glmnet, the path ends once shrinkage costs next to nothing: here, half of one row's squared error.
+    """
+    count, horizon = scout.shape[1], 0
+    enough = scout[0, count - 1] * (1 + 0.5 / total)
+    while count > 1 and scout[0, count - 2] < enough:
+        count -= 1
+    for i in range(count):
+        share = 1 - scout[1, i] / total
+        scout[0, i] /= share * share
+        if scout[0, i] < scout[0, horizon] * (1 - 4 / total):
+            horizon = i
+    return horizon, count
+
+
+@step
+def _least(losses: Floats, count: int) -> int:
+    """The first of the least, where rounding makes no difference."""
     best = 0
     for i in range(count):
-        if losses[i] < losses[best]:
+        if losses[i] < losses[best] - 1e-11 * abs(losses[best]):
             best = i
-    return count - best > patience and losses[count - 1] > losses[best] * (1 + rise)
+    return best

@@ -10,87 +10,89 @@ import numpy as np
 
 from dmlframe.arrays import Codes, Floats, Ints
 from dmlframe.kernels.jit import kernel, step
+from dmlframe.kernels.lanes import WIDTH, item, load, plus, store, zero
 
-_TILE = 512  # rows whose columns stay in cache together
+_TILE = 128  # rows that are multiplied together
+_CACHED = 400_000  # values that are sorted into cells together
 
 
 @kernel
 def cell_products(
-    numbers: Floats,
-    codes: Codes,
-    first: Ints,
-    targets: Floats,
-    centre: Floats,
-    weights: Floats,
-    cell: Codes,
-    out: Floats,
-) -> None:
-    """Add the weighted cross-products of each cell's rows to the upper triangle of `out[cell]`."""
-    cells, size = out.shape[0], out.shape[1]
-    bounds = np.zeros(cells + 2, np.int64)
-    for i in range(len(cell)):
-        if weights[i] > 0:
-            bounds[cell[i] + 2] += 1
-    for c in range(cells):
-        bounds[c + 2] += bounds[c + 1]
-    n = bounds[cells + 1]
-    order = np.empty(n, np.uint32)
-    for i in range(len(cell)):
-        if weights[i] > 0:
-            order[bounds[cell[i] + 1]] = i
-            bounds[cell[i] + 1] += 1
+    numbers: Floats, codes: Codes, first: Ints, targets: Floats, columns: Ints, centre: Floats, weights: Floats,
+    cell: Codes, out: Floats,
+) -> None:  # fmt: skip
+    """Add the weighted cross-products of each cell's rows to the upper triangle of `out[cell]`.
 
-    leading = 1 + len(numbers)
-    dense = leading + len(targets)
-    column = np.empty(dense, np.int64)
-    rows = np.empty((dense, n))
-    root = rows[0]
-    column[0] = 0
-    for i in range(n):
-        root[i] = np.sqrt(weights[order[i]])
-    for j in range(1, dense):
-        column[j] = j if j < leading else size - dense + j
-        source = numbers[j - 1] if j < leading else targets[j - leading]
-        shift, row = centre[column[j]], rows[j]
-        for i in range(n):
-            row[i] = (source[order[i]] - shift) * root[i]
-
-    for c in range(cells):
-        for start in range(bounds[c], bounds[c + 1], _TILE):
-            _add_tile(rows, start, min(start + _TILE, bounds[c + 1]), column, out[c])
-        for a in range(len(codes)):
-            for i in range(bounds[c], bounds[c + 1]):
-                if codes[a, order[i]] < 0:
-                    continue
-                level = first[a] + codes[a, order[i]]
-                for j in range(dense):
-                    out[c, min(level, column[j]), max(level, column[j])] += root[i] * rows[j, i]
-                for b in range(a, len(codes)):
-                    if codes[b, order[i]] >= 0:
-                        out[c, level, first[b] + codes[b, order[i]]] += weights[order[i]]
+    `columns` gives the column of the constant, of each number and of each target.
+    """
+    cells, dense, leading = len(out), len(columns), 1 + len(numbers)
+    width, chunk = -(-dense // WIDTH) * WIDTH, max(_CACHED // dense, 32 * cells)
+    tile, spare = np.empty((_TILE, width)), np.empty((width, width))
+    heads, following, rows = np.empty(cells, np.int64), np.empty(chunk, np.int64), np.empty(_TILE, np.int64)
+    for j in range(0, tile.size, WIDTH):
+        store(tile, j, zero())
+    for start in range(0, len(cell), chunk):
+        for c in range(cells):
+            heads[c] = -1
+        for i in range(min(start + chunk, len(cell)) - 1, start - 1, -1):
+            if weights[i] > 0:
+                following[i - start], heads[cell[i]] = heads[cell[i]], i
+        for c in range(cells):
+            while heads[c] >= 0:
+                n = 0
+                while heads[c] >= 0 and n < _TILE:
+                    rows[n], tile[n, 0] = heads[c], np.sqrt(weights[heads[c]])
+                    heads[c], n = following[heads[c] - start], n + 1
+                for j in range(1, dense):
+                    values, at = (numbers, j - 1) if j < leading else (targets, j - leading)
+                    shift = centre[columns[j]]
+                    for i in range(n):
+                        tile[i, j] = (item(values, at * len(cell) + rows[i]) - shift) * tile[i, 0]
+                for j in range(0, spare.size if len(codes) else 0, WIDTH):
+                    store(spare, j, zero())
+                _add_tile(tile, n, spare if len(codes) else out[c])
+                if len(codes):
+                    _add_levels(tile, rows, n, spare, codes, first, columns, out[c])
 
 
 @step
-def _add_tile(rows: Floats, start: int, stop: int, column: Ints, out: Floats) -> None:
-    """Sixteen dot products at a time, so that each value loaded is used four times."""
-    last = len(rows) - 1
-    for a in range(0, len(rows), 4):
-        a0, a1 = rows[a, start:stop], rows[min(a + 1, last), start:stop]
-        a2, a3 = rows[min(a + 2, last), start:stop], rows[min(a + 3, last), start:stop]
-        for b in range(a, len(rows), 4):
-            b0, b1 = rows[b, start:stop], rows[min(b + 1, last), start:stop]
-            b2, b3 = rows[min(b + 2, last), start:stop], rows[min(b + 3, last), start:stop]
-            s00 = s01 = s02 = s03 = s10 = s11 = s12 = s13 = s20 = s21 = s22 = s23 = s30 = s31 = s32 = s33 = 0.0
-            for i in range(stop - start):
-                w, x, y, z = b0[i], b1[i], b2[i], b3[i]
-                s00, s01, s02, s03 = s00 + a0[i] * w, s01 + a0[i] * x, s02 + a0[i] * y, s03 + a0[i] * z
-                s10, s11, s12, s13 = s10 + a1[i] * w, s11 + a1[i] * x, s12 + a1[i] * y, s13 + a1[i] * z
-                s20, s21, s22, s23 = s20 + a2[i] * w, s21 + a2[i] * x, s22 + a2[i] * y, s23 + a2[i] * z
-                s30, s31, s32, s33 = s30 + a3[i] * w, s31 + a3[i] * x, s32 + a3[i] * y, s33 + a3[i] * z
-            sums = (s00, s01, s02, s03, s10, s11, s12, s13, s20, s21, s22, s23, s30, s31, s32, s33)
-            for u in range(min(4, len(rows) - a)):
-                for v in range(min(4, len(rows) - b)):
-                    out[column[a + u], column[b + v]] += sums[4 * u + v]
+def _add_tile(tile: Floats, n: int, out: Floats) -> None:
+    """An 8 by 8 square of sums at a time, held in registers."""
+    width = tile.shape[1]
+    for a in range(0, width, WIDTH):
+        for b in range(a, width, WIDTH):
+            at = a * width + b
+            s0, s1, s2, s3 = load(out, at), load(out, at + width), load(out, at + 2 * width), load(out, at + 3 * width)
+            s4, s5 = load(out, at + 4 * width), load(out, at + 5 * width)
+            s6, s7 = load(out, at + 6 * width), load(out, at + 7 * width)
+            for i in range(0, n * width, width):
+                x = load(tile, i + b)
+                s0, s1 = plus(s0, item(tile, i + a), x), plus(s1, item(tile, i + a + 1), x)
+                s2, s3 = plus(s2, item(tile, i + a + 2), x), plus(s3, item(tile, i + a + 3), x)
+                s4, s5 = plus(s4, item(tile, i + a + 4), x), plus(s5, item(tile, i + a + 5), x)
+                s6, s7 = plus(s6, item(tile, i + a + 6), x), plus(s7, item(tile, i + a + 7), x)
+            sums = s0, s1, s2, s3, s4, s5, s6, s7
+            for u in range(WIDTH):
+                store(out, at + u * width, sums[u])
+
+
+@step
+def _add_levels(
+    tile: Floats, rows: Ints, n: int, dense: Floats, codes: Codes, first: Ints, columns: Ints, out: Floats
+) -> None:
+    """Put the `dense` products in their columns, and add those of the indicators."""
+    for a in range(len(columns)):
+        for b in range(a, len(columns)):
+            out[columns[a], columns[b]] += dense[a, b]
+    for a in range(len(codes)):
+        for i in range(n):
+            if codes[a, rows[i]] >= 0:
+                level = first[a] + codes[a, rows[i]]
+                for j in range(len(columns)):
+                    out[min(level, columns[j]), max(level, columns[j])] += tile[i, 0] * tile[i, j]
+                for b in range(a, len(codes)):
+                    if codes[b, rows[i]] >= 0:
+                        out[level, first[b] + codes[b, rows[i]]] += tile[i, 0] * tile[i, 0]
 
 
 @kernel

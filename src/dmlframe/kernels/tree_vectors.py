@@ -12,7 +12,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+
+from dmlframe.kernels.lanes import address, operation, spread
 
 WORD = 64
 LANES = 16
@@ -24,44 +25,34 @@ LEAST_SHARE = 1e-14
 # A cast to int64. A counter that starts as a bare literal makes numba compile the steps it is passed to twice.
 signed = cast(Callable[[Any], int], np.int64)
 
-# Callers leave out an intrinsic's first parameter, which numba's own annotations do not say.
-_operation = cast(Callable[[Callable[..., Any]], Callable[..., Any]], intrinsic)
 
-
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, vector: Any) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
-
-
-@_operation
+@operation
 def add_pair(typing: Any, totals: Any, slot: Any, pairs: Any, index: Any) -> Any:
     """`totals[slot] += pairs[index]` for complex128 arrays, as one addition."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         vector = ir.VectorType(ir.DoubleType(), 2)
-        total = _address(context, builder, totals, args[0], args[1], vector)
-        pair = _address(context, builder, pairs, args[2], args[3], vector)
+        total = address(context, builder, totals, args[0], args[1], vector)
+        pair = address(context, builder, pairs, args[2], args[3], vector)
         builder.store(builder.fadd(builder.load(total, align=8), builder.load(pair, align=8)), total, align=8)
 
     return types.void(totals, types.uint64, pairs, types.uint64), emit
 
 
-@_operation
+@operation
 def nonzero_bits(typing: Any, counts: Any, start: Any) -> Any:
     """A word whose bit i says that `counts[start + i]`, a 32-bit integer, is not zero."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(32), WORD)
-        block = builder.load(_address(context, builder, counts, args[0], args[1], vector), align=4)
+        block = builder.load(address(context, builder, counts, args[0], args[1], vector), align=4)
         return builder.bitcast(builder.icmp_unsigned("!=", block, ir.Constant(vector, None)), ir.IntType(WORD))
 
     return types.int64(counts, types.int64), emit
 
 
 def _spread(builder: Any, value: Any) -> Any:
-    index = ir.IntType(32)
-    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, LANES), None), value, index(0))
-    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(index, LANES), None))
+    return spread(builder, value, LANES)
 
 
 def _larger(builder: Any, one: Any, other: Any) -> Any:
@@ -77,7 +68,7 @@ def _largest(builder: Any, vector: Any) -> Any:
     return builder.extract_element(vector, index(0))
 
 
-@_operation
+@operation
 def try_cuts(
     typing: Any, bins: Any, pairs: Any, size: Any, start: Any, mean: Any, weight: Any, min_leaf: Any, gains: Any
 ) -> Any:
@@ -90,12 +81,12 @@ def try_cuts(
         bin_array, pair_array, rows, at, node_mean, node_weight, least, gain_array = args
         real, whole = ir.DoubleType(), ir.IntType(32)
         reals, wholes = ir.VectorType(real, LANES), ir.VectorType(whole, LANES)
-        cuts = builder.load(_address(context, builder, bins, bin_array, at, wholes), align=4)
+        cuts = builder.load(address(context, builder, bins, bin_array, at, wholes), align=4)
         sums = [cgutils.alloca_once_value(builder, ir.Constant(kind, None)) for kind in (reals, reals, wholes)]
         with cgutils.for_range(builder, rows) as loop:
-            own = builder.load(_address(context, builder, bins, bin_array, loop.index, whole))
+            own = builder.load(address(context, builder, bins, bin_array, loop.index, whole))
             goes_left = builder.icmp_signed("<=", _spread(builder, own), cuts)
-            pair = _address(context, builder, pairs, pair_array, loop.index, real)
+            pair = address(context, builder, pairs, pair_array, loop.index, real)
             terms = builder.load(pair), builder.load(builder.gep(pair, [whole(1)])), whole(1)
             for total, term, add in zip(sums, terms, (builder.fadd, builder.fadd, builder.add), strict=True):
                 before = builder.load(total)
@@ -110,14 +101,14 @@ def try_cuts(
         fewest, most = (_spread(builder, builder.trunc(n, whole)) for n in (least, builder.sub(rows, least)))
         allowed = builder.and_(builder.icmp_signed(">=", left_rows, fewest), builder.icmp_signed("<=", left_rows, most))
         gain = builder.select(allowed, gain, _spread(builder, real(NO_SPLIT)))
-        builder.store(gain, _address(context, builder, gains, gain_array, at, reals), align=8)
+        builder.store(gain, address(context, builder, gains, gain_array, at, reals), align=8)
         return _largest(builder, gain)
 
     integer, number = types.int64, types.float64
     return number(bins, pairs, integer, integer, number, number, integer, gains), emit
 
 
-@_operation
+@operation
 def lowest_bit(typing: Any, word: Any) -> Any:
     """The position of the lowest set bit of a word that is not zero."""
 

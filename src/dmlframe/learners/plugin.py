@@ -12,13 +12,12 @@ import numpy as np
 from dmlframe.arrays import Floats, Mask
 from dmlframe.batches import Batch
 from dmlframe.errors import check_number
-from dmlframe.kernels.gram import totals
 from dmlframe.kernels.products import weighted_squares
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution, expit, index_of
 from dmlframe.learners.regression import Penalty, Regression
 from dmlframe.learners.task import Task
-from dmlframe.moments import check_memory
+from dmlframe.moments import check_memory, totals
 from dmlframe.samples import Keyed
 
 _ROUNDS = 15

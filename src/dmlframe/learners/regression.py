@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dmlframe.arrays import Codes, Floats
 from dmlframe.batches import Batch
 from dmlframe.kernels import lasso
+from dmlframe.kernels.descent import descend
 from dmlframe.kernels.gram import Gram
+from dmlframe.kernels.lanes import padded
 from dmlframe.learners.linear_model import Solution, expit, index_of
 from dmlframe.learners.task import Task
 from dmlframe.moments import check_memory, measure
 
 _NEWTON_STEPS = 60
 _TUNING_STEPS = 4
+_ONE = np.ones(1)
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,6 @@ class Regression:
         self.gram = moments.gram(task.folds.training[fold])
         self.column = first + fold % task.target.count
         self.mass = self.gram.sums[:, 0].copy()
-        self.most = min(self.width, task.rows) + 1  # active columns
         self.spread = self.gram.spread[1 : 1 + self.width]
         self.target_spread = float(self.gram.spread[self.column])
 
@@ -58,10 +60,10 @@ class Regression:
 
     def squared_error(self, solution: Solution) -> float:
         """The mean squared residual of a linear solution."""
-        coefs = np.zeros(len(self.gram.spread))
+        coefs, fixed = np.zeros(len(self.gram.spread)), self.gram.spread
         coefs[: 1 + self.width] = solution.coefs
-        coefs[0] -= self.task.target.centre
-        return max(lasso.squared_error(self.gram, len(self.mass) - 1, self.column, coefs), 0.0) / self.mass[-1]
+        _, loss = descend(self.gram, len(self.mass) - 1, self.column, fixed, 0.0, 0.0, 0.0, 0, coefs)
+        return max(loss, 0.0) / self.mass[-1]
 
     def refit(self, kept: np.ndarray) -> Solution:
         """No penalty, on the columns kept and those that always are."""
@@ -70,16 +72,9 @@ class Regression:
     def solve(self, loadings: Floats, penalty: Penalty) -> Solution:
         if self.target_spread == np.inf:
             return self._constant()
-        padded = self._padded(self.gram, loadings)
-        grid = None if penalty.value is not None else self._grid(padded, penalty)
-        value = self._tune(self.gram, self.column, padded, penalty, grid)
-        coefs, converged = self._step(self.gram, self.column, padded, penalty, value)
-        coefs[0] += self.task.target.centre
-        return (
-            self._newton(loadings, penalty, grid, Solution(coefs, converged, value))
-            if self.logistic
-            else Solution(coefs, converged, value)
-        )
+        solution, top = self._step(self.gram, self.column, loadings, penalty, 0.0)
+        solution.coefs[0] += self.task.target.centre
+        return self._newton(loadings, penalty, top, solution) if self.logistic else solution
 
     def _constant(self) -> Solution:
         mean = self.task.target.centre + self.means[self.column]
@@ -87,45 +82,59 @@ class Regression:
         coefs[0] = (30.0 if mean > 0.5 else -30.0) if self.logistic else mean
         return Solution(coefs)
 
-    def _padded(self, gram: Gram, loadings: Floats) -> Floats:
-        padded = np.full(len(gram.spread), np.inf)
-        padded[0], padded[1 : 1 + self.width] = 0.0, loadings
-        return padded
+    def _step(self, gram: Gram, column: int, chosen: Floats, penalty: Penalty, top: float) -> tuple[Solution, float]:
+        """A linear fit, and the top of its grid of penalties; a `top` of 0 is found from the data.
 
-    def _grid(self, loadings: Floats, penalty: Penalty) -> Floats:
-        top = lasso.entry_level(self.gram, self.column, loadings, self.most) / self.mass[-1]
-        span = 1e-4 if self.mass[-1] > self.width else 1e-2
-        if penalty.share < 0.1:  # ridge never reaches zero, so it starts far higher and must still end low
-            top, span = top / max(penalty.share, 1e-3), span * max(penalty.share, 1e-3) * 10
+        The path gives the solution. Descent then checks it against a fresh gradient, and mends what rounding left.
+        """
+        loadings, coefs = np.zeros((2, len(gram.spread)))
+        loadings[1 : 1 + self.width], loadings[1 + self.width :] = chosen, np.inf
+        mass, share, value = float(self.mass[-1]), penalty.share, penalty.value
+        span = 1e-4 if mass > self.width else 1e-2
+        if value is None and share < 1:
+            top = top or self._path(gram, column, loadings, _ONE, np.inf, 0.0, coefs)[1] / max(share, 1e-3)
+            # Ridge never reaches zero, so it starts far higher, and must still end low.
+            grid = top * _falling(span * min(10 * max(share, 1e-3), 1), penalty.count)
+            value = self._tune_mixed(gram, column, loadings, penalty, grid)
+        ridge = 0.0 if value is None else mass * value * (1 - share) / penalty.unit
+        if value is None:
+            value, entry = self._path(gram, column, loadings, _falling(span, penalty.count), top, 0.0, coefs)
+            top = top or entry
         else:
-            top /= penalty.share
-        return top * _falling(span, penalty.count)
+            self._path(gram, column, loadings, np.array([float(value * share)]), 1.0, ridge, coefs)
+        level, whole = mass * value * share, len(gram.sums) - 1
+        converged = level == 0 or descend(gram, whole, column, loadings, level, ridge, 1e-9, 2000, coefs)[0]
+        return Solution(coefs[: 1 + self.width], converged, value), top
 
-    def _tune(self, gram: Gram, column: int, loadings: Floats, penalty: Penalty, grid: Floats | None) -> float:
-        if grid is None:
-            assert penalty.value is not None
-            return float(penalty.value)
-        if grid[0] == 0:  # nothing to penalise
-            return 1.0
-        if penalty.share == 1:
-            paths = 8.0 * len(self.mass) * self.most * (self.width + 2 * self.most)
-            check_memory(paths, 4 * self.task.work.memory_limit, self.task.features.layout)
-            losses = lasso.tune_lasso(gram, column, loadings, grid, self.mass, self.most)
-        else:
-            ridges = grid * (1 - penalty.share) / penalty.unit
-            losses = lasso.tune_net(gram, column, loadings, grid * penalty.share, ridges, self.mass)
-        least = losses.min()
-        return float(grid[(losses <= least + 1e-10 * abs(least)).argmax()])
+    def _path(
+        self, gram: Gram, column: int, loadings: Floats, penalties: Floats, top: float, ridge: float, coefs: Floats
+    ) -> tuple[float, float]:
+        most = padded(1 + (self.width if ridge else min(self.width, self.task.rows)))
+        # The paths of the inner folds seldom come near their full size, and memory that is not touched costs nothing.
+        needed = 8.0 * most * (self.width + 2 * most) * (len(self.mass) / 4 if len(penalties) > 1 else 1)
+        check_memory(needed, self.task.work.memory_limit, self.task.features.layout)
+        return lasso.solve(gram, column, loadings, penalties, top, ridge, self.mass, most, coefs)
 
-    def _step(self, gram: Gram, column: int, loadings: Floats, penalty: Penalty, value: float) -> tuple[Floats, bool]:
-        level = self.mass[-1] * value
-        ridge = level * (1 - penalty.share) / penalty.unit
-        most = self.most if ridge == 0 else self.width + 1
-        check_memory(8.0 * most * (self.width + 2 * most), self.task.work.memory_limit, self.task.features.layout)
-        coefs, converged = lasso.solve(gram, column, loadings, level * penalty.share, ridge, most)
-        return coefs[: 1 + self.width], converged
+    def _tune_mixed(self, gram: Gram, column: int, loadings: Floats, penalty: Penalty, grid: Floats) -> float:
+        """A ridge term that falls with the penalty bends the path, so it is walked by warm-started descent."""
+        folds = [(fold, self.mass[-1] - mass) for fold, mass in enumerate(self.mass[:-1]) if 0 < mass < self.mass[-1]]
+        coefs, losses, best = np.zeros((len(self.mass), len(loadings))), [], 0
+        for index, value in enumerate(grid):
+            level, ridge = value * penalty.share, value * (1 - penalty.share) / penalty.unit
+            losses.append(
+                sum(
+                    descend(
+                        gram, fold, column, loadings, rest * level, rest * ridge, 0.02 / rest**0.5, 100, coefs[fold]
+                    )[1]
+                    for fold, rest in folds
+                )
+            )
+            best = index if losses[-1] < losses[best] * (1 - 1e-11) else best
+            if index - best > 8 and losses[-1] > losses[best] * 1.02:
+                break
+        return float(grid[best])
 
-    def _newton(self, loadings: Floats, penalty: Penalty, grid: Floats | None, linear: Solution) -> Solution:
+    def _newton(self, loadings: Floats, penalty: Penalty, top: float, linear: Solution) -> Solution:
         """Logistic regression by Newton steps, each a weighted linear fit. The first is the linear fit itself.
 
         The penalty is tuned on the current step's problem, where each inner fit is one Newton step from the training
@@ -137,7 +146,7 @@ class Regression:
         coefs = base + linear.coefs / (mean * (1 - mean))
         coefs[0] -= 1 / (1 - mean)
         base_loss = -(mean * np.log(mean) + (1 - mean) * np.log1p(-mean))
-        value, tunings = linear.penalty, _TUNING_STEPS if grid is not None else 0
+        value, tunings = linear.penalty, _TUNING_STEPS if penalty.value is None else 0
         sizes = np.where(np.isfinite(loadings), loadings, 0.0)
         spread = np.append(1.0, np.where(np.isfinite(self.spread), self.spread, 0.0))
 
@@ -147,17 +156,15 @@ class Regression:
 
         for _ in range(_NEWTON_STEPS):
             gram = self._linearised(coefs, len(self.mass) - 1 if tunings else 1)
-            loss = gram.sums[-1, -1] / self.mass[-1]
+            loss = gram.sums[-1, 2 + self.width] / self.mass[-1]
             gain = base_loss + cost(base) - loss - cost(coefs)
             if gain < -1e-12:
                 coefs = (coefs + base) / 2
                 continue
-            padded, before = self._padded(gram, loadings), value
-            if tunings:
-                value = self._tune(gram, 1 + self.width, padded, penalty, grid)
-                tunings = 0 if 0.8 < value / before < 1.25 else tunings - 1
-            base, base_loss = coefs, loss
-            coefs, converged = self._step(gram, 1 + self.width, padded, penalty, value)
+            base, base_loss, before = coefs, loss, value
+            asked = replace(penalty, value=None if tunings else value)
+            coefs, converged, value = self._step(gram, 1 + self.width, loadings, asked, top)[0]
+            tunings = 0 if not tunings or 0.8 * before <= value <= 1.25 * before else tunings - 1
             if (np.abs(coefs - base) * spread).max() < 1e-5 or (gain < 1e-11 and value == before):
                 return Solution(coefs, converged, value)
         return Solution(base, False, value)

@@ -9,12 +9,11 @@ from statistics import NormalDist
 import numpy as np
 
 from dmlframe.errors import check_number
-from dmlframe.kernels.gram import totals
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution
 from dmlframe.learners.regression import Penalty, Regression
 from dmlframe.learners.task import Task
-from dmlframe.moments import check_memory
+from dmlframe.moments import check_memory, totals
 
 
 @dataclass(eq=False)

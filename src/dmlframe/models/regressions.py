@@ -10,7 +10,6 @@ import numpy as np
 from dmlframe.arrays import Floats, Mask
 from dmlframe.batches import Batch, Block, Features, Layout, Target
 from dmlframe.inference.scores import Terms
-from dmlframe.kernels.gram import totals
 from dmlframe.learners.linear_model import LinearModel
 from dmlframe.learners.penalised import OLS
 from dmlframe.learners.regression import Regression
@@ -18,6 +17,7 @@ from dmlframe.learners.task import Fitted
 from dmlframe.models.base import Context, Equation, labels_of, treatment_targets
 from dmlframe.models.instruments import residuals
 from dmlframe.models.partially_linear import partially_linear
+from dmlframe.moments import totals
 
 _NO_CONTROLS = Features(Layout((), (), (), np.empty(0)), lambda batch: Block.of(np.empty((0, batch.size))))
 

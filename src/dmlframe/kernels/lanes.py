@@ -1,0 +1,91 @@
+"""Eight numbers as one value, which LLVM lowers to the processor's widest registers.
+
+The matrices here are small, and on short loops numba's own vectorising spends more on set-up than on sums. Offsets
+count from the start of a contiguous array of any shape, and nothing checks bounds: pad rows with `padded`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+WIDTH = 8
+_VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
+
+# Callers leave out an intrinsic's first parameter, which numba's own annotations do not say.
+operation = cast(Callable[[Callable[..., Any]], Callable[..., Any]], intrinsic)
+
+
+class _Lanes(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="dmlframe.Lanes")
+
+
+@register_model(_Lanes)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _VECTOR)
+
+
+def padded(count: int) -> int:
+    return -(-count // WIDTH) * WIDTH
+
+
+def address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, vector: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
+
+
+def spread(builder: Any, value: Any, width: int) -> Any:
+    index = ir.IntType(32)
+    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, width), None), value, index(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(index, width), None))
+
+
+@operation
+def load(typing: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(address(context, builder, array, args[0], args[1], _VECTOR), align=8)
+
+    return _Lanes()(array, types.int64), emit
+
+
+@operation
+def store(typing: Any, array: Any, offset: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], address(context, builder, array, args[0], args[1], _VECTOR), align=8)
+
+    return types.void(array, types.int64, value), emit
+
+
+@operation
+def plus(typing: Any, total: Any, scale: Any, value: Any) -> Any:
+    """total + scale · value, for a number `scale`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        fused = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(_VECTOR, [_VECTOR] * 3), "llvm.fmuladd.v8f64"
+        )
+        return builder.call(fused, [spread(builder, args[1], WIDTH), args[2], args[0]])
+
+    return total(total, types.float64, value), emit
+
+
+@operation
+def zero(typing: Any) -> Any:
+    return _Lanes()(), lambda context, builder, signature, args: ir.Constant(_VECTOR, None)
+
+
+@operation
+def item(typing: Any, array: Any, offset: Any) -> Any:
+    """One number, by its offset."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(address(context, builder, array, args[0], args[1], ir.DoubleType()))
+
+    return types.float64(array, types.int64), emit

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -16,6 +16,7 @@ from dmlframe.kernels.hashing import running_count, scramble
 Places = tuple[Codes, Codes]  # each row's block, and a rank whose remainder is its inner fold
 
 
+@functools.lru_cache(maxsize=4096)
 def salt(seed: int, *purpose: int) -> int:
     """An independent seed for each purpose."""
     state = np.array([seed % 2**64], np.uint64)
@@ -65,7 +66,7 @@ class Folds:
     def count(self) -> int:
         return len(self.training)
 
-    @cached_property
+    @functools.cached_property
     def whole(self) -> Folds:
         """No splitting, on the same blocks, so that their sums are shared."""
         return replace(self, training=np.ones((1, self.split.blocks), bool))
@@ -118,7 +119,7 @@ def shuffle(ids: Hashes, strata: Codes | None, seed: int) -> Ints:
 def deal(order: Ints, count: int) -> Codes:
     """Hand out folds in turn, which balances both their sizes and the strata."""
     block = np.empty(len(order), np.int32)
-    block[order] = np.resize(np.arange(count, dtype=np.int32), len(order))
+    block[order] = np.arange(len(order), dtype=np.int32) % np.int32(count)
     return block
 
 

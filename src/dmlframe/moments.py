@@ -35,23 +35,36 @@ class Moments:
     def summed(self) -> bool:
         return self.source.cells.shape[2] > 0
 
-    def gram(self, training: Mask) -> Gram:
-        """A fresh view of one training set, for one thread."""
-        _, inner, size = self.source.squares.shape
+    def blank(self) -> Gram:
+        """Room for one training set at a time, for one thread."""
+        blocks, inner, size = self.source.squares.shape
         slots = int(min(size, max(16, self.memory_limit / 8 / (8 * (inner + 1) * size))))
-        slot = np.zeros(size + 1, np.int64)
-        slot[:size] = -1
-        parts = np.empty((slots + 3, inner + 1, size))
-        view = Gram(self.source, training, parts[3:], slot, parts[0], parts[1], parts[2, 0])
-        summarise(view, *_NO_COLUMNS)
+        parts, slot = np.empty((slots + 3, inner + 1, size)), np.empty(size + 1, np.int64)
+        return Gram(self.source, np.empty(blocks, bool), parts[3:], slot, parts[0], parts[1], parts[2, 0])
+
+    def gram(self, training: Mask) -> Gram:
+        view = self.blank()
+        summarise(view, training, *_NO_COLUMNS)
         return view
 
 
 def totals(gram: Gram, columns: Ints) -> Floats:
     """The products of some columns with every column, over all the training rows."""
     out = np.empty((len(columns), len(gram.spread)))
-    summarise(gram, columns, out)
+    summarise(gram, gram.training[:0], columns, out)
     return out
+
+
+class _Cells:
+    """Sums that merge in place, since each is made for the purpose and may be large."""
+
+    def __init__(self, values: Floats) -> None:
+        self.values = values
+
+    def __add__(self, other: _Cells) -> _Cells:
+        self.values = np.require(self.values, requirements="W")
+        self.values += other.values
+        return self
 
 
 def measure(
@@ -75,16 +88,16 @@ def measure(
         return Moments(_kept_rows(sample.resident, features, centre, rows, shape), layout.width, memory_limit)
     check_memory(3 * cell_bytes, memory_limit, layout)
 
-    def add_up(batch: Batch) -> Floats:
+    def add_up(batch: Batch) -> _Cells:
         targets, weights, block, inner = rows(batch)
         values = features.block(batch)
         cells = np.zeros((shape[0] * shape[1], columns, columns))
         cell = inner if shape[0] == 1 else block * np.int32(shape[1]) + inner
         numbers = np.ascontiguousarray(values.numbers)
         products.cell_products(numbers, values.codes, layout.first, targets, dense, centre, weights, cell, cells)
-        return cells
+        return _Cells(cells)
 
-    cells = sample.reduce(add_up)
+    cells = np.require(sample.reduce(add_up).values, requirements="W")
     products.mirror(cells)
     cells = cells.reshape(*shape, columns, columns)
     return Moments(Source(cells, *_NO_ROWS, cells.diagonal(0, 2, 3).copy()), layout.width, memory_limit)  # type: ignore[call-arg]

@@ -6,12 +6,12 @@ import numpy as np
 
 from dmlframe.arrays import Floats
 from dmlframe.kernels.gram import COLLINEAR, Gram, fetch
-from dmlframe.kernels.jit import kernel
+from dmlframe.kernels.jit import kernel, step
 from dmlframe.kernels.lanes import WIDTH, item, load, plus, store
 
 
-@kernel
-def descend(
+@step
+def sweep(
     gram: Gram,
     fold: int,
     target: int,
@@ -21,28 +21,28 @@ def descend(
     tolerance: float,
     sweeps: int,
     coefs: Floats,
+    pulls: Floats,
 ) -> tuple[bool, float]:
     """Move `coefs` until no optimality condition is off by `tolerance`, as a correlation with the target.
 
     It trains on the rows outside inner `fold`, or on all for the last fold. Returns whether it converged, and the sum
     of squared residuals in `fold`.
     """
-    sums, squares, size, whole = gram.sums, gram.squares, len(coefs), len(gram.squares) - 1
+    sums, squares, size, whole = gram.sums, gram.squares, len(loadings), len(gram.squares) - 1
     leave = 1.0 * (fold < whole)
     mass, allowed = sums[whole, 0] - leave * sums[fold, 0], tolerance * tolerance * squares[whole, target]
-    # Each column times the residual, in all the training rows and in the fold. The intercept is applied on the fly.
-    pulls = np.empty((2, size))
+    # `pulls`: each column times the residual, in all the training rows and in the fold. The intercept is implied.
     start = fetch(gram, target) * (whole + 1) * size
     for j in range(0, size, WIDTH):
         store(pulls, j, load(gram.parts, start + whole * size + j))
         store(pulls, size + j, load(gram.parts, start + fold * size + j))
 
-    sweep, moved = 0, True
-    while moved and sweep <= sweeps:
-        moved = sweep == 0  # the first sweep only takes in the starting values
+    done, moved = 0, True
+    while moved and done <= sweeps:
+        moved = done == 0  # the first sweep only takes in the starting values
         for c in range(1, size):
             change = coefs[c]
-            if sweep > 0:
+            if done > 0:
                 total = sums[whole, c] - leave * sums[fold, c]
                 square = squares[whole, c] - leave * squares[fold, c] - total * total / mass
                 if loadings[c] == np.inf or not square > COLLINEAR * squares[whole, c]:
@@ -61,10 +61,13 @@ def descend(
                     store(pulls, j, plus(load(pulls, j), -change, load(gram.parts, start + whole * size + j)))
                     part = load(gram.parts, start + fold * size + j)
                     store(pulls, size + j, plus(load(pulls, size + j), -change, part))
-        sweep += 1
+        done += 1
 
     coefs[0] = (pulls[0, 0] - leave * pulls[1, 0]) / mass
     loss = pulls[1, target] - coefs[0] * (2 * pulls[1, 0] - coefs[0] * sums[fold, 0])
     for c in range(1, size):
         loss -= coefs[c] * item(pulls, size + c)
     return not moved, loss
+
+
+descend = kernel(sweep)

@@ -39,10 +39,24 @@ class Gram(NamedTuple):
 
 
 @kernel
-def summarise(gram: Gram, columns: Ints, out: Floats) -> None:
-    """Fill in `squares`, `sums` and `spread`, and write the whole training set's products of `columns` to `out`."""
+def summarise(gram: Gram, training: Mask, columns: Ints, out: Floats) -> None:
+    """Turn `gram` to a `training` set, if one is given, and write the products of `columns` over all of it to `out`."""
+    if len(training):
+        refill(gram, training)
+    size, whole = len(gram.spread), len(gram.squares) - 1
+    for i in range(len(columns)):
+        start = (fetch(gram, columns[i]) * (whole + 1) + whole) * size
+        for c in range(0, size, WIDTH):
+            store(out, i * size + c, load(gram.parts, start + c))
+
+
+@step
+def refill(gram: Gram, training: Mask) -> None:
     squares, sums, size = gram.squares, gram.sums, len(gram.spread)
     whole = len(squares) - 1
+    for b in range(len(training)):
+        gram.training[b] = training[b]
+    gram.slot[0], gram.slot[size] = -1, len(gram.parts)  # looks full, so the next fetch empties it
     constant = fetch(gram, 0) * (whole + 1) * size
     for c in range(0, size, WIDTH):
         total = zero()
@@ -58,10 +72,6 @@ def summarise(gram: Gram, columns: Ints, out: Floats) -> None:
     for c in range(size):
         centred = squares[whole, c] - sums[whole, c] * sums[whole, c] / sums[whole, 0]
         gram.spread[c] = np.sqrt(centred / sums[whole, 0]) if centred > COLLINEAR * squares[whole, c] else np.inf
-    for i in range(len(columns)):
-        start = (fetch(gram, columns[i]) * (whole + 1) + whole) * size
-        for c in range(0, size, WIDTH):
-            store(out, i * size + c, load(gram.parts, start + c))
 
 
 @step

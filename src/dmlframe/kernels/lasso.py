@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.kernels.gram import Gram
+from dmlframe.arrays import Floats, Ints, Mask
+from dmlframe.kernels.descent import sweep
+from dmlframe.kernels.gram import Gram, refill
 from dmlframe.kernels.homotopy import ACTIVE_ROWS, COEF, COLUMN_ROWS, LEVEL, SIZE, STATES, Path, follow
 from dmlframe.kernels.jit import kernel, step
 
@@ -15,59 +16,77 @@ _STRIDE = 3  # penalties between two looks at the summed loss
 @kernel
 def solve(
     gram: Gram,
-    target: int,
-    loadings: Floats,
+    trainings: Mask,
+    targets: Ints,
+    factors: Floats,
     penalties: Floats,
     top: float,
     ridge: float,
     mass: Floats,
     most: int,
-    coefs: Floats,
-) -> tuple[float, float]:
-    """Write the coefficients at the one of `top · penalties` with the least loss over the inner folds.
+    out: Floats,
+) -> None:
+    """Fit each of `targets` at the one of `top · penalties` with the least loss over the inner folds.
 
-    A `top` of 0 stands for the penalty at which the first column enters. Returns the penalty chosen, and that one.
-    Penalties are for each unit of `mass`: the weight of each inner fold, and then their total. `most`, which is
-    padded, bounds the active columns.
+    A row of `out` gets the coefficients, the penalty chosen, the one at which the first column enters (which a `top`
+    of 0 stands for), and whether the optimality conditions hold. Penalties are for each unit of `mass`: the weight of
+    each inner fold, and then their total. `most`, which is padded, bounds the active columns.
+
+    With `trainings`, a row of blocks for each target, `gram` and `mass` are refilled for each, and `factors` multiply
+    the columns' spreads; small fits then share one call. Otherwise `factors` are the loadings themselves.
     """
-    size, whole, count = len(loadings), len(gram.squares) - 1, len(penalties)
-    paths = whole + 1 if count > 1 else 1
+    size, whole = len(factors), len(gram.squares) - 1
+    paths = whole + 1 if len(penalties) > 1 else 1
     basis, square = np.empty((paths, most, size)), np.empty((2 * paths, most, most))
-    by_column, by_active = np.empty((paths, COLUMN_ROWS, size)), np.empty((paths, ACTIVE_ROWS, most))
-    active, state, work = np.empty((paths, most), np.int64), np.empty((paths, STATES)), np.empty((5, count))
-    losses, scout, grid, total = work[0:2], work[2:4], work[4], mass[len(mass) - 1]
+    by_column, by_active = np.empty((paths + 1, COLUMN_ROWS, size)), np.empty((paths, ACTIVE_ROWS, most))
+    active, state, work = np.empty((paths, most), np.int64), np.empty((paths, STATES)), np.empty((5, len(penalties)))
+    losses, scout, grid, loadings, pulls = work[0:2], work[2:4], work[4], by_column[paths, 2], by_column[paths]
 
-    def path(p: int) -> Path:
-        fold = whole if p == 0 else p - 1
-        return Path(
-            basis[p], square[p], square[paths + p], active[p], by_column[p], by_active[p], state[p],
-            fold, target, loadings, ridge,
-        )  # fmt: skip
+    for job in range(len(targets)):
+        target, count, coefs = targets[job], len(penalties), out[job]
+        if len(trainings):
+            refill(gram, trainings[job])
+            for j in range(whole + 1):
+                mass[j] = gram.sums[j, 0]
+        for c in range(size):
+            loadings[c] = factors[c] * gram.spread[c] if len(trainings) and factors[c] > 0 else factors[c]
+            if c > 0 and gram.spread[target] == np.inf:
+                loadings[c] = np.inf
 
-    main = path(0)
-    follow(main, gram, True, penalties, total, 0, scout)
-    entry = state[0, LEVEL] / total
-    for i in range(count):
-        grid[i], losses[0, i], scout[0, i] = penalties[i] * (top if top > 0 else entry), 0.0, 0.0
-    best, scouted = 0, count > 1 and entry > 0 and total > 3 * size
-    if count > 1 and entry > 0:
-        until, horizon = 0, 0
-        if scouted:
-            follow(main, gram, False, grid, total, count, scout)
-            horizon, count = _look_ahead(scout, total)
-        while until < count:
-            fresh, until = until == 0, min(max(until, horizon) + _STRIDE, count)
-            for j in range(whole):
-                if 0 < mass[j] < total:
-                    follow(path(j + 1), gram, fresh, grid, total - mass[j], until, losses)
-            best = _least(losses[0], until)
-            patience, rise = (4, 2 / total) if scouted else (8, 0.02)
-            if until - best > patience and losses[0, until - 1] > losses[0, best] * (1 + rise):
-                break
-    follow(main, gram, scouted, grid[best : best + 1], total, 1, scout)
-    for a in range(int(state[0, SIZE])):
-        coefs[active[0, a]] = by_active[0, COEF, a]
-    return grid[best], entry
+        def path(p: int, target: int) -> Path:
+            fold = whole if p == 0 else p - 1
+            return Path(
+                basis[p], square[p], square[paths + p], active[p], by_column[p], by_active[p], state[p],
+                fold, target, loadings, ridge,
+            )  # fmt: skip
+
+        main, total = path(0, target), mass[len(mass) - 1]
+        follow(main, gram, True, penalties, total, 0, scout)
+        entry = state[0, LEVEL] / total
+        for i in range(count):
+            grid[i], losses[0, i], scout[0, i] = penalties[i] * (top if top > 0 else entry), 0.0, 0.0
+        best, scouted = 0, count > 1 and entry > 0 and total > 3 * size
+        if count > 1 and entry > 0:
+            until, horizon = 0, 0
+            if scouted:
+                follow(main, gram, False, grid, total, count, scout)
+                horizon, count = _look_ahead(scout, total)
+            while until < count:
+                fresh, until = until == 0, min(max(until, horizon) + _STRIDE, count)
+                for j in range(whole):
+                    if 0 < mass[j] < total:
+                        follow(path(j + 1, target), gram, fresh, grid, total - mass[j], until, losses)
+                best = _least(losses[0], until)
+                patience, rise = (4, 2 / total) if scouted else (8, 0.02)
+                if until - best > patience and losses[0, until - 1] > losses[0, best] * (1 + rise):
+                    break
+        follow(main, gram, scouted, grid[best : best + 1], total, 1, scout)
+        for a in range(int(state[0, SIZE])):
+            coefs[active[0, a]] = by_active[0, COEF, a]
+        # Descent checks the path's answer against a fresh gradient, and mends what rounding left.
+        level = total * grid[best]
+        optimal = level == 0 or sweep(gram, whole, target, loadings, level, ridge, 1e-9, 2000, coefs, pulls)[0]
+        coefs[size], coefs[size + 1], coefs[size + 2] = grid[best], entry, optimal
 
 
 @step

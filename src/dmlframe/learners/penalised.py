@@ -12,7 +12,7 @@ from dmlframe.batches import Layout
 from dmlframe.errors import InapplicableError, check_number, one_of
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution
-from dmlframe.learners.regression import Penalty, Regression
+from dmlframe.learners.regression import Penalty, Regression, plain_lasso
 from dmlframe.learners.task import Task
 
 
@@ -88,16 +88,22 @@ class Lasso(Learner):
     def cross_fit(self, task: Task) -> LinearModel:
         logistic = self.logistic and task.target.binary
 
-        def fit(task: Task, fold: int, value: float | None) -> Solution:
-            regression = Regression(task, fold, logistic, self.inner_folds)
-            unit = regression.target_spread if self.penalty is None and not logistic else 1.0
-            return self._solve(regression, Penalty(value, self._share(), self.penalties, unit))
+        def fit(task: Task, value: float | None) -> list[Solution]:
+            if type(self) is Lasso and not logistic:
+                return plain_lasso(task, Penalty(value, count=self.penalties), self.inner_folds)
 
-        task.moments(self.inner_folds)
-        value = self.penalty
-        if value is None and self.tune == "once":
-            value = fit(task.whole(), 0, None).penalty
-        return LinearModel(task, task.each_fold(lambda fold: fit(task, fold, value)), logistic, self.selects)
+            def one(fold: int) -> Solution:
+                regression = Regression(task, fold, logistic, self.inner_folds)
+                unit = regression.target_spread if self.penalty is None and not logistic else 1.0
+                return self._solve(regression, Penalty(value, self._share(), self.penalties, unit))
+
+            task.moments(self.inner_folds)
+            return task.each_fold(one)
+
+        once = self.penalty is None and self.tune == "once"
+        return LinearModel(
+            task, fit(task, fit(task.whole(), None)[0].penalty if once else self.penalty), logistic, self.selects
+        )
 
 
 @dataclass(eq=False)

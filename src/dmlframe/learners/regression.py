@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats
+from dmlframe.arrays import Codes, Floats, Ints, Mask
 from dmlframe.batches import Batch
 from dmlframe.kernels import lasso
 from dmlframe.kernels.descent import descend
@@ -19,7 +19,7 @@ from dmlframe.moments import check_memory, measure
 
 _NEWTON_STEPS = 60
 _TUNING_STEPS = 4
-_ONE = np.ones(1)
+_SAME_ROWS = np.empty((0, 0), bool)
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,12 @@ class Regression:
 
     def squared_error(self, solution: Solution) -> float:
         """The mean squared residual of a linear solution."""
-        coefs, fixed = np.zeros(len(self.gram.spread)), self.gram.spread
+        work = np.zeros((3, len(self.gram.spread)))
+        coefs = work[0]
         coefs[: 1 + self.width] = solution.coefs
-        _, loss = descend(self.gram, len(self.mass) - 1, self.column, fixed, 0.0, 0.0, 0.0, 0, coefs)
+        _, loss = descend(
+            self.gram, len(self.mass) - 1, self.column, self.gram.spread, 0.0, 0.0, 0.0, 0, coefs, work[1:]
+        )
         return max(loss, 0.0) / self.mass[-1]
 
     def refit(self, kept: np.ndarray) -> Solution:
@@ -83,48 +86,39 @@ class Regression:
         return Solution(coefs)
 
     def _step(self, gram: Gram, column: int, chosen: Floats, penalty: Penalty, top: float) -> tuple[Solution, float]:
-        """A linear fit, and the top of its grid of penalties; a `top` of 0 is found from the data.
+        """A linear fit, and the top of its grid of penalties; a `top` of 0 is found from the data."""
+        loadings, share = _padded(chosen, len(gram.spread)), penalty.share
 
-        The path gives the solution. Descent then checks it against a fresh gradient, and mends what rounding left.
-        """
-        loadings, coefs = np.zeros((2, len(gram.spread)))
-        loadings[1 : 1 + self.width], loadings[1 + self.width :] = chosen, np.inf
-        mass, share, value = float(self.mass[-1]), penalty.share, penalty.value
-        span = 1e-4 if mass > self.width else 1e-2
-        if value is None and share < 1:
-            top = top or self._path(gram, column, loadings, _ONE, np.inf, 0.0, coefs)[1] / max(share, 1e-3)
+        def solve(penalty: Penalty, top: float) -> tuple[Solution, float]:
+            return _solve(self.task, gram, _SAME_ROWS, np.array([column]), loadings, penalty, top, self.mass)[0]
+
+        if penalty.value is None and share < 1:
+            top = top or solve(Penalty(np.inf), 0.0)[1] / max(share, 1e-3)
             # Ridge never reaches zero, so it starts far higher, and must still end low.
-            grid = top * _falling(span * min(10 * max(share, 1e-3), 1), penalty.count)
-            value = self._tune_mixed(gram, column, loadings, penalty, grid)
-        ridge = 0.0 if value is None else mass * value * (1 - share) / penalty.unit
-        if value is None:
-            value, entry = self._path(gram, column, loadings, _falling(span, penalty.count), top, 0.0, coefs)
-            top = top or entry
-        else:
-            self._path(gram, column, loadings, np.array([float(value * share)]), 1.0, ridge, coefs)
-        level, whole = mass * value * share, len(gram.sums) - 1
-        converged = level == 0 or descend(gram, whole, column, loadings, level, ridge, 1e-9, 2000, coefs)[0]
-        return Solution(coefs[: 1 + self.width], converged, value), top
-
-    def _path(
-        self, gram: Gram, column: int, loadings: Floats, penalties: Floats, top: float, ridge: float, coefs: Floats
-    ) -> tuple[float, float]:
-        most = padded(1 + (self.width if ridge else min(self.width, self.task.rows)))
-        # The paths of the inner folds seldom come near their full size, and memory that is not touched costs nothing.
-        needed = 8.0 * most * (self.width + 2 * most) * (len(self.mass) / 4 if len(penalties) > 1 else 1)
-        check_memory(needed, self.task.work.memory_limit, self.task.features.layout)
-        return lasso.solve(gram, column, loadings, penalties, top, ridge, self.mass, most, coefs)
+            grid = top * _falling(_span(self.task) * min(10 * max(share, 1e-3), 1), penalty.count)
+            penalty = replace(penalty, value=self._tune_mixed(gram, column, loadings, penalty, grid))
+        solution, entry = solve(penalty, top)
+        return solution, top or entry
 
     def _tune_mixed(self, gram: Gram, column: int, loadings: Floats, penalty: Penalty, grid: Floats) -> float:
         """A ridge term that falls with the penalty bends the path, so it is walked by warm-started descent."""
         folds = [(fold, self.mass[-1] - mass) for fold, mass in enumerate(self.mass[:-1]) if 0 < mass < self.mass[-1]]
-        coefs, losses, best = np.zeros((len(self.mass), len(loadings))), [], 0
+        coefs, pulls, losses, best = np.zeros((len(self.mass), len(loadings))), np.empty((2, len(loadings))), [], 0
         for index, value in enumerate(grid):
             level, ridge = value * penalty.share, value * (1 - penalty.share) / penalty.unit
             losses.append(
                 sum(
                     descend(
-                        gram, fold, column, loadings, rest * level, rest * ridge, 0.02 / rest**0.5, 100, coefs[fold]
+                        gram,
+                        fold,
+                        column,
+                        loadings,
+                        rest * level,
+                        rest * ridge,
+                        0.02 / rest**0.5,
+                        100,
+                        coefs[fold],
+                        pulls,
                     )[1]
                     for fold, rest in folds
                 )
@@ -188,6 +182,62 @@ class Regression:
         work = task.work
         moments = measure(task.sample, features, (0.0, 0.0), rows, (1, inner), work.rows, work.memory_limit)
         return moments.gram(np.ones(1, bool))
+
+
+def plain_lasso(task: Task, penalty: Penalty, inner: int) -> list[Solution]:
+    """Every fold's linear lasso on standardised columns. A narrow one takes a single call, which frees the GIL longer."""
+    moments, first = task.moments(inner)
+    count, features = task.folds.count, task.features
+    factors = _padded(
+        1.0 - features.unpenalised if features.always else np.ones(moments.features), moments.source.squares.shape[2]
+    )
+    columns = first + np.arange(count) % task.target.count
+
+    def solve(folds: slice) -> list[tuple[Solution, float]]:
+        gram = moments.blank()
+        return _solve(
+            task, gram, task.folds.training[folds], columns[folds], factors, penalty, 0.0, np.empty(len(gram.sums))
+        )
+
+    parts = [slice(None)] if moments.features <= 32 else [slice(fold, fold + 1) for fold in range(count)]
+    solutions = [solution for part in task.sample.each(solve, parts) for solution, _ in part]
+    for solution in solutions:
+        solution.coefs[0] += task.target.centre
+    return solutions
+
+
+def _solve(
+    task: Task, gram: Gram, trainings: Mask, columns: Ints, factors: Floats, penalty: Penalty, top: float, mass: Floats
+) -> list[tuple[Solution, float]]:
+    """Each solution, and the penalty at which its first column enters."""
+    layout, value, size = task.features.layout, penalty.value, len(factors)
+    penalties, ridge = _falling(_span(task), penalty.count), 0.0
+    if value is not None:
+        penalties, top = np.array([float(value * penalty.share)]), 1.0
+        ridge = mass[-1] * value * (1 - penalty.share) / penalty.unit if penalty.share < 1 else 0.0
+    most = padded(1 + (layout.width if ridge else min(layout.width, task.rows)))
+    # The paths of the inner folds seldom come near their full size, and memory that is not touched costs nothing.
+    check_memory(
+        8.0 * most * (size + 2 * most) * (len(mass) / 4 if value is None else 1), task.work.memory_limit, layout
+    )
+    out = np.zeros((len(columns), size + 3))
+    lasso.solve(gram, trainings, columns, factors, penalties, top, ridge, mass, most, out)
+    return [
+        (Solution(row[: 1 + layout.width], bool(optimal), chosen if value is None else value), entry)
+        for row, (chosen, entry, optimal) in zip(out, out[:, size:].tolist(), strict=True)
+    ]
+
+
+def _padded(loadings: Floats, size: int) -> Floats:
+    """With the constant unpenalised, and the targets left out."""
+    out = np.zeros(size)
+    out[1 : 1 + len(loadings)], out[1 + len(loadings) :] = loadings, np.inf
+    return out
+
+
+def _span(task: Task) -> float:
+    """The last penalty over the first, as in glmnet."""
+    return 1e-4 if 0.8 * task.rows > task.features.layout.width else 1e-2
 
 
 @functools.cache

@@ -42,7 +42,7 @@ class Context:
     clip: float
 
     def task(self, role: str, target: Target, arm: Arm | None = None, features: Features | None = None) -> Task:
-        seed = self.work.once((self.seed, role), lambda: salt(self.seed, Learners._fields.index(role)))
+        seed = salt(self.seed, Learners._fields.index(role))
         return Task(self.work, self.folds, features or self.design.controls, target, seed, arm)
 
     def fit(self, role: str, target: Target, arm: Arm | None = None) -> Fitted:

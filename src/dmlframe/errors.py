@@ -45,7 +45,8 @@ def unknown(what: str, name: object, known: Collection[object]) -> DMLError:
     """An error for a name that is not among `known`, with the nearest one that is."""
     by_text = {str(option).lower().strip(): option for option in known}
     nearest = difflib.get_close_matches(str(name).lower().strip(), by_text, n=1)
-    hint = f"Did you mean {by_text[nearest[0]]!r}?" if nearest else f"Choose from {listed(known, 20)}."
+    others = f"Choose from {listed(known, 20)}." if by_text else "There are none to choose from."
+    hint = f"Did you mean {by_text[nearest[0]]!r}?" if nearest else others
     return DMLError(f"Unknown {what} {name!r}. {hint}")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -17,7 +17,7 @@ from dmlframe.errors import DMLError, listed, unknown
 from dmlframe.kernels.hashing import hash_text, scramble
 
 MOST_ARMS = 50
-_MICROSECONDS_A_DAY = 86_400e6
+_NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "day": 86_400 * 10**9}
 _UNTREATED_FIRST = (
     ("no", "yes"),
     ("false", "true"),
@@ -55,6 +55,7 @@ class Field:
             return hash_labels(series)
         if self.levels is None:
             return as_numbers(series)
+        series = unnamed(series)
         if self.levels.dtype == pl.String:
             codes = series.cast(pl.String).cast(pl.Enum(self.levels), strict=False).to_physical()
         else:
@@ -64,6 +65,11 @@ class Field:
             if self.kind == "number"
             else codes.cast(pl.Int32).fill_null(-1).to_numpy()
         )
+
+
+def unnamed(series: pl.Series) -> pl.Series:
+    """Polars runs many Series methods as expressions, and there it takes a name such as `^a$` for a pattern."""
+    return series.alias("")
 
 
 def is_text(dtype: pl.DataType) -> bool:
@@ -79,17 +85,26 @@ def as_numbers(series: pl.Series) -> np.ndarray:
     dtype = series.dtype
     if isinstance(dtype, (pl.Float64, pl.Float32, pl.Int64)):
         return series.to_numpy()
-    if isinstance(dtype, (pl.Date, pl.Datetime)):
-        return series.dt.epoch("us").to_numpy() / _MICROSECONDS_A_DAY
     if dtype.is_temporal():
-        return series.cast(pl.Duration("us")).to_physical().to_numpy() / _MICROSECONDS_A_DAY
+        return series.to_physical().cast(pl.Int64).to_numpy() / (_NANOSECONDS["day"] / _tick(dtype))
     small = isinstance(dtype, (pl.Boolean, pl.Int8, pl.Int16, pl.Int32, pl.UInt8, pl.UInt16, pl.UInt32))
     return (series if small and not series.has_nulls() else series.cast(pl.Float64)).to_numpy()
 
 
+def _tick(dtype: pl.DataType) -> int:
+    """The nanoseconds in one stored unit of a temporal type."""
+    return _NANOSECONDS["day" if isinstance(dtype, pl.Date) else getattr(dtype, "time_unit", "ns")]
+
+
 def hash_labels(series: pl.Series) -> Hashes:
-    """A whole number has one hash in every numeric type, and a label one in every text type."""
-    if is_text(series.dtype):
+    """A whole number has one hash in every numeric type, a moment one in every unit, and a label one in any text."""
+    series = unnamed(series)
+    if series.dtype.is_temporal():
+        # Days as floats cannot tell close timestamps apart.
+        missing = series.is_null().to_numpy()
+        ticks = series.to_physical().cast(pl.Int64).fill_null(0).to_numpy()
+        hashes = scramble(ticks.view(np.uint64) * np.uint64(_tick(series.dtype)), 0)
+    elif is_text(series.dtype):
         labels = series.cast(pl.String)
         missing = (labels.str.strip_chars() == "").fill_null(True).to_numpy()
         labels = labels.fill_null("")
@@ -116,7 +131,7 @@ def _check_type(column: Column, role: str) -> None:
 
 def observed_levels(column: Column) -> pl.Series:
     """The values present, sorted; labels as text, and blank ones left out as missing."""
-    values = column.distinct().drop_nulls()
+    values = unnamed(column.distinct()).drop_nulls()
     if is_text(column.dtype):
         values = values.cast(pl.String)
         values = values.filter(values.str.strip_chars() != "")
@@ -129,7 +144,7 @@ def _doubt(column: Column, labels: pl.Series) -> str | None:
     """Refuse labels that were typed in several ways, and describe any that may stand for a missing value."""
     if column.dtype != pl.String:
         return None
-    text.check_spelling(column.name, labels)
+    text.check_spelling(column.name, labels, "cast the column to a category")
     marks = text.missing_marks(labels)
     if not marks:
         return None
@@ -141,12 +156,15 @@ def _doubt(column: Column, labels: pl.Series) -> str | None:
 
 def number_field(column: Column, role: str) -> Field:
     _check_type(column, role)
-    if is_text(column.dtype):
-        labels = observed_levels(column)
-        text.check_not_numbers(column.name, labels)
-        if len(labels):
-            raise DMLError(f"Column {column.name!r} in {role}= must hold numbers, not labels such as {labels[0]!r}.")
-    return Field(column.name, "number", observed_levels(column) if is_text(column.dtype) else None)
+    if column.dtype.is_temporal() and role != "y":
+        raise DMLError(f"Column {column.name!r} in {role}= has type {column.dtype}. Cast it to a number.")
+    if not is_text(column.dtype):
+        return Field(column.name, "number")
+    labels = observed_levels(column)
+    text.check_not_numbers(column.name, labels, may_be_labels=False)
+    if len(labels):
+        raise DMLError(f"Column {column.name!r} in {role}= must hold numbers, not labels such as {listed(labels[:3])}.")
+    return Field(column.name, "number", labels)  # every value is missing
 
 
 def control_field(column: Column, role: str) -> Field:
@@ -175,7 +193,7 @@ def outcome_field(column: Column) -> Field:
     if is_text(column.dtype):
         labels = observed_levels(column)
         if column.dtype == pl.String:
-            text.check_not_numbers(column.name, labels)
+            text.check_not_numbers(column.name, labels, may_be_labels=False)
             text.check_spelling(column.name, labels)
         if len(labels) == 2 and (ordered := _natural_order(column, labels)) is not None:
             return Field(column.name, "number", ordered)
@@ -202,18 +220,23 @@ def treatment_field(column: Column, reference: Any, arms: bool) -> Field:
             "If it means missing, make it null; if it is an arm, cast the column to a category."
         )
     if len(levels) > MOST_ARMS:
-        raise DMLError(f"Treatment {column.name!r} has {len(levels):,} levels, and at most {MOST_ARMS} are allowed.")
+        remedy = "Merge some." if is_text(column.dtype) else "For a dose, leave out reference=."
+        raise DMLError(
+            f"Treatment {column.name!r} has {len(levels):,} levels, and at most {MOST_ARMS} are allowed. {remedy}"
+        )
     ordered = _natural_order(column, levels) if is_text(column.dtype) and len(levels) > 1 else levels
     if ordered is None and reference is None:
         raise DMLError(
             f"Treatment {column.name!r} has the labels {listed(levels)}. Say which is untreated with reference=."
         )
     field = Field(column.name, "level", levels if ordered is None else ordered)
-    return field if reference is None else _with_reference(field, reference)
+    return field if reference is None or not len(levels) else _with_reference(field, reference)
 
 
 def _with_reference(field: Field, reference: Any) -> Field:
     assert field.levels is not None
+    if not isinstance(reference, Hashable):
+        raise DMLError(f"reference= takes one level of {field.name!r}, or a dict of treatment to level.")
     pairs = zip(field.levels.to_list(), field.labels, strict=True)
     matches = [i for i, (value, label) in enumerate(pairs) if value == reference or label == str(reference)]
     if not matches:
@@ -228,10 +251,10 @@ def _natural_order(column: Column, labels: pl.Series) -> pl.Series | None:
         declared = column.dtype.categories
         return declared.filter(declared.is_in(labels.implode()))
     numbers = labels.cast(pl.Float64, strict=False)
-    if not numbers.has_nulls():
+    if not numbers.has_nulls() and not numbers.is_nan().any():
         return labels.gather(numbers.arg_sort())
     plain = labels.str.strip_chars().str.to_lowercase().to_list()
     for pair in _UNTREATED_FIRST:
-        if set(plain) == set(pair):
+        if sorted(plain) == sorted(pair):
             return labels.gather([plain.index(label) for label in pair])
     return None

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dmlframe.arrays import Floats
+from dmlframe.batches import Batch
 from dmlframe.design.build import Design, Treatment
 from dmlframe.design.profile import Profile
 from dmlframe.design.raw import Schema
@@ -67,6 +69,16 @@ def check_rows(schema: Schema, profile: Profile) -> None:
                 f"Too few rows carry the weight in {name!r}: the {profile.rows:,} rows count as {effective:.1f} "
                 f"equal ones, and an interval needs at least {FEWEST_ROWS}. Trim the largest weights."
             )
+    for name in roles.d + roles.z:
+        row = schema.numbers.get(name)
+        if row is None or profile.two_valued[row]:
+            continue
+        # A dose that few rows receive is an arm of that size, whatever the number of doses.
+        if profile.heaped[row] > 1 and 0 < (others := profile.rows - profile.heaped[row]) < FEWEST_IN_ARM:
+            raise DMLError(
+                f"Too few rows vary in {name!r}: all but {others} of {profile.rows:,} have the same value. "
+                f"An interval needs at least {FEWEST_IN_ARM} that differ."
+            )
 
 
 def check_members(design: Design) -> None:
@@ -74,6 +86,8 @@ def check_members(design: Design) -> None:
     roles = design.schema.roles
     for part in design.treatments + design.instruments:
         _check_arms(part, part.counts, "rows", FEWEST_IN_ARM)
+    if roles.weights and design.discrete:
+        _check_weighted_arms(design)
     for name, keyed in zip(roles.cluster, design.clusters, strict=True):
         if len(keyed.ids) < FEWEST_CLUSTERS:
             hint = " An absorbed effect is clustered on by default: name another cluster=, or cluster=[] for none."
@@ -83,6 +97,22 @@ def check_members(design: Design) -> None:
             )
         for part in design.discrete[-1:]:
             _check_arms(part, (keyed.sums > 0).sum(axis=1).tolist(), f"clusters of {name!r}", FEWEST_CLUSTERS_IN_ARM)
+
+
+def _check_weighted_arms(design: Design) -> None:
+    """An arm whose weight lies on a few rows is as small as those few."""
+
+    def summarise(batch: Batch) -> tuple[Floats, ...]:
+        powers = (batch.weights, batch.weights**2)
+        return tuple(
+            np.array([np.bincount(part.arm(batch), power, len(part.arms)) for power in powers], float)
+            for part in design.discrete
+        )
+
+    unit = f"rows' worth of weight in {design.schema.roles.weights[0]!r}"
+    for part, (mass, squares) in zip(design.discrete, design.sample.reduce(summarise), strict=True):
+        effective = mass**2 / np.maximum(squares, np.finfo(float).tiny)
+        _check_arms(part, [round(count) for count in effective], unit, FEWEST_IN_ARM)
 
 
 def _check_arms(part: Treatment, counts: Sequence[int], unit: str, fewest: int) -> None:

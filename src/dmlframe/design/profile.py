@@ -17,7 +17,9 @@ class _Part(NamedTuple):
     high: Floats
     total: Floats
     present: Ints
-    two_valued: Mask
+    at_low: Ints
+    at_high: Ints
+    at_zero: Ints
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,9 @@ class Profile:
     high: Floats
     mean: Floats
     incomplete: Mask
-    two_valued: Mask  # known only for outcomes, treatments and a few instruments
+    # The last two are known only for outcomes, treatments and a few instruments.
+    two_valued: Mask
+    heaped: Ints  # the most rows that share one of the lowest value, the highest and zero
 
 
 def profile(sample: Sample[Raw], schema: Schema) -> Profile:
@@ -53,15 +57,19 @@ def profile(sample: Sample[Raw], schema: Schema) -> Profile:
     *counts, parts = sample.reduce(summarise)
     if not parts:
         parts = [_part(np.zeros((len(schema.numbers), 1)), leading)]
-    low, high, total, present, two_valued = parts[0]
+    low, high, total, present, at_low, at_high, at_zero = parts[0]
     if len(parts) > 1:
-        lows, highs, totals, presents, flags = map(np.array, zip(*parts, strict=True))
+        lows, highs, totals, presents, at_lows, at_highs, at_zeros = map(np.array, zip(*parts, strict=True))
         low, high, present = np.fmin.reduce(lows), np.fmax.reduce(highs), presents.sum(axis=0)
         total = np.nan_to_num(totals, nan=0, posinf=0, neginf=0).sum(axis=0)
-        at_ends = ((lows == low) | (lows == high)) & ((highs == low) | (highs == high))
-        two_valued = (flags & at_ends).all(axis=0)
+        at_low, at_high = (at_lows * (lows == low)).sum(axis=0), (at_highs * (highs == high)).sum(axis=0)
+        at_zero = at_zeros.sum(axis=0)
     mean = total / np.maximum(present, 1)
-    return Profile(*counts, low, high, mean, present < counts[0], two_valued & (low < high))  # type: ignore[call-arg]
+    two_valued, heaped = (
+        (at_low + at_high == counts[0]) & (low < high),
+        np.maximum(np.maximum(at_low, at_high), at_zero),
+    )
+    return Profile(*counts, low, high, mean, present < counts[0], two_valued, heaped)  # type: ignore[call-arg]
 
 
 def _part(numbers: Floats, leading: int) -> _Part:
@@ -73,7 +81,8 @@ def _part(numbers: Floats, leading: int) -> _Part:
             values = numbers[row]
             low[row], high[row], total[row] = np.fmin.reduce(values), np.fmax.reduce(values), np.nansum(values)
             present[row] -= np.isnan(values).sum()
-    two_valued = np.zeros(len(numbers), bool)
-    head = numbers[:leading]
-    two_valued[:leading] = ((head == low[:leading, None]) | (head == high[:leading, None])).all(axis=1)
-    return _Part(low, high, total, present, two_valued)
+    heaps = np.zeros((3, len(numbers)), np.int64)
+    for row in range(leading):
+        values = numbers[row]
+        heaps[:, row] = [np.count_nonzero(values == value) for value in (low[row], high[row], 0.0)]
+    return _Part(low, high, total, present, *heaps)

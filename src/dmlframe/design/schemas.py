@@ -41,4 +41,7 @@ def _references(roles: Roles, column: Callable[[Name], Column], reference: Any) 
     labelled = roles.d if len(roles.d) == 1 else [name for name in roles.d if columns.is_text(column(name).dtype)]
     if not labelled:
         raise DMLError("With several numeric treatments, reference= must be a dict of treatment to untreated level.")
+    # Beside a treatment that has the level, a yes/no treatment keeps its own order.
+    if len(labelled) > 1:
+        labelled = [name for name in labelled if str(reference) in columns.observed_levels(column(name))] or labelled
     return dict.fromkeys(labelled, reference)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from dmlframe import folds
-from dmlframe.arrays import Codes, Hashes, Ints
+from dmlframe.arrays import Codes, Floats, Hashes, Ints
 from dmlframe.batches import Batch, Block
 from dmlframe.design.build import Design
 from dmlframe.errors import DMLError
@@ -17,6 +17,7 @@ from dmlframe.samples import Keyed, Resident
 
 MOST_FOLDS = 100
 _COPY_SHARE = 0.05
+_VARIED = 15  # distinct values
 
 
 def identify_rows(design: Design) -> Design:
@@ -45,7 +46,7 @@ def identify_rows(design: Design) -> Design:
 
     ids, copies = folds.distinguish(ids, tiebreak)
     notes = design.notes
-    if len(copies) > _COPY_SHARE * design.rows and not roles.cluster and _continuous(design, len(copies)):
+    if len(copies) > _COPY_SHARE * design.rows and not roles.cluster and _no_accident(design, copies):
         notes += (
             f"{len(copies):,} of {design.rows:,} rows are exact copies of others, which makes the interval too narrow. "
             "Drop them, or pass their unit as cluster=.",
@@ -73,11 +74,28 @@ def _fingerprint(batch: Batch, rows: Ints) -> Hashes:
     return state
 
 
-def _continuous(design: Design, copies: int) -> bool:
-    """Whether a control alone tells most of the distinct rows apart, so that equal rows are no accident."""
+def _no_accident(design: Design, copies: Ints) -> bool:
+    """Whether some column is fine enough that rows would not be equal by chance."""
     assert design.sample.resident is not None
-    numbers = Block.join([batch.controls for batch in design.sample.resident]).numbers
-    return any(_distinct(values) > 0.7 * (design.rows - copies) for values in numbers)
+    controls = Block.join([batch.controls for batch in design.sample.resident])
+    if any(_tells_apart(values, copies, 0.7) for values in controls.numbers):
+        return True
+    # Ties in an outcome or a dose are common, and say something only if varied controls tie along with them.
+    if _distinct(hash_rows(controls.numbers, controls.codes)) < _VARIED:
+        return False
+    targets = np.concatenate([batch.targets for batch in design.sample.resident], axis=1)
+    return any(_tells_apart(values, copies, 0.98) for values in targets)
+
+
+def _tells_apart(values: Floats, copies: Ints, share: float) -> bool:
+    """Whether a column alone tells that share of the distinct rows apart, among rows of which many are copies.
+
+    Its commonest value is left out: last year's spend is continuous, yet those who spent nothing are all alike.
+    """
+    distinct, counts = np.unique(values, return_counts=True)
+    copied = np.count_nonzero(values[copies] != distinct[counts.argmax()])
+    originals = len(values) - counts.max() - copied
+    return bool(copied > _COPY_SHARE * len(values) and len(distinct) - 1 > max(share * originals, _VARIED))
 
 
 def make_folds(design: Design, count: int, seed: int, repeat: int) -> Folds:
@@ -98,7 +116,7 @@ def make_folds(design: Design, count: int, seed: int, repeat: int) -> Folds:
         if len(splits) == 2 and not roles.folds and count > 1:
             return Folds.two_way(*splits)
         split = splits[0]
-    elif roles.key:
+    elif roles.key or batches is None:  # residuals stream without a key, since nothing is learned on their folds
         split = folds.split_keys(count, folds.salt(seed, repeat, 0))
     else:
         assert batches is not None
@@ -151,8 +169,8 @@ def check_folds(design: Design, crossed: Folds) -> tuple[str, ...]:
     for name, test, train in zip(layout.sources[len(layout.names) :], held[first:], trained[first:], strict=False):
         if (unseen := test[train == 0].sum()) > design.rows / 4:
             raise DMLError(
-                f"Control {name!r} cannot be learned across clusters: for {unseen:,} of {design.rows:,} rows, its level "
-                "appears in no other fold. Pass it as absorb= instead, or leave it out."
+                f"Control {name!r} cannot be learned across clusters: for {unseen:,} of {design.rows:,} rows, "
+                "its level appears in no other fold. Pass it as absorb= instead, or leave it out."
             )
     return tuple(
         f"Fold column {roles.folds[0]!r} splits clusters of {name!r}, so learners see the clusters that they predict."

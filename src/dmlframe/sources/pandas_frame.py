@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import datetime
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -16,7 +18,7 @@ from dmlframe.arrays import Ints
 from dmlframe.design.columns import Column, Field
 from dmlframe.design.roles import Name
 from dmlframe.errors import DMLError
-from dmlframe.sources.memory import MemorySource
+from dmlframe.sources.memory import MemorySource, blank_to_null
 
 
 class PandasSource(MemorySource):
@@ -69,18 +71,25 @@ class PandasSource(MemorySource):
         return self.series(name)
 
     def take(self, name: Name, rows: Ints) -> pd.Series:
-        return self.frame[name].take(rows).reset_index(drop=True)
+        values = self.frame[name].take(rows).reset_index(drop=True)
+        keys = self.sortable(name).gather(rows)
+        blank = blank_to_null(keys).is_null() & keys.is_not_null()
+        return values.mask(blank.to_numpy()) if blank.any() else values
 
     def with_columns(self, columns: Mapping[str, pl.Series]) -> pd.DataFrame:
-        frame = self.frame.copy(deep=False)
-        for name, series in columns.items():
-            frame[name] = from_polars(series)
+        """In one step, since pandas warns about a frame that grows a column at a time."""
+        old = self.frame
+        added = pd.DataFrame({name: from_polars(series) for name, series in columns.items()}, old.index, copy=False)
+        if old.columns.nlevels > 1:
+            added.columns = pd.MultiIndex.from_tuples((name, *[""] * (old.columns.nlevels - 1)) for name in columns)
+        added.columns.names = old.columns.names
+        frame = pd.concat([old, added], axis=1)
+        frame.attrs = copy.deepcopy(old.attrs)
         return frame
 
     def result(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> pd.DataFrame:
-        return pd.DataFrame(
-            {**keys, **{series.name: from_polars(series) for series in table.get_columns()}}, copy=False
-        )
+        columns: dict[Name, Any] = {series.name: from_polars(series) for series in table.get_columns()}
+        return pd.DataFrame({**keys, **columns}, copy=False)
 
 
 _TEXT = pd.StringDtype(na_value=np.nan)
@@ -95,29 +104,60 @@ def from_polars(series: pl.Series) -> Any:
 
 
 def to_polars(series: pd.Series) -> pl.Series:
+    try:
+        return _converted(series)
+    except (pa.ArrowException, pl.exceptions.PolarsError, TypeError, OverflowError):
+        raise DMLError(f"Column {series.name!r} has type {series.dtype}. Cast it to a number or a category.") from None
+    except UnicodeError:
+        raise DMLError(f"Column {series.name!r} holds text that is not valid Unicode. Check its encoding.") from None
+
+
+def _converted(series: pd.Series) -> pl.Series:
     dtype = series.dtype
-    if isinstance(dtype, np.dtype) and dtype.kind in "biuf" and dtype.isnative and dtype.itemsize <= 8:
-        return pl.Series(series.to_numpy())
+    if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+        values = series.to_numpy()
+        return pl.Series(values if dtype.isnative and dtype.itemsize <= 8 else values.astype(np.float64))
     if isinstance(dtype, pd.CategoricalDtype):
         labels = pl.Series([_label(value) for value in dtype.categories], dtype=pl.String)
-        values = labels.gather(pl.Series(series.cat.codes.to_numpy()).replace(-1, None))
-        return values.cast(pl.Enum(labels.unique(maintain_order=True)) if dtype.ordered else pl.Categorical)
+        labelled = labels.gather(pl.Series(series.cat.codes.to_numpy()).replace(-1, None))
+        return labelled.cast(pl.Enum(labels.unique(maintain_order=True)) if dtype.ordered else pl.Categorical)
+    if isinstance(dtype, pd.SparseDtype):
+        return _converted(pd.Series(np.asarray(series)))
     if isinstance(dtype, pd.PeriodDtype):
         series = series.dt.to_timestamp()
-    elif isinstance(dtype, pd.SparseDtype):
-        series = series.sparse.to_dense()
-    elif dtype == np.dtype(object):
-        kind = pd.api.types.infer_dtype(series)
-        if kind == "mixed" and series.dropna().map(pd.api.types.is_number).all():
-            kind = "mixed-integer-float"
-        if kind in ("floating", "mixed-integer-float") or (kind == "decimal" and series.isna().any()):
-            series = series.where(series.notna(), np.nan).astype(float)
-        elif kind.startswith("mixed") and series.map(lambda value: isinstance(value, str)).any():
-            series = series.astype("str")  # numbers among text: the checks on text then name the cause
-    try:
-        return pl.from_pandas(series.rename(None))
-    except (pa.ArrowException, OverflowError):
-        raise DMLError(f"Column {series.name!r} has type {dtype}. Cast it to a number or a category.") from None
+    elif isinstance(dtype, pd.DatetimeTZDtype):
+        series = series.dt.tz_convert("UTC")  # Polars knows fewer zones than pandas
+    array = _objects(series) if dtype == np.dtype(object) else pa.array(series, from_pandas=True)
+    if pa.types.is_dictionary(array.type):
+        return _converted(array.to_pandas())
+    if isinstance(array.type, pa.BaseExtensionType):
+        raise TypeError
+    # Polars panics on decimals of more than 38 digits, and Decimal(0.1) has 55.
+    return pl.Series(array.cast(pa.float64()) if pa.types.is_decimal256(array.type) else array)
+
+
+def _objects(series: pd.Series) -> Any:
+    """An object column as an Arrow array, by what it holds."""
+    present = series.notna()
+    values = series[present]
+    kind = pd.api.types.infer_dtype(values)
+    if kind == "date" and not values.map(lambda value: type(value) is datetime.date).all():
+        return pa.array(pd.to_datetime(series, utc=True))  # as dates, any times of day would be cut off
+    if kind.startswith("mixed") and values.map(lambda value: isinstance(value, str)).any():
+        return pa.array(series.astype("str"))  # numbers among text: the checks on text then name the cause
+    series = series.where(present, None)
+    if kind in ("integer", "decimal"):
+        # Exact where it can be, since long ids differ only in their last digits.
+        with suppress(pa.ArrowException, TypeError, OverflowError):
+            return pa.array(series)
+    if kind in ("integer", "decimal", "floating", "mixed-integer-float") or (
+        kind.startswith("mixed") and values.map(pd.api.types.is_number).all()
+    ):
+        return pa.array(series.astype(float), from_pandas=True)
+    array = pa.array(series)
+    if pa.types.is_nested(array.type):
+        raise TypeError
+    return array
 
 
 def _label(value: Any) -> str:

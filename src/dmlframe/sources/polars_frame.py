@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from dmlframe.arrays import Ints
+from dmlframe.design.columns import unnamed
 from dmlframe.design.roles import Name
 from dmlframe.sources.memory import MemorySource, blank_to_null
 
@@ -24,13 +25,13 @@ class PolarsSource(MemorySource):
         return self.frame.dtypes
 
     def series(self, name: Name) -> pl.Series:
-        return self.frame.get_column(name)
+        return unnamed(self.frame.get_column(name))
 
     def plain_columns(self) -> list[pl.Series]:
-        return sorted(self.frame.get_columns(), key=lambda series: series.name)
+        return [unnamed(series) for series in sorted(self.frame.get_columns(), key=lambda series: series.name)]
 
     def take(self, name: Name, rows: Ints) -> pl.Series:
-        return blank_to_null(self.series(name).gather(rows))
+        return blank_to_null(self.series(name).gather(rows)).alias(str(name))
 
     def with_columns(self, columns: Mapping[str, pl.Series]) -> pl.DataFrame:
         return self.frame.hstack([series.alias(name) for name, series in columns.items()])

@@ -19,6 +19,10 @@ _SMALL = 150e6  # bytes of cells that are always worth summing in advance
 _NO_ROWS = np.empty((0, 0)), np.empty((0, 0), np.int32), np.empty((0, 0)), np.empty(0), *np.empty((2, 0), np.int32)
 _NO_COLUMNS = np.empty(0, np.int64), np.empty((0, 0))
 
+# glibc returns freed memory to the system until it has seen a block this large freed. Without this, every fit of a few
+# megabytes spends a third of its time faulting the same pages back in. The block is never touched.
+np.empty(30_000_000, np.uint8)
+
 # For a batch: the targets' values, the weights, and each row's block and inner fold.
 Rows = Callable[[Batch], tuple[Floats, Floats, Codes, Codes]]
 
@@ -91,7 +95,8 @@ def measure(
     def add_up(batch: Batch) -> _Cells:
         targets, weights, block, inner = rows(batch)
         values = features.block(batch)
-        cells = np.zeros((shape[0] * shape[1], columns, columns))
+        cells = np.empty((shape[0] * shape[1], columns, columns))
+        cells.fill(0)  # pages from np.zeros would each fault twice, once read and once written
         cell = inner if shape[0] == 1 else block * np.int32(shape[1]) + inner
         numbers = np.ascontiguousarray(values.numbers)
         products.cell_products(numbers, values.codes, layout.first, targets, dense, centre, weights, cell, cells)

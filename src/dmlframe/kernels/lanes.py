@@ -82,6 +82,11 @@ def zero(typing: Any) -> Any:
 
 
 @operation
+def same(typing: Any, value: Any) -> Any:
+    return _Lanes()(types.float64), lambda context, builder, signature, args: spread(builder, args[0], WIDTH)
+
+
+@operation
 def item(typing: Any, array: Any, offset: Any) -> Any:
     """One number, by its offset."""
 
@@ -89,3 +94,11 @@ def item(typing: Any, array: Any, offset: Any) -> Any:
         return builder.load(address(context, builder, array, args[0], args[1], ir.DoubleType()))
 
     return types.float64(array, types.int64), emit
+
+
+@operation
+def put(typing: Any, array: Any, offset: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], address(context, builder, array, args[0], args[1], ir.DoubleType()))
+
+    return types.void(array, types.int64, types.float64), emit

@@ -10,10 +10,11 @@ import numpy as np
 
 from dmlframe.arrays import Codes, Floats, Ints
 from dmlframe.kernels.jit import kernel, step
-from dmlframe.kernels.lanes import WIDTH, item, load, plus, store, zero
+from dmlframe.kernels.lanes import WIDTH, item, load, plus, put, same, store, zero
 
-_TILE = 128  # rows that are multiplied together
-_CACHED = 400_000  # values that are sorted into cells together
+_CHUNK = 120_000  # values that are sorted into cells together, within the cache
+_BLOCK = 512  # rows whose predictions are summed together
+_STRIP = 64  # rows that are turned from columns into rows together
 
 
 @kernel
@@ -25,40 +26,47 @@ def cell_products(
 
     `columns` gives the column of the constant, of each number and of each target.
     """
-    cells, dense, leading = len(out), len(columns), 1 + len(numbers)
-    width, chunk = -(-dense // WIDTH) * WIDTH, max(_CACHED // dense, 32 * cells)
-    tile, spare = np.empty((_TILE, width)), np.empty((width, width))
-    heads, following, rows = np.empty(cells, np.int64), np.empty(chunk, np.int64), np.empty(_TILE, np.int64)
-    for j in range(0, tile.size, WIDTH):
-        store(tile, j, zero())
-    for start in range(0, len(cell), chunk):
+    cells, dense, leading, n = len(out), len(columns), 1 + len(numbers), len(cell)
+    width, chunk = -(-dense // WIDTH) * WIDTH, min(max(_CHUNK // dense, 50 * cells), n + 1)
+    tile, spare = np.empty((chunk, width)), np.empty((width, width))
+    ends, rows, strip = np.empty(cells + 1, np.int64), np.empty(chunk, np.int64), np.empty((2, _STRIP), np.int64)
+    for start in range(0, n, chunk):
+        stop = min(start + chunk, n)
+        for c in range(cells + 1):
+            ends[c] = 0
+        for i in range(start, stop):
+            ends[cell[i] + 1] += weights[i] > 0
         for c in range(cells):
-            heads[c] = -1
-        for i in range(min(start + chunk, len(cell)) - 1, start - 1, -1):
-            if weights[i] > 0:
-                following[i - start], heads[cell[i]] = heads[cell[i]], i
+            ends[c + 1] += ends[c]
+        for corner in range(start, stop, _STRIP):
+            count = 0
+            for i in range(corner, min(corner + _STRIP, stop)):
+                if weights[i] > 0:
+                    place = ends[cell[i]]
+                    ends[cell[i]], rows[place], strip[0, count], strip[1, count] = place + 1, i, i, place * width
+                    store(tile, (place + 1) * width - WIDTH, zero())
+                    tile[place, 0] = np.sqrt(weights[i])
+                    count += 1
+            for j in range(1, dense):
+                values, at = (numbers, (j - 1) * n) if j < leading else (targets, (j - leading) * n)
+                shift = centre[columns[j]]
+                for i in range(count):
+                    put(tile, strip[1, i] + j, (item(values, at + strip[0, i]) - shift) * item(tile, strip[1, i]))
         for c in range(cells):
-            while heads[c] >= 0:
-                n = 0
-                while heads[c] >= 0 and n < _TILE:
-                    rows[n], tile[n, 0] = heads[c], np.sqrt(weights[heads[c]])
-                    heads[c], n = following[heads[c] - start], n + 1
-                for j in range(1, dense):
-                    values, at = (numbers, j - 1) if j < leading else (targets, j - leading)
-                    shift = centre[columns[j]]
-                    for i in range(n):
-                        tile[i, j] = (item(values, at * len(cell) + rows[i]) - shift) * tile[i, 0]
-                for j in range(0, spare.size if len(codes) else 0, WIDTH):
+            low = ends[c - 1] if c else 0
+            if ends[c] > low and len(codes):
+                for j in range(0, spare.size, WIDTH):
                     store(spare, j, zero())
-                _add_tile(tile, n, spare if len(codes) else out[c])
-                if len(codes):
-                    _add_levels(tile, rows, n, spare, codes, first, columns, out[c])
+            if ends[c] > low:
+                _add_tile(tile[low : ends[c]], spare if len(codes) else out[c])
+            if ends[c] > low and len(codes):
+                _add_levels(tile[low : ends[c]], rows[low : ends[c]], spare, codes, first, columns, out[c])
 
 
 @step
-def _add_tile(tile: Floats, n: int, out: Floats) -> None:
+def _add_tile(tile: Floats, out: Floats) -> None:
     """An 8 by 8 square of sums at a time, held in registers."""
-    width = tile.shape[1]
+    n, width = tile.shape
     for a in range(0, width, WIDTH):
         for b in range(a, width, WIDTH):
             at = a * width + b
@@ -77,15 +85,13 @@ def _add_tile(tile: Floats, n: int, out: Floats) -> None:
 
 
 @step
-def _add_levels(
-    tile: Floats, rows: Ints, n: int, dense: Floats, codes: Codes, first: Ints, columns: Ints, out: Floats
-) -> None:
+def _add_levels(tile: Floats, rows: Ints, dense: Floats, codes: Codes, first: Ints, columns: Ints, out: Floats) -> None:
     """Put the `dense` products in their columns, and add those of the indicators."""
     for a in range(len(columns)):
         for b in range(a, len(columns)):
             out[columns[a], columns[b]] += dense[a, b]
     for a in range(len(codes)):
-        for i in range(n):
+        for i in range(len(rows)):
             if codes[a, rows[i]] >= 0:
                 level = first[a] + codes[a, rows[i]]
                 for j in range(len(columns)):
@@ -108,22 +114,23 @@ def mirror(cells: Floats) -> None:
 def linear_index(numbers: Floats, codes: Codes, first: Ints, centre: Floats, coefs: Floats, model: Codes) -> Floats:
     """Each row times the coefficients `coefs[model[row]]`."""
     n, models = len(model), len(coefs)
-    out = np.empty(n)
-    slope = np.empty(models)
-    for i in range(n):
-        out[i] = coefs[model[i], 0]
-    for j in range(len(numbers)):
-        used = False
-        for k in range(models):
-            slope[k] = coefs[k, 1 + j]
-            used |= slope[k] != 0
-        values, shift, only = numbers[j], centre[j], slope[0]
-        if used and models == 1:
-            for i in range(n):
-                out[i] += only * (values[i] - shift)
-        elif used:
-            for i in range(n):
-                out[i] += slope[np.uint32(model[i])] * (values[i] - shift)
+    out, sums = np.empty(n), np.empty((models, _BLOCK))
+    # Every model is applied to every row: whole vectors of rows cost less than looking up each row's coefficient.
+    for start in range(0, n, _BLOCK):
+        count = min(_BLOCK, n - start)
+        for i in range(0, models * _BLOCK, WIDTH):
+            store(sums, i, zero())
+        for j in range(len(numbers)):
+            at, shift = j * n + start, same(-centre[j])
+            for k in range(models):
+                slope = coefs[k, 1 + j]
+                for i in range(0, count - WIDTH + 1 if slope != 0 else 0, WIDTH):
+                    values = plus(shift, 1.0, load(numbers, at + i))
+                    store(sums, k * _BLOCK + i, plus(load(sums, k * _BLOCK + i), slope, values))
+                for i in range(count - count % WIDTH, count):
+                    sums[k, i] += slope * (numbers[j, start + i] - centre[j])
+        for i in range(count):
+            out[start + i] = coefs[model[start + i], 0] + sums[model[start + i], i]
     for c in range(len(codes)):
         for i in range(n):
             if codes[c, i] >= 0:

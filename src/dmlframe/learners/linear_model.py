@@ -23,7 +23,7 @@ def index_of(layout: Layout, block: Block, coefs: Floats, models: Codes | None =
     """Each row times `coefs[models]`, or times the one vector `coefs`."""
     if models is None:
         coefs, models = coefs[None], np.zeros(block.numbers.shape[1], np.int32)
-    return linear_index(block.numbers, block.codes, layout.first, layout.centre, coefs, models)
+    return linear_index(np.ascontiguousarray(block.numbers), block.codes, layout.first, layout.centre, coefs, models)
 
 
 def expit(index: Floats) -> Floats:

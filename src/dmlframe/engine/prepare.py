@@ -24,6 +24,7 @@ from dmlframe.moments import totals
 from dmlframe.samples import Sample
 
 _COPY, _SPANNED = 1e-8, 1e-11  # unexplained shares of variance below which a target is one control, or a sum of them
+_ROUNDED_COPY = 1e-4  # only a warning, since last period's outcome can come this close
 _WIDEST_CHECK = 500
 
 
@@ -45,7 +46,8 @@ class Prepared:
         notes = check_folds(design, folds) if learns else ()
         fitted = design if self.within is None else self.within.design
         if repeat == 0 and not plan.given:
-            _check_identified(fitted, self.work, folds, max(each.inner_folds for chosen in learners for each in chosen))
+            inner = max(each.inner_folds for chosen in learners for each in chosen)
+            notes += _check_identified(fitted, self.work, folds, inner)
         options = salt(plan.seed, repeat), self.within, plan.score, plan.propensity, plan.clip
         return [Context(fitted, self.work, folds, chosen, *options) for chosen in learners], notes
 
@@ -64,11 +66,11 @@ def prepare(raws: Sample[Raw], schema: Schema, profile: Profile, plan: Plan) -> 
     return Prepared(plan, design, swept, work, Sandwich(plan.vcov, design.rows, clusters))
 
 
-def _check_identified(design: Design, work: Workspace, folds: Folds, inner: int) -> None:
+def _check_identified(design: Design, work: Workspace, folds: Folds, inner: int) -> tuple[str, ...]:
     """Refuse a target that the controls reproduce. No learner would show it reliably: each leaves some noise."""
     layout = design.controls.layout
     if not layout.width:
-        return
+        return ()
     task = Task(work, folds.whole, design.controls, design.targets[0], 0)
     moments, first = task.moments(inner)
     gram = moments.gram(folds.whole.training[0])
@@ -92,6 +94,12 @@ def _check_identified(design: Design, work: Workspace, folds: Folds, inner: int)
         for target, share in zip(design.targets, np.square(unexplained).sum(axis=1), strict=True):
             if share < 1e-5:
                 _refuse_if_spanned(Task(work, folds.whole, design.controls, target, 0), target)
+    return tuple(
+        f"Control {layout.columns[shares.argmin()][1]!r} is all but a copy of {outcome.name!r} "
+        f"(R² = {1 - shares.min():.6f}). If it was worked out from the outcome, leave it out of x=."
+        for outcome, shares in zip(design.outcomes, left, strict=False)
+        if shares.min() < _ROUNDED_COPY
+    )
 
 
 def _refuse_if_spanned(task: Task, target: Target) -> None:

@@ -83,6 +83,7 @@ class NeuralNet(Learner):
                 if waited == _PATIENCE:
                     break
             low, high = (1e-3, 1 - 1e-3) if task.target.binary else (-np.inf, np.inf)
-            return lambda block: (mean + unit * best.predict(inputs(block)).astype(float)).clip(low, high)
+            # Predicting in double precision keeps the rounding from depending on the size of the batch.
+            return lambda block: (mean + unit * best.predict(inputs(block).astype(float))).clip(low, high)
 
         return fit_rows(task, train)

@@ -8,8 +8,10 @@ from typing import Any, Concatenate, ParamSpec
 
 import pandas as pd
 import polars as pl
+import wrapt
 
 from dmlframe import verbs
+from dmlframe.effects.verb import with_effects
 
 P = ParamSpec("P")
 
@@ -31,9 +33,13 @@ class DML:
     fit = _method(verbs.fit)
     analyze = _method(verbs.analyze)
     estimate = _method(verbs.estimate)
+    with_effects = _method(with_effects)
     with_folds = _method(verbs.with_folds)
     with_residuals = _method(verbs.with_residuals)
 
 
 pl.api.register_dataframe_namespace("dml")(DML)
+pl.api.register_lazyframe_namespace("dml")(DML)
 pd.api.extensions.register_dataframe_accessor("dml")(DML)
+# Importing Dask takes a second, so its accessor waits until the caller does.
+wrapt.register_post_import_hook(lambda dd: dd.extensions.register_dataframe_accessor("dml")(DML), "dask.dataframe")

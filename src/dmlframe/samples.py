@@ -60,7 +60,7 @@ class Resident(Sample[B]):
         merged: list[T] = []
         for start in range(0, len(self.batches), 8):  # a few at a time bounds memory; a fixed few fixes the rounding
             merged.append(merge(self.workers.map(summarise, self.batches[start : start + 8])))
-            if not _grows(merged[0]):
+            if not grows(merged[0]):
                 merged = [merge(merged)]
         return merge(merged)
 
@@ -69,6 +69,46 @@ class Resident(Sample[B]):
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return self.workers.map(function, items)
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """The changes that lead from a source's batches to a sample's."""
+
+    parent: Recipe | None = None
+    change: Callable[[Any], Any] | None = None
+
+    def replay(self, batch: Any, made: dict[Recipe, Any] | None = None) -> Any:
+        """`made` holds what other recipes have already made of this batch, so that they share their common steps."""
+        if self.parent is None or self.change is None:
+            return batch
+        made = {} if made is None else made
+        if self not in made:
+            made[self] = self.change(self.parent.replay(batch, made))
+        return made[self]
+
+
+class Replayable(Sample[B]):
+    """A sample whose models must predict rows that come later. It pickles without its rows or their source."""
+
+    def __init__(self, rows: Any, recipe: Recipe | None = None) -> None:
+        self.rows, self.recipe = rows, recipe or Recipe()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "rows": None}
+
+
+class Unkept(Replayable[B]):
+    """Rows that are in memory only for the fit."""
+
+    def reduce(self, summarise: Callable[[B], T]) -> T:
+        return self.rows.reduce(summarise)
+
+    def map(self, change: Callable[[B], C]) -> Unkept[C]:
+        return Unkept(self.rows.map(change), Recipe(self.recipe, change))
+
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return self.rows.each(function, items)
 
 
 @dataclass(frozen=True)
@@ -109,6 +149,6 @@ def merge(summaries: Sequence[T]) -> T:
     return merged
 
 
-def _grows(summary: object) -> bool:
+def grows(summary: object) -> bool:
     """Whether merging again and again would take quadratic time."""
-    return isinstance(summary, Keyed) or (isinstance(summary, tuple) and any(map(_grows, summary)))
+    return isinstance(summary, (Keyed, list)) or (isinstance(summary, tuple) and any(map(grows, summary)))

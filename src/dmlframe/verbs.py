@@ -9,10 +9,12 @@ from dmlframe.analysis import Analysis
 from dmlframe.design.roles import Columns, Name, resolve
 from dmlframe.engine.calls import plan_of, run
 from dmlframe.engine.fold_columns import fold_columns
+from dmlframe.engine.lazy_columns import with_lazy_folds, with_lazy_residuals
 from dmlframe.engine.residuals import residual_columns
 from dmlframe.errors import DMLError
 from dmlframe.results.tidy import tidy
-from dmlframe.sources import open_memory, open_source
+from dmlframe.sources import open_source
+from dmlframe.sources.stream import StreamSource
 
 Frame = TypeVar("Frame")
 Names = str | Sequence[str]
@@ -59,7 +61,7 @@ def fit(
     """Estimate the effect of `d` on `y`, holding `x` fixed, as a tidy frame.
 
     Args:
-        frame: The data.
+        frame: The data: a Polars frame, eager or lazy, or a pandas, DuckDB, Dask or Spark one.
         y: The outcome, or a list. Each outcome keeps its own complete rows.
         d: The treatment, or a list. Each is estimated with the others among the controls.
         x: The controls: names, Polars selectors, or both. A selector passes over columns with another role. `[]` is
@@ -78,7 +80,8 @@ def fit(
         folds: A count, a column, or a list of columns (one for each repeat). 1 is no splitting, for linear learners.
         repeats: How many times to split. The result is the median.
         seed: Fixes the folds and every learner.
-        key: A row id. Folds then depend on it and the seed alone.
+        key: A row id. Folds then depend on it and the seed alone. With it or `cluster`, a lazy frame is streamed;
+            with neither, the columns used are collected.
         cluster: One or two columns that govern the folds and the variance. By default the first absorbed effect;
             `[]` is none.
         weights: Sampling weights, used in every learner and in the score.
@@ -197,10 +200,12 @@ def with_residuals(
     It also adds `fold` when it makes the folds. Rows that are left out get nulls. The options are those of `fit`.
     """
     options = dict(locals())
-    source = open_memory(frame)
+    source = open_source(frame)
     plan = plan_of(source, options)
     if len(plan.requests) > 1 or plan.repeats > 1:
         raise DMLError("with_residuals takes one learner and one fold column. To combine learners, use Stack([...]).")
+    if isinstance(source, StreamSource):
+        return with_lazy_residuals(source, plan)
     return source.with_columns(residual_columns(source, plan))
 
 
@@ -229,8 +234,10 @@ def with_folds(
         seed: Fixes the folds.
         name: Of the new column.
     """
-    source = open_memory(frame)
+    source = open_source(frame)
     roles = resolve(source.names, source.dtypes, {"stratify": stratify, "cluster": cluster, "key": key, "by": by})
+    if isinstance(source, StreamSource):
+        return with_lazy_folds(source, roles, folds, repeats, seed, name)
     return source.with_columns(fold_columns(source, roles, folds, repeats, seed, name))
 
 

@@ -13,6 +13,7 @@ from dmlframe.design.schemas import schema_of
 from dmlframe.engine.estimate import estimate_group
 from dmlframe.engine.groups import Job, run_groups, schemas_of, warn_about
 from dmlframe.engine.plan import Plan, Request, choices, requests_of
+from dmlframe.engine.routes import settle
 from dmlframe.engine.rows import Row
 from dmlframe.errors import DMLError, warn
 from dmlframe.learners.given import Given
@@ -85,7 +86,12 @@ def estimation_job(plan: Plan, keep: bool) -> Job[Row]:
             for contrast in _contrasts(schema, term)
         ]
 
-    return Job(lambda group, prepared, tick: estimate_group(group, prepared, keep, tick), failure, by_outcome=True)
+    return Job(
+        lambda group, prepared, tick: estimate_group(group, prepared, keep, tick),
+        failure,
+        True,
+        "rows" if keep else None,
+    )
 
 
 def _contrasts(schema: Schema, term: Any) -> list[str | None]:
@@ -98,6 +104,7 @@ def run(source: Source, plan: Plan, keep: bool) -> Results:
     for name in plan.roles.by:
         if name in RESULT_COLUMNS:
             raise DMLError(f"The by= column {name!r} has the name of a column of the result. Rename it.")
+    source = settle(source, plan, keep)
     schemas = schemas_of(whole_schema(source, plan), plan)
     groups = source.groups(plan.roles.by)
     reports = run_groups(groups, schemas, plan, estimation_job(plan, keep))

@@ -40,17 +40,19 @@ def fold_columns(
     names = fold_names(source, roles, count, repeats, seed, name)
     group, stratum = _numbered(source, roles.by), _numbered(source, roles.stratify)
     unit = (roles.cluster + roles.key)[:1]
-    ids = (
+    every = (
         source.read(label_field(source.column(unit[0]), "cluster" if roles.cluster else "key"))
         if unit
         else _row_ids(source)
     )
-    rows = np.flatnonzero(ids) if unit else np.arange(source.height)
-    ids, group, stratum, place = ids[rows], group[rows], stratum[rows], slice(None)
+    rows = np.flatnonzero(every) if unit else np.arange(source.height)
+    ids, group, stratum, place = every[rows], group[rows], stratum[rows], slice(None)
     if roles.cluster:
         ids, group, stratum, place = _clusters(ids, group, stratum)  # type: ignore[assignment]
     if len(ids) < count:
         raise DMLError(f"{len(ids)} {'clusters' if roles.cluster else 'rows'} are too few for {count} folds.")
+    if roles.key and not roles.cluster:
+        return {title: keyed_folds(every, count, seed, repeat) for repeat, title in enumerate(names)}
     strata = (
         np.unique(group.astype(np.int64) * (stratum.max() + 1) + stratum, return_inverse=True)[1]
         if roles.by
@@ -59,22 +61,24 @@ def fold_columns(
     columns = {}
     for repeat, title in enumerate(names):
         salt, values = folds.salt(seed, repeat, 0), np.full(source.height, np.nan)
-        if roles.key and not roles.cluster:
-            values[rows] = folds.by_key(ids, count, salt)[0]
-        else:
-            values[rows] = folds.deal(folds.shuffle(ids, strata if strata.any() else None, salt), count)[place]
+        values[rows] = folds.deal(folds.shuffle(ids, strata if strata.any() else None, salt), count)[place]
         columns[title] = pl.Series(values, nan_to_null=True).cast(pl.Int64)
     return columns
 
 
+def keyed_folds(ids: Hashes, count: int, seed: int, repeat: int) -> pl.Series:
+    blocks = folds.by_key(ids, count, folds.salt(seed, repeat, 0))[0]
+    return pl.Series(np.where(ids, blocks, np.nan), nan_to_null=True).cast(pl.Int64)
+
+
 def _numbered(source: MemorySource, names: tuple[Name, ...]) -> Codes:
-    numbers = np.zeros(source.height, np.int32)
-    if names:
-        for name in names:
-            label_field(source.column(name), "by")
-        order, bounds, _ = source.partition(names)
-        numbers[order] = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-    return numbers
+    """By hash and not by sorted order, which for a category depends on how its levels were declared."""
+    if not names:
+        return np.zeros(source.height, np.int32)
+    hashes = np.zeros(source.height, np.uint64)
+    for name in names:
+        hashes = scramble(hashes ^ source.read(label_field(source.column(name), "by")), 0)
+    return np.unique(hashes, return_inverse=True)[1].astype(np.int32)
 
 
 def _clusters(ids: Hashes, group: Codes, stratum: Codes) -> tuple[Hashes, Codes, Codes, Ints]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,12 +13,14 @@ from dmlframe.arrays import Floats, Ints
 from dmlframe.batches import Batch, Target
 from dmlframe.design.raw import Schema
 from dmlframe.engine.calls import whole_schema
-from dmlframe.engine.groups import Job, Tick, run_groups, warn_about
+from dmlframe.engine.groups import run_groups, warn_about
+from dmlframe.engine.jobs import Job, Report, Tick
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.prepare import Prepared
 from dmlframe.errors import DMLError, listed, warn
 from dmlframe.learners.task import Fitted
 from dmlframe.models.base import Context
+from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource
 
 
@@ -76,10 +78,23 @@ def _targets(context: Context) -> Iterable[tuple[str, Target]]:
         yield from ((role, target) for target in part.targets)
 
 
-def residual_columns(source: MemorySource, plan: Plan) -> dict[str, pl.Series]:
+def residual_schema(source: Source, plan: Plan, taken: Iterable[object]) -> tuple[Schema, list[str]]:
+    """The schema to fit, and the names of the new columns, which must not be among those `taken`."""
     schema = whole_schema(source, plan)
     names = column_names(schema)
-    check_free(names, source.names)
+    check_free(names, taken)
+    return schema.instruments_as_targets(), names
+
+
+def warn_of_residuals(reports: Sequence[Report[Any]], schema: Schema, notes: Sequence[str]) -> None:
+    warn_about(reports, [schema])
+    if notes:
+        warn(notes[0])
+
+
+def residual_columns(source: MemorySource, plan: Plan, taken: Iterable[object] = ()) -> dict[str, pl.Series]:
+    """`taken` names the frame's other columns, where the source holds only some."""
+    schema, names = residual_schema(source, plan, [*source.names, *taken])
 
     def work(group: int, prepared: Prepared, tick: Tick) -> list[Piece]:
         residuals = Residuals(prepared)
@@ -88,16 +103,13 @@ def residual_columns(source: MemorySource, plan: Plan) -> dict[str, pl.Series]:
             lambda batch: [Piece(batch.positions, residuals.columns(batch), residuals.notes)]
         )
 
-    schemas = [schema.instruments_as_targets()]
-    reports = run_groups(source.groups(plan.roles.by), schemas, plan, Job(work, lambda *_: [], by_outcome=False))
+    reports = run_groups(source.groups(plan.roles.by), [schema], plan, Job(work, lambda *_: [], by_outcome=False))
     pieces = [piece for report in reports for piece in report.results]
-    warn_about(reports, schemas)
-    if notes := [note for piece in pieces for note in piece.notes]:
-        warn(notes[0])
-    return {name: _assemble(name, pieces, source.height) for name in names}
+    warn_of_residuals(reports, schema, [note for piece in pieces for note in piece.notes])
+    return {name: assemble(name, pieces, source.height) for name in names}
 
 
-def _assemble(name: str, pieces: list[Piece], height: int) -> pl.Series:
+def assemble(name: str, pieces: list[Piece], height: int) -> pl.Series:
     values = np.full(height, np.nan)
     for piece in pieces:
         if name in piece.columns:

@@ -1,0 +1,91 @@
+"""Repeated keys and copied rows in a stream, which has no room to compare every row with every other.
+
+Equal rows have equal hashes, so the rows of lowest hash are a sample that keeps them together. The first pass keeps
+only those hashes. If some repeat, one more pass fetches their rows for the checks that a frame in memory gets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from dmlframe.arrays import Hashes
+from dmlframe.design.build import build
+from dmlframe.design.profile import Profile
+from dmlframe.design.raw import Raw, Schema
+from dmlframe.design.splitting import identify_rows
+from dmlframe.engine.prepare import Prepared
+from dmlframe.errors import DMLError
+from dmlframe.kernels.hashing import hash_rows
+from dmlframe.samples import Resident, Sample
+from dmlframe.workers import SERIAL
+
+CHECKED_ROWS = 65_536
+_HASHED_NUMBERS = 6  # enough to tell continuous rows apart; a false alarm only costs a pass
+_FEW_COPIES = 0.02  # well under the share that earns a note
+
+
+@dataclass(frozen=True)
+class Lowest:
+    hashes: Hashes  # sorted
+
+    def __add__(self, other: Lowest) -> Lowest:
+        fresh = other.hashes
+        if len(self.hashes) >= CHECKED_ROWS:
+            fresh = fresh[: fresh.searchsorted(self.hashes[-1])]
+        return (
+            Lowest(np.sort(np.concatenate([self.hashes, fresh]), kind="stable")[:CHECKED_ROWS]) if len(fresh) else self
+        )
+
+    @property
+    def repeated(self) -> float:
+        return float((self.hashes[1:] == self.hashes[:-1]).sum() / max(len(self.hashes), 1))
+
+
+def _checks(schema: Schema) -> list[tuple[Callable[[Raw], Hashes], float]]:
+    """How to hash a row, and the share of repeats that needs no closer look."""
+    roles, checks = schema.roles, list[tuple[Callable[[Raw], Hashes], float]]()
+    if roles.key:
+        checks.append((lambda raw: raw.hashes[schema.hashes[roles.key[0]]], 0.0))
+    if roles.key and not roles.cluster and any(name in schema.numbers for name in roles.x):
+        checks.append((lambda raw: hash_rows(raw.numbers[:_HASHED_NUMBERS], raw.codes), _FEW_COPIES))
+    return checks
+
+
+def sketch(raws: Sample[Raw], schema: Schema) -> tuple[Lowest, ...]:
+    checks = _checks(schema)
+    return raws.reduce(lambda raw: tuple(Lowest(np.sort(hashes(raw))[:CHECKED_ROWS]) for hashes, _ in checks))
+
+
+def audit(prepared: Prepared, raws: Sample[Raw], seen: Profile, sketches: tuple[Lowest, ...]) -> Prepared:
+    design = prepared.design
+    for (hashes, tolerated), lowest in zip(_checks(design.schema), sketches, strict=True):
+        if lowest.repeated <= tolerated:
+            continue
+        # The rows of the last hash may be any number, so unless all rows were seen, each batch gives two at most.
+        whole = len(lowest.hashes) == design.rows
+        parts = raws.reduce(partial(_excerpt, hashes, lowest.hashes[-1], whole))
+        raw = _joined(parts)
+        excerpt = replace(build(Resident([raw], SERIAL), design.schema, seen), rows=len(raw.positions))
+        scope = "" if whole else f" (The count is among {excerpt.rows:,} rows checked, of {design.rows:,}.)"
+        try:
+            notes = identify_rows(excerpt).notes
+        except DMLError as error:
+            raise DMLError(f"{error}{scope}") from None
+        if whole or excerpt.rows > CHECKED_ROWS / 2:
+            design = replace(design, notes=design.notes + tuple(note + scope for note in notes))
+    return replace(prepared, design=design)
+
+
+def _excerpt(hashes: Callable[[Raw], Hashes], cut: np.uint64, whole: bool, raw: Raw) -> list[Raw]:
+    values = hashes(raw)
+    rows = np.concatenate([np.flatnonzero(values < cut), np.flatnonzero(values == cut)[: None if whole else 2]])
+    return [raw.keep(rows)] if len(rows) else []
+
+
+def _joined(parts: list[Raw]) -> Raw:
+    names = ("numbers", "codes", "hashes", "positions")
+    return replace(parts[0], **{name: np.concatenate([getattr(part, name) for part in parts], -1) for name in names})

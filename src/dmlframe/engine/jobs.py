@@ -1,0 +1,139 @@
+"""Running a job on each group, so that one group's failure loses nothing else."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar
+
+from dmlframe.design.limits import null_counts
+from dmlframe.design.profile import Profile, profile
+from dmlframe.design.raw import Raw, Schema
+from dmlframe.engine.audit import audit, sketch
+from dmlframe.engine.plan import Plan
+from dmlframe.engine.prepare import Prepared, prepare
+from dmlframe.engine.progress import Progress
+from dmlframe.errors import DMLError
+from dmlframe.samples import Sample
+from dmlframe.sources.base import Groups
+from dmlframe.workers import SERIAL, Workers
+
+T = TypeVar("T")
+Tick = Callable[[float], None]
+
+
+@dataclass(frozen=True)
+class Job(Generic[T]):
+    work: Callable[[int, Prepared, Tick], list[T]]
+    failure: Callable[[int, Schema, int, str], list[T]]  # given the group, its schema, its rows and the cause
+    by_outcome: bool  # whether each outcome keeps its own rows
+    keeps: Literal["rows", "models"] | None = None  # what the results hold on to
+
+
+@dataclass
+class Report(Generic[T]):
+    """What came of one group."""
+
+    results: list[T] = field(default_factory=list)
+    nulls: Counter[object] = field(default_factory=Counter)
+    dropped: int = 0
+    causes: list[str] = field(default_factory=list)
+
+
+def run_group(
+    groups: Groups, group: int, schemas: Sequence[Schema], plan: Plan, job: Job[T], workers: Workers, tick: Tick
+) -> Report[T]:
+    report: Report[T] = Report()
+
+    def attempt(schema: Schema, share: float, top: bool) -> None:
+        raws, outcomes = groups.sample(group, schema, workers), schema.roles.y
+        seen, prepared = _first_pass(raws, schema, plan)
+        if top:
+            report.nulls |= Counter(null_counts(schema, seen))
+            report.dropped = max(report.dropped, seen.dropped)
+        if groups.has_null[group] and seen.rows == 0 and not seen.ragged.any() and schema.missing != "raise":
+            return  # empty rows, which are no group
+        ragged = [name for name, count in zip(outcomes, seen.ragged, strict=True) if count]
+        parts = [(name,) for name in outcomes]
+        if ragged and job.by_outcome and schema.missing != "raise":
+            parts = [tuple(name for name in outcomes if name not in ragged), *((name,) for name in ragged)]
+        else:
+            try:
+                report.results += job.work(group, prepared(), lambda amount: tick(amount * share))
+                return
+            except DMLError as error:
+                if not groups.by or (seen.dropped and schema.missing == "raise"):
+                    raise
+                if len(outcomes) == 1 or not job.by_outcome:
+                    report.results += job.failure(group, schema, seen.rows, str(error))
+                    report.causes.append(str(error))
+                    return tick(share)
+        for part in filter(None, parts):
+            attempt(schema.for_outcomes(part), share * len(part) / len(outcomes), False)
+
+    for schema in schemas:
+        attempt(schema, 1 / len(schemas), True)
+    return report
+
+
+def _first_pass(raws: Sample[Raw], schema: Schema, plan: Plan) -> tuple[Profile, Callable[[], Prepared]]:
+    """The profile, and the way on from it."""
+    if raws.resident is not None or not schema.roles.key:
+        seen = profile(raws, schema)
+        return seen, partial(prepare, raws, schema, seen, plan)
+    questions: list[Any] = [profile, sketch]
+    seen, sketches = raws.each(lambda question: question(raws, schema), questions)
+    return seen, lambda: audit(prepare(raws, schema, seen, plan), raws, seen, sketches)
+
+
+def run_resident(
+    groups: Groups, chosen: Sequence[int], schemas: Sequence[Schema], plan: Plan, job: Job[T], progress: Progress
+) -> dict[int, Report[T]]:
+    """A large group has every thread to itself; the small ones then take one each."""
+    workers, sizes = Workers(plan.threads), groups.sizes
+    total = sum(sizes[group] for group in chosen)
+    large = [group for group in chosen if sizes[group] * 4 * workers.count > total]
+    small = sorted(set(chosen) - set(large), key=lambda group: -sizes[group])
+
+    def run(group: int, threads: Workers) -> Report[T]:
+        return run_group(groups, group, schemas, plan, job, threads, progress.of_share(sizes[group]))
+
+    reports = {group: run(group, workers) for group in large}
+    reports.update(zip(small, workers.map(lambda group: run(group, SERIAL), small), strict=True))
+    return reports
+
+
+_recording = ExitStack()
+_recording_lock = threading.Lock()
+_records: dict[object, list[warnings.WarningMessage]] = {}
+
+
+def _record(*arguments: Any) -> None:
+    for caught in list(_records.values()):
+        caught.append(warnings.WarningMessage(*arguments))
+
+
+@contextmanager
+def recorded_warnings(plan: Plan, wanted: bool = True) -> Iterator[list[warnings.WarningMessage]]:
+    """Hold back the warnings of other libraries' learners. The filters are global, so overlapping calls share them."""
+    caught: list[warnings.WarningMessage] = []
+    if not wanted or all(learner.linear for request in plan.requests for learner in request.learners):
+        yield caught
+        return
+    with _recording_lock:
+        if not _records:
+            _recording.enter_context(warnings.catch_warnings(action="always"))
+            warnings.showwarning = _record  # type: ignore[assignment]
+        _records[token := object()] = caught
+    try:
+        yield caught
+    finally:
+        with _recording_lock:
+            del _records[token]
+            if not _records:
+                _recording.close()

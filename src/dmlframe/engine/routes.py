@@ -1,0 +1,77 @@
+"""Whether a lazy frame is streamed, fitted a few groups at a time, or collected. It is decided before any row is read."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import fields
+
+import polars as pl
+
+from dmlframe.design.columns import label_field
+from dmlframe.design.roles import Roles
+from dmlframe.engine.plan import Plan
+from dmlframe.errors import DMLError, warn
+from dmlframe.sources.base import Source
+from dmlframe.sources.stream import BYTES_A_VALUE, StreamSource, Use
+
+_WORTH_A_WARNING = 100e6  # bytes collected
+ADD_A_KEY = (
+    "Pass key=, a column with a value of its own in each row, or cluster=, and it will stream. If there is no such "
+    "column, add a row number and save the frame, so that the numbers stay the same."
+)
+
+
+def obstacle(plan: Plan) -> str | None:
+    """Why the rows of a group must be in memory together, and what to do about it."""
+    roles = plan.roles
+    if roles.absorb:
+        return "absorb= cannot stream. Put a category of up to a few hundred levels in x=, or raise memory_limit=."
+    if roles.key or roles.cluster:
+        return None
+    if not plan.given:
+        return f"{ADD_A_KEY} Or raise memory_limit=."
+    if plan.adjust == "romano_wolf":
+        return "Without cluster=, adjust='romano_wolf' cannot stream residuals. Use 'holm', or fit with key=."
+    return None
+
+
+def settle(source: Source, plan: Plan, keep: bool) -> Source:
+    """The source to fit on. With `keep`, the rows must stay within reach once the fit is done."""
+    if not isinstance(source, StreamSource):
+        return source
+    roles, arms = plan.roles, plan.reference is not None or all(each.estimand != "coef" for each in plan.requests)
+    if roles.absorb and roles.key:
+        raise DMLError(
+            "absorb= cannot stream, and key= asks for streaming. Leave out key= to collect the columns used, "
+            "or put a category of up to a few hundred levels in x=."
+        )
+    stream = used_for(source, Use(roles, plan.threads, plan.bytes_allowed, arms))
+    reason = obstacle(plan)
+    if reason is None or (roles.by and not keep):
+        return stream
+    admit(stream, len(roles.used), reason, plan.memory_limit is not None)
+    return stream.collect(roles.used)
+
+
+def used_for(source: StreamSource, use: Use) -> StreamSource:
+    """Also refuses a column of a type that no role takes, which the engine might not even hand over."""
+    for role in fields(Roles):
+        for name in getattr(use.roles, role.name):
+            if source.backend.schema[name].is_nested() or source.backend.schema[name] == pl.Object:
+                label_field(source.column(name), role.name)
+    return StreamSource(source.backend, use)
+
+
+def admit(source: StreamSource, columns: int, reason: str, asked: bool) -> None:
+    """Refuse to collect past the memory limit, and say so when collecting. `asked` is for a limit that the caller set."""
+    limit = source.use.memory_limit
+    most = int(limit / BYTES_A_VALUE / columns)
+    if (rows := source.backend.count(most)) > most:
+        raise DMLError(
+            f"This frame is too large to collect: the memory limit of {limit / 1e9:.3g} GB holds {most:,} rows of "
+            f"{columns:,} columns, and it has more. {reason}"
+        )
+    message = f"Collecting {rows:,} rows of {columns:,} columns ({8 * rows * columns / 1e9:.3g} GB) into memory."
+    logging.getLogger("dmlframe").info(message)
+    if 8 * rows * columns > _WORTH_A_WARNING and not asked:
+        warn(f"{message} {reason}")

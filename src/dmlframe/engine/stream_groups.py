@@ -1,0 +1,179 @@
+"""The groups of a lazy frame. Large ones stream side by side; small ones are gathered into buckets and fitted whole."""
+
+from __future__ import annotations
+
+import heapq
+import os
+import uuid
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import polars as pl
+
+from dmlframe.arrays import Ints
+from dmlframe.design.raw import Schema
+from dmlframe.engine.jobs import Job, Report, recorded_warnings, run_group, run_resident
+from dmlframe.engine.plan import Plan
+from dmlframe.engine.progress import Progress
+from dmlframe.engine.routes import obstacle
+from dmlframe.errors import DMLError
+from dmlframe.samples import Resident, Unkept
+from dmlframe.sources.backend import named
+from dmlframe.sources.base import Groups
+from dmlframe.sources.checksum import changed
+from dmlframe.sources.passes import GroupIndex, rows_of_each
+from dmlframe.sources.polars_frame import PolarsSource
+from dmlframe.sources.stream import BYTES_A_VALUE, StreamGroups
+from dmlframe.workers import SERIAL, Workers, single_threaded_blas
+
+T = TypeVar("T")
+
+FEW_GROUPS = 8  # so few always stream, if they can
+_SIDE_BY_SIDE = 64  # groups that share their passes, as far as memory allows
+_WORKER_BYTES = 1e9  # a worker's memory is unknown and shared between tasks, so its buckets are kept small
+_FEWEST_BUCKETS = 16  # on a cluster, so that small data is spread too
+_THIS_IMPORT = uuid.uuid4()
+
+
+def run_stream(
+    groups: StreamGroups, schemas: Sequence[Schema], plan: Plan, job: Job[T], progress: Progress
+) -> dict[int, Report[T]]:
+    source, sizes = groups.source, groups.sizes
+    for schema in schemas:
+        source.check_levels(schema)
+    room = source.use.most_rows
+    if source.backend.distributed:
+        room = min(room, int(_WORKER_BYTES / BYTES_A_VALUE / len(plan.roles.used)))
+    if (reason := obstacle(plan)) is not None:
+        if max(sizes) > source.use.most_rows:
+            raise DMLError(
+                f"A group of {max(sizes):,} rows is too large to collect: the memory limit of "
+                f"{source.use.memory_limit / 1e9:.3g} GB holds {source.use.most_rows:,}. {reason}"
+            )
+        streamed = []
+    else:
+        every = job.keeps == "rows" or len(sizes) <= FEW_GROUPS
+        streamed = [group for group, size in enumerate(sizes) if every or size > room]
+    whole = sorted(set(range(len(sizes))) - set(streamed), key=lambda group: -sizes[group])
+    source.on_pass = progress.next_pass
+    try:
+        reports = _side_by_side(groups, streamed, schemas, plan, job, progress)
+        return reports | (_in_buckets(groups, whole, room, schemas, plan, job, progress) if whole else {})
+    finally:
+        source.on_pass = lambda: None
+
+
+def _side_by_side(
+    groups: StreamGroups, chosen: list[int], schemas: Sequence[Schema], plan: Plan, job: Job[T], progress: Progress
+) -> dict[int, Report[T]]:
+    def run(group: int) -> Report[T]:
+        tick = progress.of_share(groups.sizes[group])
+        return run_group(groups, group, schemas, plan, job, SERIAL, tick)
+
+    width = max(len(each.numbers) + sum(len(each.level_names(name)) for name in each.codes) for each in schemas)
+    cells = 8.0 * 50 * width**2 * (plan.threads + 4)  # a group's cross-products, for each batch under way
+    count = int(np.clip(plan.bytes_allowed / cells, 1, _SIDE_BY_SIDE))
+    if not all(learner.linear for request in plan.requests for learner in request.learners):
+        rows = min(max(groups.sizes), plan.max_train_rows or np.inf)
+        count = int(np.clip(groups.source.use.most_rows / rows, 1, count))
+    reports: dict[int, Report[T]] = {}
+    for start in range(0, len(chosen), count):
+        some = chosen[start : start + count]
+        reports.update(zip(some, groups.sample(some[0], schemas[0], SERIAL).each(run, some), strict=True))
+    return reports
+
+
+def _in_buckets(
+    groups: StreamGroups,
+    chosen: list[int],
+    room: int,
+    schemas: Sequence[Schema],
+    plan: Plan,
+    job: Job[T],
+    progress: Progress,
+) -> dict[int, Report[T]]:
+    backend, sizes = groups.source.backend, groups.sizes
+    fewest = min(_FEWEST_BUCKETS, len(chosen)) if backend.distributed else 1
+    bucket_of = _pack(sizes, chosen, room, fewest)
+    if backend.distributed:
+        plan = replace(plan, n_jobs=plan.n_jobs or 1)  # the engine already runs a task on each core
+    bare = Groups(groups.by, None, sizes, groups.has_null, None)  # type: ignore[arg-type]
+    work = _Bucket(bare, groups.index, schemas, plan, job, (_THIS_IMPORT, os.getpid()))
+    names, deal = plan.roles.used, partial(_deal, groups.index, bucket_of)
+    reports: dict[int, Report[T]] = {}
+    fit = work if backend.distributed else partial(work, progress=progress)
+    for found, caught in backend.in_buckets(names, deal, int(bucket_of.max()) + 1, fit):
+        reports |= found
+        for message, category, filename, line in caught:
+            warnings.warn_explicit(message, category, filename, line)
+    if len(reports) != len(chosen):
+        raise changed()
+    return reports
+
+
+def _pack(sizes: Sequence[int], largest_first: list[int], room: int, fewest: int) -> Ints:
+    """Each group goes to the emptiest bucket, or to a new one if that has no room. Other groups get -1."""
+    bucket_of = np.full(len(sizes), -1)
+    count = max(fewest, -(-sum(min(sizes[group], room) for group in largest_first) // max(room, 1)))
+    buckets = [(0, bucket) for bucket in range(count)]
+    for group in largest_first:
+        full = buckets[0][0] and buckets[0][0] + sizes[group] > room
+        rows, bucket_of[group] = (0, len(buckets)) if full else heapq.heappop(buckets)
+        heapq.heappush(buckets, (rows + sizes[group], int(bucket_of[group])))
+    return bucket_of
+
+
+def _deal(index: GroupIndex, bucket_of: Ints, batch: pl.DataFrame) -> dict[int, Ints]:
+    return {bucket: rows for bucket, rows in rows_of_each(bucket_of[index.find(batch)]) if bucket >= 0}
+
+
+class _Rows(PolarsSource):
+    """A bucket's rows, after a first column of group numbers."""
+
+    def series(self, name: Any) -> pl.Series:
+        return self.frame.to_series() if name is _GROUP else self.frame.get_column(f"c{name}")
+
+
+_GROUP = object()
+
+
+@dataclass(frozen=True, eq=False)
+class _Bucket(Generic[T]):
+    """Fits the groups of one bucket as a frame in memory would, here or on a worker."""
+
+    groups: Groups
+    index: GroupIndex
+    schemas: Sequence[Schema]
+    plan: Plan
+    job: Job[T]
+    caller: tuple[uuid.UUID, int]
+
+    def __call__(self, rows: pl.DataFrame, progress: Progress | None = None) -> tuple[dict[int, Report[T]], list[Any]]:
+        numbers = self.index.find(rows)
+        source = _Rows(named([pl.Series(numbers), *rows], ["group", *(f"c{name}" for name in rows.columns)]))
+        local, present = source.groups((_GROUP,)), np.unique(numbers).tolist()
+        if list(local.sizes) != [self.groups.sizes[group] for group in present]:
+            raise changed()
+        place = {group: place for place, group in enumerate(present)}
+
+        def sample(group: int, schema: Schema, workers: Workers) -> Any:
+            raws = local.sample(place[group], schema, workers)
+            assert isinstance(raws, Resident)
+            return Unkept(raws) if self.job.keeps == "models" else raws
+
+        # The caller's own process already records warnings; any other must send them back.
+        elsewhere = self.caller != (_THIS_IMPORT, os.getpid())
+        with single_threaded_blas(), recorded_warnings(self.plan, elsewhere) as caught:
+            reports = run_resident(
+                replace(self.groups, sample=sample),
+                present,
+                self.schemas,
+                self.plan,
+                self.job,
+                progress or Progress(1, False),
+            )
+        return reports, [(str(each.message), each.category, each.filename, each.lineno) for each in caught]

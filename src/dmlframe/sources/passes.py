@@ -1,0 +1,174 @@
+"""Samples whose rows are read anew for each pass. One pass answers the questions of many jobs and groups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import polars as pl
+
+from dmlframe.arrays import Hashes, Ints
+from dmlframe.design.columns import Field, hash_labels, is_text
+from dmlframe.design.raw import Raw, Schema, gather
+from dmlframe.design.roles import Name
+from dmlframe.kernels.hashing import scramble
+from dmlframe.samples import Recipe, Replayable
+from dmlframe.sources import lockstep
+from dmlframe.sources.backend import Summarise
+from dmlframe.sources.checksum import Checksum, changed
+from dmlframe.sources.memory import blank_to_null
+from dmlframe.sources.tally import Failed, Summaries
+
+B = TypeVar("B")
+C = TypeVar("C")
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def joint_hash(columns: Sequence[pl.Series]) -> Hashes:
+    """The same for equal labels in any type, so that batches need not agree on types."""
+    state = hash_labels(columns[0])
+    for series in columns[1:]:
+        state = scramble(state, 0) ^ hash_labels(series)
+    return state
+
+
+@dataclass(frozen=True, eq=False)
+class GroupIndex:
+    """Finds each row's place in a table of distinct keys."""
+
+    by: tuple[Name, ...]
+    hashes: Hashes  # sorted
+    numbers: Ints
+
+    @staticmethod
+    def of(by: tuple[Name, ...], keys: Sequence[pl.Series]) -> GroupIndex:
+        return GroupIndex(by, *np.unique(joint_hash(keys), return_index=True))
+
+    @staticmethod
+    def whole() -> GroupIndex:
+        return GroupIndex((), np.zeros(1, np.uint64), np.zeros(1, np.int64))
+
+    def find(self, batch: pl.DataFrame) -> Ints:
+        hashes = joint_hash([batch.get_column(str(name)) for name in self.by])
+        return self.numbers[places_among(self.hashes, hashes)]
+
+    def split(self, batch: pl.DataFrame) -> Iterator[tuple[int, slice | Ints]]:
+        """Each group that the batch has rows of, with those rows."""
+        return rows_of_each(self.find(batch)) if self.by else iter([(0, slice(None))])
+
+
+def places_among(known: Hashes, hashes: Hashes) -> Ints:
+    """An earlier pass found all the `known` ones, so any other means that the frame has changed."""
+    places = known.searchsorted(hashes).clip(max=len(known) - 1)
+    if (known[places] != hashes).any():
+        raise changed()
+    return places
+
+
+def rows_of_each(numbers: Ints) -> Iterator[tuple[int, Ints]]:
+    order = numbers.argsort(kind="stable")
+    present, starts = np.unique(numbers[order], return_index=True)
+    return zip(present.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+def raws_of(batch: pl.DataFrame) -> Callable[[Schema, slice | Ints], Raw]:
+    """Reads rows of a batch, each column once however many groups ask. Positions are within the batch."""
+    read, positions = cache(partial(_read, batch)), np.arange(len(batch))
+    return lambda schema, rows: gather(schema, [read(field) for field in schema.fields], rows, positions[rows])
+
+
+def _read(batch: pl.DataFrame, field: Field) -> np.ndarray:
+    series = batch.get_column(str(field.name))
+    if field.levels is None:
+        return field.read(series)
+    if not is_text(field.levels.dtype):
+        series = series.cast(field.levels.dtype, strict=False)
+    values = field.read(series)
+    unknown = series.filter(~(values >= 0))
+    if blank_to_null(unknown.cast(pl.String) if is_text(series.dtype) else unknown).count():
+        raise changed()  # a label that the first pass did not see would otherwise count as missing
+    return values
+
+
+class _Origin(NamedTuple):
+    group: int
+    schema: Schema
+
+
+class Streamed(Replayable[B]):
+    def __init__(self, reader: Reader, origin: _Origin, recipe: Recipe | None = None) -> None:
+        super().__init__(reader, recipe)
+        self.origin = origin
+
+    def reduce(self, summarise: Callable[[B], T]) -> T:
+        return lockstep.ask((self, summarise), _answer)
+
+    def map(self, change: Callable[[B], C]) -> Streamed[C]:
+        return Streamed(self.rows, self.origin, Recipe(self.recipe, change))
+
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return self.rows.each(function, items)
+
+    def lock(self) -> lockstep.Lock:
+        return lockstep.Lock()
+
+
+Question = tuple[Streamed[Any], Callable[[Any], Any]]
+
+
+class Reader:
+    """Makes the passes over one frame, and checks that each sees the same rows."""
+
+    def __init__(self, scan: Callable[[Sequence[Name], Summarise], Summaries], index: GroupIndex, threads: int) -> None:
+        self._scan, self._index, self._threads = scan, index, threads
+        self._checksums: dict[_Origin, Checksum] = {}
+
+    def sample(self, group: int, schema: Schema) -> Streamed[Raw]:
+        return Streamed(self, _Origin(group, schema))
+
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return lockstep.each(function, items, _answer, self._threads)
+
+    def answer(self, questions: list[Question]) -> list[Any]:
+        origins = list(dict.fromkeys(sample.origin for sample, _ in questions))
+        wanted: dict[int, dict[Schema, list[tuple[int, Question]]]] = {}
+        for number, question in enumerate(questions):
+            group, schema = question[0].origin
+            wanted.setdefault(group, {}).setdefault(schema, []).append((number, question))
+        names = dict.fromkeys([*self._index.by, *(field.name for _, schema in origins for field in schema.fields)])
+        found = self._scan(list(names), partial(_summarise, self._index, wanted))
+        for group, schemas in wanted.items():
+            for schema, ((number, _), *_) in schemas.items():
+                checksum = found.get(("checksum", number))
+                if checksum is None or not self._checksums.setdefault(_Origin(group, schema), checksum).matches(
+                    checksum
+                ):
+                    raise changed()
+        return [found[number] for number in range(len(questions))]
+
+
+def _answer(questions: list[Question]) -> list[Any]:
+    return questions[0][0].rows.answer(questions)
+
+
+def _summarise(
+    index: GroupIndex, wanted: dict[int, dict[Schema, list[tuple[int, Question]]]], batch: pl.DataFrame
+) -> Summaries:
+    out: dict[Hashable, Any] = {}
+    raw_of = raws_of(batch)
+    for group, rows in index.split(batch):
+        for schema, questions in wanted.get(group, {}).items():
+            raw, made = raw_of(schema, rows), dict[Any, Any]()
+            out["checksum", questions[0][0]] = Checksum.of(raw)
+            for number, (sample, summarise) in questions:
+                # A batch with no complete rows still has gaps to count, but nothing to encode.
+                if len(raw.positions) or sample.recipe.parent is None:
+                    try:
+                        out[number] = summarise(sample.recipe.replay(raw, made))
+                    except Exception as error:  # the checksum decides whether a changed frame was the cause
+                        out[number] = Failed(error)
+    return out

@@ -1,0 +1,47 @@
+"""A Polars LazyFrame."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping, Sequence
+
+import polars as pl
+
+from dmlframe.design.roles import Name
+from dmlframe.sources.backend import LocalBackend, Make, batch_rows, named
+
+
+class PolarsBackend(LocalBackend):
+    def __init__(self, frame: pl.LazyFrame) -> None:
+        super().__init__(frame, frame.collect_schema().items())
+
+    def _columns(self, names: Sequence[Name]) -> list[pl.Expr]:
+        return [pl.nth(self.names.index(name)).alias(str(place)) for place, name in enumerate(names)]
+
+    def count(self, most: int) -> int:
+        return self.frame.head(min(most + 1, 2**32 - 2)).select(pl.len()).collect(engine="streaming").item()
+
+    def batches(self, names: Sequence[Name]) -> Generator[pl.DataFrame]:
+        query = self.frame.select(self._columns(names))
+        for batch in query.collect_batches(chunk_size=batch_rows(names), engine="streaming"):
+            yield named(batch.get_columns(), names)
+
+    def extend(self, names: Sequence[Name], make: Make, added: Mapping[str, pl.DataType]) -> pl.LazyFrame:
+        places = {str(place): dtype for place, dtype in enumerate(added.values())}
+
+        def columns(rows: pl.Series) -> pl.Series:
+            made = make(named(rows.struct.unnest().get_columns(), names))
+            return named(made.get_columns(), list(places)).to_struct()
+
+        # The struct borrows the name of the first new column, which is known to be free.
+        packed = pl.struct(self._columns(names)).map_batches(columns, pl.Struct(places), is_elementwise=True)
+        last = pl.nth(len(self.names)).struct
+        return self.frame.with_columns(packed.alias(next(iter(added)))).with_columns(
+            last.field(place).alias(name) for place, name in zip(places, added, strict=True)
+        )
+
+    def extend_whole(self, names: Sequence[Name], make: Make) -> pl.LazyFrame:
+        whole = self.frame.collect()
+        return whole.hstack(make(whole)).lazy()
+
+    def table(self, table: pl.DataFrame, keys: Mapping[Name, pl.Series]) -> pl.LazyFrame:
+        return pl.DataFrame([*(series.alias(str(name)) for name, series in keys.items()), *table.get_columns()]).lazy()

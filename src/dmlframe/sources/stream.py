@@ -1,0 +1,147 @@
+"""A frame that stays where it is. One first pass finds its labels and its groups, if the fit has any."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from dmlframe.arrays import Ints
+from dmlframe.design.columns import Column, is_text
+from dmlframe.design.raw import Schema
+from dmlframe.design.roles import Name, Roles
+from dmlframe.errors import DMLError, listed
+from dmlframe.sources.backend import Backend, Summarise, joined, named
+from dmlframe.sources.base import Groups, Source
+from dmlframe.sources.collected import Collected, as_declared
+from dmlframe.sources.passes import GroupIndex, Reader
+from dmlframe.sources.tally import Distinct, Summaries
+
+BYTES_A_VALUE = 24  # a collected value, its copy in the fit, and room to work
+MOST_LEVELS = 100_000
+_MOST_NUMBERS = 1_000  # distinct values that are enough to tell a continuous treatment from one with arms
+_BYTES_A_GROUP = 1_000
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a call wants of a stream, so that one pass can answer every question about its columns."""
+
+    roles: Roles
+    threads: int
+    memory_limit: float
+    arms: bool = False  # whether a numeric treatment's values may be levels
+
+    @property
+    def most_rows(self) -> int:
+        """That may be in memory at once."""
+        return int(self.memory_limit / BYTES_A_VALUE / max(len(self.roles.used), 1))
+
+
+@dataclass(frozen=True)
+class StreamGroups(Groups):
+    """Without `by`, the one group's size is unknown and given as 1."""
+
+    source: StreamSource
+    index: GroupIndex
+
+
+class StreamSource(Source):
+    def __init__(self, backend: Backend, use: Use | None = None) -> None:
+        self.backend, self.use = backend, use or Use(Roles(), 1, 1e9)
+        self.on_pass: Callable[[], None] = lambda: None
+        self._found: dict[tuple[Name, ...], pl.DataFrame] = {}
+
+    @property
+    def names(self) -> Sequence[Name]:
+        return self.backend.names
+
+    def dtypes(self) -> Sequence[pl.DataType]:
+        return self.backend.dtypes
+
+    def scan(self, names: Sequence[Name], summarise: Summarise) -> Summaries:
+        self.on_pass()
+        summaries = self.backend.scan(names, summarise, self.use.threads)
+        if not summaries and not self._found:
+            raise DMLError("The frame is empty: it has no rows.")
+        return summaries
+
+    def collect(self, names: Sequence[Name]) -> Collected:
+        return Collected(self.backend, names, joined(self.scan(names, lambda batch: {"rows": [batch]})["rows"]))
+
+    def column(self, name: Name) -> Column:
+        dtype = self.backend.schema[name]
+        return Column(name, dtype, lambda: as_declared(self._distinct((name,)).to_series(), dtype))
+
+    def _expected(self) -> Iterator[tuple[Name, ...]]:
+        """The columns whose values a fit will ask for. A key's are never among them."""
+        roles, schema = self.use.roles, self.backend.schema
+        yield from ((name,) for name in roles.y + roles.z + roles.x + roles.weights if is_text(schema[name]))
+        yield from ((name,) for name in roles.d if self.use.arms or is_text(schema[name]))
+        yield from ((name,) for name in roles.cluster + roles.absorb + roles.by if schema[name] == pl.String)
+        yield from ((name,) for name in roles.folds)
+        yield from filter(None, [roles.by])
+
+    def _most(self, names: tuple[Name, ...]) -> int:
+        roles = self.use.roles
+        if len(names) > 1 or names == roles.by:
+            return max(MOST_LEVELS, int(self.use.memory_limit / _BYTES_A_GROUP))
+        return _MOST_NUMBERS if names[0] in roles.d else MOST_LEVELS
+
+    def _distinct(self, names: tuple[Name, ...]) -> pl.DataFrame:
+        """With their counts. There are more than `_most` only if some were left out."""
+        if names not in self._found:
+            sets = {each: self._most(each) for each in (names, *self._expected()) if each not in self._found}
+            columns = list(dict.fromkeys(name for each in sets for name in each))
+            found = self.scan(columns, partial(_survey, sets))
+            self._found |= {each: found[each].table() for each in sets}
+        return self._found[names]
+
+    def check_levels(self, schema: Schema) -> None:
+        for name in schema.codes:
+            if len(self._distinct((name,))) > (most := self._most((name,))):
+                raise DMLError(
+                    f"Column {name!r} has more than {most:,} levels, too many for its role. "
+                    "If it is an id, pass it as key= or cluster=, or leave it out."
+                )
+
+    def combinations(self, names: tuple[Name, ...], most: int | None = None) -> tuple[Collected, Ints]:
+        """The distinct rows of some columns, and how often each occurs."""
+        if most is None:
+            most, table = self._most(names), self._distinct(names)
+        else:
+            table = self.scan(names, partial(_survey, {names: most}))[names].table()
+        if len(table) > most:
+            raise DMLError(
+                f"There are more than {most:,} distinct values of {listed(names)}, too many for the memory limit."
+            )
+        *columns, sizes = table.get_columns()
+        return Collected(self.backend, names, named(columns, names)), sizes.to_numpy()
+
+    def groups(self, by: tuple[Name, ...]) -> StreamGroups:
+        keys: Any = None
+        index, sizes, has_null = GroupIndex.whole(), [1], [False]
+        if by:
+            table, counts = self.combinations(by)
+            order, bounds, has_null = table.partition(by)
+            first = order[bounds[:-1]]
+            keys = {name: table.take(name, first) for name in by}
+            index, sizes = GroupIndex.of(by, list(keys.values())), np.add.reduceat(counts[order], bounds[:-1]).tolist()
+        reader = Reader(self.scan, index, self.use.threads)
+        return StreamGroups(
+            by, keys, sizes, has_null, lambda group, schema, _: reader.sample(group, schema), self, index
+        )
+
+    def key_columns(self, groups: Groups, rows: Sequence[int]) -> dict[Name, Any]:
+        return {name: groups.keys[name].gather(list(rows)) for name in groups.by}
+
+    def result(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> Any:
+        return self.backend.table(table, keys)
+
+
+def _survey(sets: Mapping[tuple[Name, ...], int], batch: pl.DataFrame) -> Summaries:
+    return {names: Distinct.of([batch.get_column(str(name)) for name in names], most) for names, most in sets.items()}

@@ -71,3 +71,26 @@ def sweep(
 
 
 descend = kernel(sweep)
+
+
+@kernel
+def tune_mixed(gram: Gram, target: int, loadings: Floats, levels: Floats, ridges: Floats, mass: Floats) -> int:
+    """The place of least loss over the inner folds, along penalties whose ridge term falls too.
+
+    Such a path is curved, so it is walked by warm starts, until the loss has clearly turned up.
+    """
+    whole, size = len(mass) - 1, len(loadings)
+    coefs, pulls = np.zeros((whole, size)), np.empty((2, size))
+    best, least = 0, np.inf
+    for i in range(len(levels)):
+        loss = 0.0
+        for j in range(whole):
+            rest = mass[whole] - mass[j]
+            if mass[j] > 0 and rest > 0:
+                level, ridge, tolerance = rest * levels[i], rest * ridges[i], 0.01 / np.sqrt(rest)
+                loss += sweep(gram, j, target, loadings, level, ridge, tolerance, 100, coefs[j], pulls)[1]
+        if loss < least * (1 - 1e-11):
+            best, least = i, loss
+        if i - best > 8 and loss > 1.02 * least:
+            break
+    return best

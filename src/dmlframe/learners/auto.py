@@ -2,25 +2,75 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from dmlframe.learners.base import Learner
-from dmlframe.learners.boosting import Boosting
+from dmlframe.learners.boosting import Boosting, across_folds
 from dmlframe.learners.penalised import Lasso
+from dmlframe.learners.plugin import PluginLasso
 from dmlframe.learners.spline import SplineLasso
-from dmlframe.learners.stack import stack
-from dmlframe.learners.task import Fitted, Task
+from dmlframe.learners.stack import Blend, stack, with_held_out_rows
+from dmlframe.learners.task import CrossFitter, Fitted, Member, Task
+
+FEWEST_FOR_CURVES = 50
+FEWEST_FOR_TREES = 200
+MOST_FOR_TREES = 50_000
 
 
 @dataclass(eq=False)
 class Auto(Learner):
-    """A stack of lassos, a lasso on splines and products, and boosted trees."""
+    """A stack of lassos, a lasso on splines and products, and boosted trees, as far as the rows can support them."""
 
     name = "auto"
 
     @property
     def inner_folds(self) -> int:
-        return 10
+        return Lasso.cv
 
     def cross_fit(self, task: Task) -> Fitted:
-        return stack(task, {"lasso": Lasso(), "spline_lasso": SplineLasso(), "boosting": Boosting()})
+        smooth = task.fit(_Smooth())
+        if task.rows < FEWEST_FOR_TREES or not task.features.layout.width:
+            return smooth
+        # Trees first try what the lassos left. Alone they cost far more, so they are grown only if that finds something.
+        crossed, on_residuals = with_held_out_rows(task), _Trees(on_residuals=True)
+        if crossed.fit(on_residuals) is crossed.fit(_Smooth()):
+            assert isinstance(smooth, Blend)
+            smooth.members += (Member("boosted_residuals", smooth.loss, 0.0),)
+            return smooth
+        return stack(task, {**_lassos(task), "boosted_residuals": on_residuals, "boosting": _Trees(on_residuals=False)})
+
+
+def _lassos(task: Task) -> dict[str, CrossFitter]:
+    members: dict[str, CrossFitter] = {"lasso": Lasso()}
+    if task.features.layout.width:
+        members["plugin_lasso"] = PluginLasso()
+        if task.rows >= FEWEST_FOR_CURVES:
+            members["spline_lasso"] = SplineLasso()
+    return members
+
+
+@dataclass(frozen=True)
+class _Member:
+    @property
+    def identity(self) -> Hashable:
+        return self
+
+
+@dataclass(frozen=True)
+class _Smooth(_Member):
+    def cross_fit(self, task: Task) -> Fitted:
+        return stack(task, _lassos(task))
+
+
+@dataclass(frozen=True)
+class _Trees(_Member):
+    """Boosting on a bounded sample, tuned on the outer folds. Where it adds nothing, it is the stack of lassos."""
+
+    on_residuals: bool
+
+    def cross_fit(self, task: Task) -> Fitted:
+        smooth = task.fit(_Smooth())
+        # Fine bins place a jump exactly, which matters where the trees do all the work.
+        settings, start = (Boosting(bins=63), smooth) if self.on_residuals else (Boosting(bins=1023), None)
+        return across_folds(task, settings, MOST_FOR_TREES, start) or smooth

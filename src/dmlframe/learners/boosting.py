@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from dmlframe.arrays import Floats, Ints
 from dmlframe.batches import Block
@@ -13,16 +14,14 @@ from dmlframe.errors import check_number
 from dmlframe.folds import salt
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import expit
-from dmlframe.learners.rows import Predictor, Rows, binned, fit_rows
+from dmlframe.learners.rows import Predictor, RowModel, Rows, binned, collect, fit_rows
 from dmlframe.learners.task import Fitted, Task
 
-_BINS = 255
 _STRIDE = 5  # trees between two looks at the held-out loss
 _FIXED = {
     "verbosity": -1,
     "num_threads": 1,
     "deterministic": True,
-    "max_bin": _BINS + 1,
     "min_data_in_bin": 1,
     "feature_pre_filter": False,
     "enable_bundle": False,
@@ -39,6 +38,7 @@ class Boosting(Learner):
         learning_rate: The share of each tree that is added.
         leaves: In each tree. By default 4 to 31, growing with the rows.
         min_leaf: The fewest rows in a leaf.
+        bins: The most for each column.
     """
 
     name = "boosting"
@@ -47,12 +47,14 @@ class Boosting(Learner):
     learning_rate: float | None = None
     leaves: int | None = None
     min_leaf: int = 20
+    bins: int = 255
 
     def check(self) -> None:
         check_number("trees", self.trees, 1, whole=True)
         check_number("learning_rate", self.learning_rate, 1e-6, 1, optional=True)
         check_number("leaves", self.leaves, 2, 4096, whole=True, optional=True)
         check_number("min_leaf", self.min_leaf, 1, whole=True)
+        check_number("bins", self.bins, 2, 4096, whole=True)
 
     def cross_fit(self, task: Task) -> Fitted:
         def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
@@ -66,8 +68,55 @@ class Boosting(Learner):
         return fit_rows(task, train)
 
 
+def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None = None) -> Fitted | None:
+    """Boost every fold in step, to the one number of trees with the least loss over the outer folds.
+
+    It trains on at most `most` rows, and on what `start` leaves unexplained. None if trees add nothing.
+    """
+    rows, versions = collect(task, most)
+    targets = [versions[fold % len(versions)] for fold in range(task.folds.count)]
+    crossed, binary = task.folds.count > 1, task.target.binary
+
+    def link(predictions: Floats) -> Floats:
+        return special.logit(predictions.clip(1e-6, 1 - 1e-6)) if binary else predictions
+
+    def begin(fold: int) -> Run | None:
+        training, models = rows.training(task, fold), np.full(len(rows.weights), fold, np.int32)
+        held = np.flatnonzero(rows.fold_block == (fold if crossed else rows.fold_block[0]))
+        training = training if crossed else np.setdiff1d(training, held)
+        if len(training) < 2 or np.ptp(targets[fold][training]) == 0:
+            return None
+        offsets = None if start is None else link(start.predict(rows.block, models))
+        return Run(settings, task, rows, training, held, targets[fold], fold, offsets)
+
+    runs = [run for run in task.each_fold(begin) if run is not None]
+    if len(runs) < task.folds.count:
+        return None
+    losses = [sum(run.loss() for run in runs)]
+    while len(losses) <= settings.trees / _STRIDE and gaining(losses, len(rows.weights)):
+        losses.append(sum(task.sample.each(Run.advance, runs)))
+    strides = int(np.argmin(losses))
+    if losses[strides] > losses[0] * (1 - 5 / len(rows.weights)):  # no more than chance
+        return None
+
+    def predictor(fold: int) -> Predictor:
+        trees = runs[fold].predictor(strides, link=False)
+
+        def predict(block: Block) -> Floats:
+            index = trees(block)
+            if start is not None:
+                index += link(start.predict(block, np.full(len(index), fold, np.int32)))
+            return expit(index) if binary else index
+
+        return predict
+
+    return RowModel(task, predictor)
+
+
 def gaining(losses: list[float], rows: int) -> bool:
     """Whether the last few looks still found a gain worth having."""
+    if len(losses) > 1 and min(losses[1:]) > losses[0]:
+        return len(losses) < 3  # nothing from the start
     patience = 2 if rows > 5000 else 3
     return len(losses) <= patience or min(losses[-patience:]) < min(losses[:-patience]) * (1 - 1e-3)
 
@@ -88,7 +137,7 @@ class Run:
     ) -> None:
         import lightgbm
 
-        self.binary, self.bins = task.target.binary, binned(task, rows, _BINS)[0]
+        self.binary, self.bins = task.target.binary, binned(task, rows, settings.bins)[0]
         weights = rows.weights / rows.weights[training].mean()
         mean = np.average(target[training], weights=weights[training])
         if self.binary:
@@ -99,7 +148,7 @@ class Run:
             left = target - (mean if start is None else start)
             self.base, self.unit = (float(mean) if start is None else 0.0), float(left[training].std()) or 1.0
             labels, offsets = left / self.unit, np.zeros(len(target))
-        whole = task.work.once(("lightgbm", rows), lambda: _dataset(task, rows))
+        whole = task.work.once(("lightgbm", rows, settings.bins), lambda: _dataset(task, rows, settings.bins))
 
         def part(index: Ints) -> Any:
             data = whole.subset(index).construct()
@@ -111,7 +160,7 @@ class Run:
 
         count = len(training)
         parameters = {
-            **_FIXED,
+            **whole.params,
             "objective": "binary" if self.binary else "regression",
             "metric": "binary_logloss" if self.binary else "l2",
             "boost_from_average": False,
@@ -156,11 +205,10 @@ class Run:
         return predict
 
 
-def _dataset(task: Task, rows: Rows) -> Any:
+def _dataset(task: Task, rows: Rows, bins: int) -> Any:
     import lightgbm
 
-    values = binned(task, rows, _BINS)[1]
-    categories = list(range(len(rows.block.numbers), len(values)))
-    return lightgbm.Dataset(
-        values.T.astype(np.float32), np.zeros(values.shape[1]), categorical_feature=categories, params=_FIXED
-    ).construct()
+    values = binned(task, rows, bins)[1]
+    categories, parameters = list(range(len(rows.block.numbers), len(values))), {**_FIXED, "max_bin": bins + 1}
+    table, labels = values.T.astype(np.float32), np.zeros(values.shape[1])
+    return lightgbm.Dataset(table, labels, categorical_feature=categories, params=parameters).construct()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +26,7 @@ class Bases:
     scored: list[tuple[int, Floats, Floats]]  # a number, its quantiles, and their scores
     levels: list[tuple[int, int, float]]  # a category, a level, and its share
     origin: Ints  # each base's variable
+    indices: Callable[[Block], Floats] | None = None  # standardised linear indices, which come last
 
     @staticmethod
     def of(block: Block, layout: Layout) -> Bases:
@@ -52,11 +54,14 @@ class Bases:
     def values(self, block: Block) -> Floats:
         count = len(self.mean)
         out = np.empty((len(self.origin), block.numbers.shape[1]))
+        if self.indices is not None:
+            indices = self.indices(block)
+            out[len(out) - len(indices) :] = indices
         np.subtract(block.numbers, self.mean[:, None], out=out[:count])
         out[:count] /= self.spread[:, None]
         for values, (row, quantiles, scores) in zip(out[count:], self.scored, strict=False):
             values[:] = np.interp(out[row], quantiles, scores)
-        for values, (row, level, share) in zip(out[count + len(self.scored) :], self.levels, strict=True):
+        for values, (row, level, share) in zip(out[count + len(self.scored) :], self.levels, strict=False):
             values[:] = ((block.codes[row] == level) - share) / (share * (1 - share)) ** 0.5
         return out
 
@@ -97,10 +102,9 @@ class Terms:
         return Terms(self.base[curves], self.power[curves], self.knot[curves], self.pairs[:, kept[len(self.base) :]])
 
 
-def curves_of(bases: Bases, values: Floats, knots: int) -> Terms:
-    """For each number: its square, its cube and hinges at quantiles, as far as its distinct values allow."""
-    numbers = len(bases.mean) + len(bases.scored)
-    ordered = np.sort(values[:numbers], axis=1)
+def curves_of(values: Floats, knots: int, new: Mask) -> Terms:
+    """For each base: itself if it is `new`, and its square, cube and hinges at quantiles, as its values allow."""
+    numbers, ordered = len(values), np.sort(values, axis=1)
     distinct = 1 + (ordered[:, 1:] != ordered[:, :-1]).sum(axis=1)
     places = (
         (special.ndtr(np.linspace(-1, 1, knots) * (1.2 + 0.05 * min(knots, 20))) * (values.shape[1] - 1))
@@ -109,15 +113,13 @@ def curves_of(bases: Bases, values: Floats, knots: int) -> Terms:
     )
     cuts = ordered[:, places]
     fresh = (cuts > np.column_stack([ordered[:, 0], cuts[:, :-1]])) & (cuts < ordered[:, -1:])
-    wanted = np.column_stack(
-        [np.arange(numbers) >= len(bases.mean), distinct > 2, distinct > 3, fresh & (distinct > 3)[:, None]]
-    )
+    wanted = np.column_stack([new, distinct > 2, distinct > 3, fresh & (distinct > 3)[:, None]])
     base, column = np.nonzero(wanted)
     knot = np.column_stack([np.zeros((numbers, 3)), cuts])[base, column]
     return Terms(base, np.where(column < 3, column + 1, 0), knot, np.empty((2, 0), np.int64))
 
 
-def with_pairs(curves: Terms, bases: Bases, among: Ints) -> Terms:
-    """Add the product of every two of the bases `among` that come from different variables."""
+def pairs_of(bases: Bases, among: Ints) -> Ints:
+    """Every two of the bases `among` that come from different variables."""
     pairs = among[np.array(np.triu_indices(len(among), 1))]
-    return replace(curves, pairs=pairs[:, bases.origin[pairs[0]] != bases.origin[pairs[1]]])
+    return pairs[:, bases.origin[pairs[0]] != bases.origin[pairs[1]]]

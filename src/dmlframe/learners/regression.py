@@ -10,7 +10,7 @@ import numpy as np
 from dmlframe.arrays import Codes, Floats, Ints, Mask
 from dmlframe.batches import Batch
 from dmlframe.kernels import lasso
-from dmlframe.kernels.descent import descend
+from dmlframe.kernels.descent import descend, tune_mixed
 from dmlframe.kernels.gram import Gram
 from dmlframe.kernels.lanes import padded
 from dmlframe.learners.linear_model import Solution, expit, index_of
@@ -96,37 +96,10 @@ class Regression:
             top = top or solve(Penalty(np.inf), 0.0)[1] / max(share, 1e-3)
             # Ridge never reaches zero, so it starts far higher, and must still end low.
             grid = top * _falling(_span(self.task) * min(10 * max(share, 1e-3), 1), penalty.count)
-            penalty = replace(penalty, value=self._tune_mixed(gram, column, loadings, penalty, grid))
+            best = tune_mixed(gram, column, loadings, grid * share, grid * (1 - share) / penalty.unit, self.mass)
+            penalty = replace(penalty, value=float(grid[best]))
         solution, entry = solve(penalty, top)
         return solution, top or entry
-
-    def _tune_mixed(self, gram: Gram, column: int, loadings: Floats, penalty: Penalty, grid: Floats) -> float:
-        """A ridge term that falls with the penalty bends the path, so it is walked by warm-started descent."""
-        folds = [(fold, self.mass[-1] - mass) for fold, mass in enumerate(self.mass[:-1]) if 0 < mass < self.mass[-1]]
-        coefs, pulls, losses, best = np.zeros((len(self.mass), len(loadings))), np.empty((2, len(loadings))), [], 0
-        for index, value in enumerate(grid):
-            level, ridge = value * penalty.share, value * (1 - penalty.share) / penalty.unit
-            losses.append(
-                sum(
-                    descend(
-                        gram,
-                        fold,
-                        column,
-                        loadings,
-                        rest * level,
-                        rest * ridge,
-                        0.02 / rest**0.5,
-                        100,
-                        coefs[fold],
-                        pulls,
-                    )[1]
-                    for fold, rest in folds
-                )
-            )
-            best = index if losses[-1] < losses[best] * (1 - 1e-11) else best
-            if index - best > 8 and losses[-1] > losses[best] * 1.02:
-                break
-        return float(grid[best])
 
     def _newton(self, loadings: Floats, penalty: Penalty, top: float, linear: Solution) -> Solution:
         """Logistic regression by Newton steps, each a weighted linear fit. The first is the linear fit itself.
@@ -185,7 +158,7 @@ class Regression:
 
 
 def plain_lasso(task: Task, penalty: Penalty, inner: int) -> list[Solution]:
-    """Every fold's linear lasso on standardised columns. A narrow one takes a single call, which frees the GIL longer."""
+    """Every fold's linear lasso on standardised columns. A narrow one takes a single call."""
     moments, first = task.moments(inner)
     count, features = task.folds.count, task.features
     factors = _padded(

@@ -14,7 +14,7 @@ from dmlframe.errors import DMLError
 from dmlframe.folds import Folds
 from dmlframe.learners.base import Learner
 from dmlframe.learners.names import labelled
-from dmlframe.learners.task import Fitted, Member, Task
+from dmlframe.learners.task import CrossFitter, Fitted, Member, Task
 
 _EDGE = 1e-6  # how near a probability may come to 0 or 1
 
@@ -58,8 +58,17 @@ class Best(Stack):
     name = "best"
 
 
-def stack(task: Task, members: Mapping[str, Learner], best_only: bool = False) -> Fitted:
-    crossed = task if task.folds.count > 1 else replace(task, folds=Folds.crossed(task.folds.split), keep_models=False)
+def with_held_out_rows(task: Task) -> Task:
+    """A single model for all the rows still needs folds to compare its members on."""
+    return (
+        task
+        if task.folds.count > 1
+        else task.work.once(("crossed", task), lambda: replace(task, folds=Folds.crossed(task.folds.split)))
+    )
+
+
+def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = False) -> Fitted:
+    crossed = with_held_out_rows(task)
     fits = [crossed.fit(member) for member in members.values()]
 
     def summarise(batch: Batch) -> tuple[Floats, float]:
@@ -72,7 +81,7 @@ def stack(task: Task, members: Mapping[str, Learner], best_only: bool = False) -
     weights = np.eye(len(fits))[(losses <= losses.min() * (1 + 1e-10)).argmax()] if best_only else _mixture(products)
     used = [(weight, task.fit(member)) for weight, member in zip(weights, members.values(), strict=True) if weight > 0]
     table = (Member(*row) for row in zip(members, losses * task.target.scale**2, weights, strict=True))
-    return Blend(task, used, tuple(table))
+    return Blend(task, used, tuple(table), float(weights @ products @ weights) / mass * task.target.scale**2)
 
 
 def _mixture(products: Floats) -> Floats:
@@ -94,9 +103,11 @@ def _bounded(task: Task, predictions: Floats) -> Floats:
 
 
 class Blend(Fitted):
-    def __init__(self, task: Task, parts: Sequence[tuple[float, Fitted]], members: tuple[Member, ...]) -> None:
+    def __init__(
+        self, task: Task, parts: Sequence[tuple[float, Fitted]], members: tuple[Member, ...], loss: float
+    ) -> None:
         super().__init__(task)
-        self.parts, self.members = parts, members
+        self.parts, self.members, self.loss = parts, members, loss
         self.notes = tuple(dict.fromkeys(note for _, fit in parts for note in fit.notes))
 
     def predict(self, block: Block, models: Codes) -> Floats:

@@ -110,6 +110,8 @@ def hash_labels(series: pl.Series) -> Hashes:
         labels = labels.fill_null("")
         offsets = np.concatenate([[0], labels.str.len_bytes().to_numpy().cumsum(dtype=np.int64)])
         hashes = hash_text(np.frombuffer(bytearray(labels.str.join("").cast(pl.Binary)[0]), np.uint8), offsets)
+    elif series.dtype == pl.Int64 and not series.has_nulls():  # in a stream, each Polars call waits behind the scan
+        return np.maximum(scramble(series.to_numpy(writable=True).view(np.uint64), 0), np.uint64(1))
     elif series.dtype.is_integer():
         missing = series.is_null().to_numpy()
         hashes = scramble(series.fill_null(0).cast(pl.UInt64, wrap_numerical=True).to_numpy(writable=True), 0)

@@ -2,6 +2,7 @@
 
 from dmlframe import accessor, datasets, learners
 from dmlframe.analysis import Analysis
+from dmlframe.effects.verb import with_effects
 from dmlframe.errors import DMLError, DMLWarning
 from dmlframe.verbs import analyze, estimate, fit, with_folds, with_residuals
 
@@ -17,6 +18,7 @@ __all__ = [
     "estimate",
     "fit",
     "learners",
+    "with_effects",
     "with_folds",
     "with_residuals",
 ]

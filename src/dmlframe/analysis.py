@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
+import polars as pl
+
+from dmlframe.design.roles import Columns, Name
+from dmlframe.effects.cate import Cate, cate
+from dmlframe.effects.groups import group_effects
+from dmlframe.effects.policy import Policy, policy
+from dmlframe.effects.questions import level_of
+from dmlframe.effects.sensitivity import sensitivity
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import check_report
 from dmlframe.results import details
@@ -47,3 +56,73 @@ class Analysis(Generic[Frame]):
     def learners(self) -> Frame:
         """Each `member` of a stack for each `target`, with its out-of-fold mean squared error (`loss`) and `weight`."""
         return details.learners(self._results)
+
+    def group_effects(self, column: Columns, level: float | None = None, joint: bool = False) -> Frame:
+        """The effect in each level of a column, from this one fit. `p_equal` tests that the levels' effects are equal.
+
+        Args:
+            column: One or several columns, settled before treatment. Null is a level.
+            level: The intervals' level. By default the fit's.
+            joint: Whether the intervals of one fit's levels cover all at once.
+        """
+        return group_effects(self._results, column, level_of(self._results, level), joint)
+
+    def cate(
+        self,
+        on: Columns,
+        *,
+        basis: Literal["linear", "spline"] | None = None,
+        knots: int | None = None,
+        learner: Any = None,
+    ) -> Cate[Frame]:
+        """The effect as a function of some columns: a projection with bands, or any learner's fit.
+
+        Args:
+            on: Names or selectors of columns that were settled before treatment.
+            basis: `linear`, the default, or a natural cubic `spline` in each number.
+            knots: Of each spline. By default 5.
+            learner: Such as `"auto"`, in place of a basis. It is the DR-learner for `ate` and the R-learner for `coef`.
+        """
+        return cate(self._results, on, basis, knots, learner)
+
+    def policy(
+        self,
+        on: Columns = None,
+        *,
+        cost: float | str | Mapping[Any, float | str] = 0.0,
+        rule: Name | pl.Expr = None,
+        depth: int = 2,
+        min_share: float = 0.05,
+        minimize: bool = False,
+    ) -> Policy[Frame]:
+        """A shallow tree that says whom to treat, and its value. It needs `estimand="ate"`.
+
+        Args:
+            on: The columns that the tree may use.
+            cost: Of treating one row, in the outcome's units: a number, a column, or a dict with one for each arm.
+            rule: Your own rule to value, in place of `on`: a column or a Polars expression, Boolean or of arms' labels.
+            depth: The most conditions on a path, from 1 to 4.
+            min_share: The least share of the rows in a leaf.
+            minimize: Whether a lower outcome is better.
+        """
+        return policy(self._results, on, cost, rule, depth, min_share, minimize)
+
+    def sensitivity(
+        self,
+        cf_y: float | Iterable[float] = 0.03,
+        cf_d: float | Iterable[float] = 0.03,
+        rho: float = 1.0,
+        benchmark: Any = None,
+        level: float | None = None,
+    ) -> Frame:
+        """Bounds on the effect under an unobserved confounder, their one-sided limits, and robustness values.
+
+        Args:
+            cf_y: The share of the outcome's residual variance that the confounder explains. A list gives a grid.
+            cf_d: The same for the treatment; for `ate` and `att`, the share of the Riesz representer's variance.
+            rho: How closely its two effects line up. 1 is the worst case.
+            benchmark: A control, or a list or dict of controls or of lists of them. Each adds a row for a confounder as
+                strong as it is, and costs one more fit.
+            level: Of each one-sided limit. By default the fit's.
+        """
+        return sensitivity(self._results, cf_y, cf_d, rho, benchmark, level_of(self._results, level))

@@ -1,0 +1,104 @@
+"""What an effect is projected on: a constant, then centred lines, natural cubic splines and indicators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from dmlframe.arrays import Floats, Ints
+from dmlframe.batches import Block, Layout
+from dmlframe.effects.scored import Support
+from dmlframe.errors import listed
+
+Piece = Callable[[Block], Floats]
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    names: tuple[str, ...]
+    sources: tuple[Hashable, ...]  # the frame's column behind each name, and None for the constant
+    pieces: tuple[Piece, ...]
+    centre: Floats
+    scale: Floats
+    kept: Ints
+    note: str | None
+
+    def values(self, block: Block) -> Floats:
+        """(names, rows), on a standard scale."""
+        centred = (_stacked(self.pieces, block)[self.kept] - self.centre[:, None]) / self.scale[1:, None]
+        return np.concatenate([np.ones((1, centred.shape[1])), centred])
+
+
+def basis_of(layout: Layout, block: Block, support: Support, knots: int | None) -> Basis:
+    """Without `knots`, a line in each number. A level too small for an effect of its own counts as average."""
+    weights = support.batch.weights / support.batch.weights.sum()
+    columns: list[tuple[str, Hashable]] = []
+    pieces: list[Piece] = []
+    small = []
+    for place, (name, values) in enumerate(zip(layout.names, block.numbers, strict=True)):
+        lowest = values == values.min()
+        if (lowest | (values == values.max())).all():
+            if support.shortfall(np.flatnonzero(lowest)) or support.shortfall(np.flatnonzero(~lowest)):
+                small.append(name)
+                continue
+        elif knots and len(at := np.unique(np.quantile(values, np.linspace(0.05, 0.95, knots), method="lower"))) > 2:
+            columns += [(f"{name}[{knot:.6g}]", layout.sources[place]) for knot in at[1:]]
+            pieces.append(partial(_spline, place, at))
+            continue
+        columns.append((name, layout.sources[place]))
+        pieces.append(partial(_line, place))
+    for place, (labels, codes) in enumerate(zip(layout.levels, block.codes, strict=True)):
+        source = layout.sources[len(layout.names) + place]
+        titles = np.array([f"{source}[{label}]" for label in labels], object)
+        large = np.array([not support.shortfall(np.flatnonzero(codes == code)) for code in range(len(labels))])
+        small += list(titles[~large])
+        if large.sum() > 1:
+            mass = np.bincount(codes, weights, len(labels))[large]
+            # A last column answers code -1. It and the small levels hold the others' shares.
+            table = np.tile((mass / mass.sum())[:, None], len(labels) + 1)
+            table[:, np.flatnonzero(large)] = np.eye(large.sum())
+            columns += [(title, source) for title in titles[large][1:]]
+            pieces.append(partial(_indicators, place, table[1:]))
+    raw = _stacked(pieces, block)
+    centre = raw @ weights
+    raw -= centre[:, None]
+    products = (raw * weights) @ raw.T
+    kept = _independent(products)
+    note = f"Too few rows, clusters or members of an arm in {listed(small)}: they count as average." if small else None
+    scale = np.append(1, np.sqrt(products.diagonal()[kept]))
+    names, sources = zip(("(average)", None), *(columns[place] for place in kept), strict=True)
+    return Basis(names, sources, tuple(pieces), centre[kept], scale, kept, note)
+
+
+def _stacked(pieces: Sequence[Piece], block: Block) -> Floats:
+    return np.concatenate([np.empty((0, block.numbers.shape[1])), *(piece(block) for piece in pieces)])
+
+
+def _line(place: int, block: Block) -> Floats:
+    return block.numbers[place : place + 1]
+
+
+def _indicators(place: int, table: Floats, block: Block) -> Floats:
+    return table[:, block.codes[place]]
+
+
+def _spline(place: int, knots: Floats, block: Block) -> Floats:
+    """Each curve is 1 at its own knot and 0 at the others, and goes on straight past the outer ones."""
+    from scipy.interpolate import CubicSpline
+
+    values, curves = block.numbers[place], CubicSpline(knots, np.eye(len(knots))[:, 1:], bc_type="natural")
+    inside = values.clip(knots[0], knots[-1])
+    return (curves(inside) + curves(inside, 1) * (values - inside)[:, None]).T
+
+
+def _independent(products: Floats) -> Ints:
+    """The columns that the ones before them do not span."""
+    left, kept = products.copy(), []
+    for column in range(len(left)):
+        if left[column, column] > 1e-9 * products[column, column]:
+            kept.append(column)
+            left -= np.outer(left[column], left[column] / left[column, column])
+    return np.array(kept, np.int64)

@@ -1,0 +1,77 @@
+"""Whether the variation that a learner predicts is real, judged on rows that come after those it trained on."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from dmlframe.arrays import Floats, Ints
+from dmlframe.effects.flexible import Flexible
+from dmlframe.effects.groups import level_effects
+from dmlframe.effects.questions import Finding
+from dmlframe.effects.scored import Scored
+from dmlframe.inference.summary import over_repeats
+from dmlframe.kernels.hashing import scramble
+
+_TIES = 0x71E5  # keeps the order of tied rows apart from the folds
+
+
+def quantile_effects(model: Flexible, count: int, joint: float | None) -> list[Finding]:
+    """The effect in each of `count` groups of equal weight, from the lowest predictions to the highest."""
+    pairs = list(zip(model.repeats, model.forward, strict=True))
+    levels = [_quantiles(scored, predictions, count) for scored, predictions in pairs]
+    pooled = replace(model.row, request=model.row.request._replace(method="dml2"))  # the first fold has no rows here
+    findings = []
+    for finding in level_effects(pooled, model.evidence, model.repeats, levels, joint):
+        code = finding.labels["level"]
+        means = [
+            np.average(predictions[rows], weights=_precision(scored)[rows])
+            for (scored, predictions), codes in zip(pairs, levels, strict=True)
+            if (rows := codes == code).any()
+        ]
+        labels = {**finding.labels, "quantile": code + 1, "predicted": float(np.median(means))}
+        findings.append(replace(finding, row=model.row, labels=labels))
+    return findings
+
+
+def _quantiles(scored: Scored, predictions: Floats, count: int) -> Ints:
+    """Ranks are taken within each fold, since each fold's model has a level and a spread of its own."""
+    codes, batch = np.full(len(predictions), -1), scored.batch
+    for rows in _fold_members(scored, predictions):
+        order = rows[np.lexsort([scramble(batch.ids[rows], _TIES), predictions[rows]])]
+        weights = batch.weights[order]
+        codes[order] = (weights.cumsum() - weights / 2) / weights.sum() * count
+    return codes
+
+
+def _fold_members(scored: Scored, predictions: Floats) -> list[Ints]:
+    """The rows of each fold that has predictions."""
+    return [np.flatnonzero(scored.block == fold) for fold in np.unique(scored.block[~np.isnan(predictions)])]
+
+
+def _precision(scored: Scored) -> Floats:
+    return scored.batch.weights * scored.terms.regressors[0] ** 2
+
+
+def calibration(model: Flexible) -> Finding:
+    """The slope of the signal on the prediction: 0 if the predicted variation is noise, and 1 if it is to scale."""
+    slopes = []
+    for scored, predictions in zip(model.repeats, model.forward, strict=True):
+        centred, instrument = np.zeros((2, len(predictions)))
+        precision = _precision(scored)
+        for trained, rows in enumerate(_fold_members(scored, predictions), 1):
+            centred[rows] = predictions[rows] - np.average(predictions[rows], weights=precision[rows])
+            spread = np.sqrt(np.average(centred[rows] ** 2, weights=precision[rows]))
+            # A fold counts by how much its model had to learn from, and not by how widely that model guesses.
+            if spread > 1e-9 * np.abs(predictions[rows]).max():
+                instrument[rows] = centred[rows] / spread * trained**0.5
+        rows = np.flatnonzero(~np.isnan(predictions))
+        if instrument.any():
+            ones = np.ones(len(rows))
+            part = scored.take(rows).times(np.array([ones, centred[rows]]), np.array([ones, instrument[rows]]))
+            solution = part.solve()
+            slopes.append((float(solution.estimate[1]), float(solution.std_error[1])))
+    if 2 * len(slopes) <= len(model.repeats):
+        return Finding(model.row, {}, len(rows), "The learner predicts the same effect for every row.")
+    return Finding(model.row, {}, len(rows), None, *over_repeats(*zip(*slopes, strict=True)), solution.dof)

@@ -1,0 +1,204 @@
+"""The effect as a function of some columns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import polars as pl
+from scipy import special
+
+from dmlframe.arrays import Floats
+from dmlframe.design.roles import Columns, Name
+from dmlframe.effects import calibration, curves, flexible
+from dmlframe.effects.flexible import Flexible
+from dmlframe.effects.groups import unadjusted
+from dmlframe.effects.modifiers import check_present, column_stems, encoder, matched
+from dmlframe.effects.projection import Projection, project
+from dmlframe.effects.questions import (
+    Finding,
+    answer_each,
+    applicable,
+    further_columns,
+    in_memory,
+    level_of,
+    report,
+    warn_of,
+)
+from dmlframe.engine.calls import Results
+from dmlframe.engine.residuals import check_free
+from dmlframe.engine.rows import Evidence, Row
+from dmlframe.errors import DMLError, check_number, listed, one_of, unknown
+from dmlframe.inference.summary import t_columns
+from dmlframe.learners.names import as_learner
+from dmlframe.results.tidy import counts, floats, frame, text
+from dmlframe.sources import open_memory
+
+Frame = TypeVar("Frame")
+Other = TypeVar("Other")
+Model = Projection | Flexible | str  # or the cause that there is none
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cate(Generic[Frame]):
+    """What `Analysis.cate` returns: a model of the effect for each row of the result.
+
+    Attributes:
+        on: The columns that the effect varies with.
+        has_bands: True for a projection, and False for a learner, which gives no intervals.
+    """
+
+    on: tuple[Name, ...]
+    has_bands: bool
+    _results: Results
+    _rows: Sequence[Row]
+    _models: Sequence[Model]
+
+    def __repr__(self) -> str:
+        return f"<Cate: {'a projection' if self.has_bands else 'a learner'} on {listed(self.on)}>"
+
+    def predict(self, frame: Other, level: float | None = None, joint: bool = False) -> Other:
+        """`frame` plus `effect`, and for a projection `effect_std_error`, `effect_low` and `effect_high`.
+
+        Unseen levels and gaps count as average, and a row of a group with no model gets nulls. With several
+        outcomes, contrasts or methods, each gets columns that end in its label.
+
+        Args:
+            frame: A Polars or pandas frame with the `on` and `by` columns.
+            level: The intervals' level. By default the fit's.
+            joint: Whether the intervals of one group's rows cover all at once.
+        """
+        source, level, seed = open_memory(frame), level_of(self._results, level), self._results.plan.seed
+        if joint and not self.has_bands:
+            raise DMLError("A learner's effects have no intervals. For a band, use cate(on, basis='spline').")
+        check_present(source, self.on)
+        ends = ("", "_std_error", "_low", "_high") if self.has_bands else ("",)
+        stems = column_stems(self._rows, "effect")
+        columns = {stem + end: np.full(len(source.frame), np.nan) for stem in dict.fromkeys(stems) for end in ends}
+        check_free(columns, source.names)
+        for stem, model, rows in zip(stems, self._models, matched(self._results, self._rows, source), strict=True):
+            if isinstance(model, str) or not len(rows):
+                continue
+            block = model.modifiers.replay(source, rows)
+            if isinstance(model, Flexible):
+                columns[stem][rows] = model.predict(block)
+                continue
+            points = model.basis.values(block)
+            own = model.band_level(points, level, seed) if joint else level
+            numbers = t_columns(*model.at(points), np.array(model.dof), own)
+            for end, name in zip(ends, ("estimate", "std_error", "conf_low", "conf_high"), strict=True):
+                columns[stem + end][rows] = numbers[name]
+        return source.with_columns({name: floats(name, values) for name, values in columns.items()})
+
+    def tidy(self, level: float | None = None, quantiles: int = 5, joint: bool = False) -> Frame:
+        """A projection's coefficients; or for a learner, the effect in each `quantile` of what it `predicted`.
+
+        Args:
+            level: The intervals' level. By default the fit's.
+            quantiles: How many groups a learner's predictions are cut into.
+            joint: Whether the intervals of one fit cover all at once.
+        """
+        results, level = self._results, level_of(self._results, level)
+        check_number("quantiles", quantiles, 2, 100, whole=True)
+
+        def coefficients(model: Projection) -> list[Finding]:
+            own = model.band_level(np.eye(len(model.basis.names)), level, results.plan.seed) if joint else None
+            return [replace(each, joint_level=own) for each in model.coefficients()]
+
+        if self.has_bands:
+            return report(results, self._each(coefficients), {"coefficient": pl.String}, level)
+        findings = self._each(lambda model: calibration.quantile_effects(model, quantiles, level if joint else None))
+        warn_of([each.note for each in findings if each.labels])
+        return report(results, findings, {"quantile": pl.Int64, "predicted": pl.Float64, "p_equal": pl.Float64}, level)
+
+    def test(self, level: float | None = None) -> Frame:
+        """Whether the effect varies at all.
+
+        For a projection it is an F test that every coefficient but the first is zero. For a learner, `estimate` is
+        the calibration slope, 0 for noise and 1 for predictions that are to scale, and `p_value` is one-sided.
+        """
+        level = level_of(self._results, level)
+        if self.has_bands:
+            findings = self._each(
+                lambda model: [Finding(model.row, {"test": model.test()}, model.row.n_obs, model.note)]
+            )
+            statistic, p_value = np.array([each.labels.get("test", (np.nan, np.nan)) for each in findings]).T.copy()
+            numbers = {"statistic": statistic, "p_value": p_value}
+        else:
+            findings = self._each(lambda model: [calibration.calibration(model)])
+            slope, error, dof = np.array([(each.estimate, each.std_error, each.dof) for each in findings]).T.copy()
+            numbers = t_columns(slope, error, dof, level)
+            constant = [each.n_obs is not None and each.note is not None for each in findings]
+            numbers["p_value"] = np.where(constant, 1.0, special.stdtr(dof, -numbers["statistic"]))
+        columns = [counts("n_obs", (each.n_obs for each in findings)), text("note", (each.note for each in findings))]
+        return frame(self._results, self._rows, [*columns, *map(floats, numbers, numbers.values())])
+
+    def curve(self, column: Name = None, points: int = 50, level: float | None = None) -> Frame:
+        """The effect along one column of `on`, averaged over the others, in the shape that a chart needs.
+
+        `conf_low` and `conf_high` hold at each point, and `band_low` and `band_high` at all of them at once. They are
+        null for a learner.
+
+        Args:
+            column: By default the first of `on`.
+            points: The most values of a number. They are observed ones, from its 1st to its 99th percentile.
+            level: The intervals' level. By default the fit's.
+        """
+        column = self.on[0] if column is None else column
+        if column not in self.on:
+            raise unknown("column of on=:", column, self.on)
+        check_number("points", points, 2, 500, whole=True)
+        return curves.curve(self._results, self._models, column, points, level_of(self._results, level))
+
+    def _each(self, work: Callable[[Any], list[Finding]]) -> list[Finding]:
+        models = dict(zip(self._rows, self._models, strict=True))
+        answers = answer_each(
+            self._results, self._rows, lambda row, _: models[row] if isinstance(models[row], str) else work(models[row])
+        )
+        return [
+            finding
+            for row, answer in zip(self._rows, answers, strict=True)
+            for finding in ([Finding(row, note=answer)] if isinstance(answer, str) else answer)  # type: ignore[union-attr]
+        ]
+
+
+def cate(results: Results, on: Columns, basis: str | None, knots: int | None, learner: Any) -> Cate[Any]:
+    in_memory(results, "cate")
+    names = further_columns(results, on, "on")
+    if learner is not None and (basis is not None or knots is not None):
+        raise DMLError("basis= and knots= describe a projection, and learner= a flexible fit. Pass one or the other.")
+    check_number("knots", knots, 3, 50, whole=True, optional=True)
+    if basis is not None and one_of("basis", basis, ("linear", "spline")) == "linear" and knots:
+        raise DMLError("knots= belongs to basis='spline', not 'linear'.")
+    if learner is not None:
+        return Cate(names, False, results, *learned(results, names, learner))
+    rows, encode = applicable(results, unadjusted), encoder(results, names)
+    count = knots or (5 if basis == "spline" else None)
+    models = answer_each(results, rows, lambda row, evidence: project(row, evidence, encode(row, evidence), count))
+    warn_of([model.note for model in models if not isinstance(model, str)])
+    return Cate(names, True, results, rows, models)
+
+
+def learned(results: Results, on: tuple[Name, ...], learner: Any) -> tuple[list[Row], list[Flexible | str]]:
+    rows = applicable(results, lambda request: flexible.objection(results.plan, request))
+    chosen, encode = as_learner(learner), encoder(results, on)
+
+    def work(row: Row, evidence: Evidence) -> Flexible:
+        return flexible.learn(row, evidence, encode(row, evidence), chosen)
+
+    models = answer_each(results, rows, work)
+    warn_of([model.note for model in models if not isinstance(model, str)])
+    return rows, models
+
+
+def held_out_columns(results: Results, on: tuple[Name, ...], learner: Any) -> dict[str, pl.Series]:
+    """Each fitted row's effect by the models that did not train on it."""
+    rows, models = learned(results, on, learner)
+    stems, height = column_stems(rows, "effect"), in_memory(results, "with_effects").height
+    columns: dict[str, Floats] = {stem: np.full(height, np.nan) for stem in dict.fromkeys(stems)}
+    for stem, model in zip(stems, models, strict=True):
+        if not isinstance(model, str):
+            columns[stem][model.repeats[0].batch.positions] = model.held_out
+    return {name: floats(name, values) for name, values in columns.items()}

@@ -1,0 +1,135 @@
+"""Effects from any learner: the DR-learner for `ate` (Kennedy), and the R-learner for `coef` (Nie and Wager)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from dmlframe import folds as splitting
+from dmlframe.arrays import Floats
+from dmlframe.batches import Block, Features, Layout, Target
+from dmlframe.effects.modifiers import Modifiers
+from dmlframe.effects.scored import Scored, absorbed_note, bare_batch, joined
+from dmlframe.engine.plan import Plan, Request
+from dmlframe.engine.rows import Evidence, Row, Trial
+from dmlframe.errors import DMLError
+from dmlframe.folds import Folds, salt
+from dmlframe.inference.scores import Terms
+from dmlframe.learners.base import Learner
+from dmlframe.learners.task import Fitted, Task, Workspace
+from dmlframe.samples import Resident
+from dmlframe.workers import Workers
+
+_PURPOSE = 3  # the seeds before it belong to the learners of y, d and z
+_STEP_FOLDS = 5
+
+
+def objection(plan: Plan, request: Request) -> str | None:
+    if plan.roles.z:
+        return "A learner cannot fit effects that rest on instruments. Use cate(on) without learner=, or group_effects."
+    if not request.crossed:
+        return (
+            f"A learner fits effects from cross-fitted residuals, and method={request.method!r} has none. Use 'dml2'."
+        )
+    if request.estimand == "att":
+        return "estimand='att' gives no signal for untreated rows to learn effects from. Use estimand='ate'."
+    return None
+
+
+def check_split(evidence: Evidence) -> None:
+    if evidence.trials[0].equation.folds.count == 1:
+        raise DMLError("Out-of-fold values need a fit with at least two folds, and this one has folds=1.")
+
+
+@dataclass(frozen=True, eq=False)
+class Flexible:
+    row: Row
+    evidence: Evidence
+    modifiers: Modifiers
+    learner: Learner
+    repeats: Sequence[Scored]
+    fits: Sequence[Fitted]
+    held_out: Floats  # each fitted row's effect, from models that did not train on it
+    note: str | None
+
+    def predict(self, block: Block) -> Floats:
+        """The mean of the folds' models, which is steadier than one more model of all the rows."""
+        size, means = block.numbers.shape[1], []
+        for fit in self.fits:
+            count = fit.task.folds.count
+            means.append(sum(fit.predict(block, np.full(size, fold, np.int32)) for fold in range(count)) / count)
+        return np.median(np.array(means), axis=0)
+
+    @cached_property
+    def forward(self) -> list[Floats]:
+        """For each repeat, each fold's effects from a model of the folds before it alone. The first has NaN.
+
+        Out-of-fold values cannot test themselves: every fold both trains and tests, so a chance pattern counts
+        twice, and a stack has weighed its members on the rows that it predicts (Wager's sequential validation).
+        """
+        return [self._forward(scored, trial) for scored, trial in zip(self.repeats, self.evidence.trials, strict=True)]
+
+    def _forward(self, scored: Scored, trial: Trial) -> Floats:
+        block, out = self.modifiers.block, np.full(scored.batch.size, np.nan)
+        for fold, training, test in scored.forward_steps(trial.equation.folds):
+            part, seed = scored.take(training), salt(trial.context.seed, _PURPOSE, fold)
+            task = _task(
+                self.evidence, part, _fresh_folds(part, seed), self.modifiers.layout, block.take(training), seed
+            )
+            out[test] = task.fit(self.learner).predict(block.take(test), np.zeros(len(test), np.int32))
+        return out
+
+
+def learn(row: Row, evidence: Evidence, modifiers: Modifiers, learner: Learner) -> Flexible:
+    check_split(evidence)
+    repeats, fits, held_out, block = [], [], [], modifiers.block
+    for trial in evidence.trials:
+        scored = _signal(row, evidence, trial)
+        folds, seed = scored.folds(trial.equation.folds), salt(trial.context.seed, _PURPOSE)
+        task = _task(evidence, scored, folds, modifiers.layout, block, seed)
+        fit = task.fit(learner)
+        held_out.append(task.sample.reduce(fit.held_out))
+        task.work.release()
+        repeats.append(scored)
+        fits.append(fit)
+    notes = [*(note for fit in fits for note in fit.notes), absorbed_note(evidence, [*block.numbers, *block.codes])]
+    note = " ".join(dict.fromkeys(filter(None, notes))) or None
+    return Flexible(row, evidence, modifiers, learner, repeats, fits, np.median(held_out, axis=0), note)
+
+
+def _signal(row: Row, evidence: Evidence, trial: Trial) -> Scored:
+    """Terms whose instruments are their regressors: the doubly robust signal on 1, or u on v whatever the score."""
+    scored, fits = Scored.of(evidence, trial), trial.equation.fits
+    if row.request.estimand != "coef":
+        return scored
+    if len(fits["d"]) > 1:
+        raise DMLError(f"{row.term!r} has several arms, and a learner fits their effects with estimand='ate' only.")
+    treatment = joined(evidence, fits["d"][0].residual)[None]
+    return replace(scored, terms=Terms(joined(evidence, fits["y"][0].residual), treatment, treatment))
+
+
+def _task(evidence: Evidence, scored: Scored, folds: Folds, layout: Layout, block: Block, seed: int) -> Task:
+    """Σ(u − θ(x)v)² is the squared error of θ(x) for u/v, with weights v². The DR-learner is the case v = 1."""
+    outcome, (treatment,), _ = scored.terms
+    rows, plan = scored.batch, evidence.prepared.plan
+    # A floor on |v| keeps the ratio finite. Such a row has next to no weight.
+    treatment = np.copysign(np.maximum(np.abs(treatment), 1e-4 * np.abs(treatment).mean()), treatment)
+    weights, values = rows.weights * treatment**2, (outcome / treatment)[None]
+    batch = bare_batch(weights / weights.mean(), rows.ids, rows.clusters, rows.positions)
+    target = Target("the effect", lambda batch: values, float(np.average(values[0], weights=weights)))
+    sample, clustered = Resident([batch], Workers(plan.threads)), sum(scored.sandwich.clusters[:1])
+    work = Workspace(sample, batch.size, (target,), clustered, plan.max_train_rows, plan.bytes_allowed)
+    return Task(work, folds, Features(layout, lambda batch: block), target, seed, keep_models=True)
+
+
+def _fresh_folds(scored: Scored, seed: int) -> Folds:
+    """One model of all these rows, over blocks on which it can be tuned."""
+    batch = scored.batch
+    if len(batch.clusters):
+        ids = batch.cluster_places(0)[0]
+        if len(ids) >= _STEP_FOLDS:
+            return Folds.crossed(splitting.split_clusters(0, ids, None, _STEP_FOLDS, seed)).whole
+    return Folds.crossed(splitting.split_rows(batch.ids, None, None, _STEP_FOLDS, seed)).whole

@@ -1,0 +1,176 @@
+"""The effect in each level of a column, from one fit.
+
+Indicators of levels make the score block-diagonal, so each level is solved on its own rows. That needs no
+rows × levels matrix, and gives each level the degrees of freedom that its own rows or clusters allow.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from dmlframe.arrays import Floats, Ints
+from dmlframe.design.columns import label_field
+from dmlframe.design.limits import FEWEST_ROWS
+from dmlframe.design.roles import Columns
+from dmlframe.effects import together
+from dmlframe.effects.questions import Finding, answer_each, applicable, further_columns, in_memory, report, warn_of
+from dmlframe.effects.scored import Scored, Support, absorbed_note
+from dmlframe.engine.calls import Results
+from dmlframe.engine.plan import Request
+from dmlframe.engine.rows import Evidence, Row, Trial
+from dmlframe.errors import DMLError, listed
+from dmlframe.inference import multiple
+from dmlframe.inference.scores import fold_estimates
+from dmlframe.inference.summary import over_repeats
+from dmlframe.inference.weak import STRONG, AndersonRubin
+from dmlframe.kernels.hashing import scramble
+from dmlframe.samples import Keyed, merge
+
+
+class _Part(NamedTuple):
+    """One level in one repeat."""
+
+    estimate: float
+    std_error: float
+    dof: float
+    test: AndersonRubin | None
+    influence: Keyed | None  # of each cluster
+
+
+def unadjusted(request: Request) -> str | None:
+    if request.method == "unadjusted":
+        return (
+            "method='unadjusted' takes nothing out of y and d, so it cannot say how effects vary. Use by=, or 'dml2'."
+        )
+    return None
+
+
+def group_effects(results: Results, column: Columns, level: float, joint: bool) -> Any:
+    source = in_memory(results, "group_effects")
+    names = further_columns(results, column, "column")
+    for name in names:
+        label_field(source.column(name), "column")
+    order, bounds, _ = source.partition(names)
+    if np.diff(bounds).max() < FEWEST_ROWS:
+        raise DMLError(
+            f"{listed(names)} has {len(bounds) - 1:,} levels, and none has {FEWEST_ROWS} rows. "
+            "Cut it into a few bins first, or use cate(on=...)."
+        )
+    codes = np.empty(source.height, np.int64)
+    codes[order] = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
+
+    def work(row: Row, evidence: Evidence) -> list[Finding]:
+        repeats = [Scored.of(evidence, trial) for trial in evidence.trials]
+        levels = codes[repeats[0].batch.positions]
+        findings = level_effects(row, evidence, repeats, [levels] * len(repeats), level if joint else None)
+        if note := absorbed_note(evidence, [levels]):
+            return [replace(each, note=each.note or note) for each in findings]
+        return findings
+
+    rows = applicable(results, unadjusted)
+    answers = answer_each(results, rows, work)
+    solved = [finding for answer in answers if not isinstance(answer, str) for finding in answer]
+    if not results.groups.by and solved and all(math.isnan(each.estimate) for each in solved):
+        raise DMLError(f"No level of {listed(names)} can be estimated. The first: {solved[0].note}")
+    warn_of([finding.note for finding in solved])
+
+    findings: list[Finding] = []
+    members, edges = np.arange(source.height), np.array([0, source.height])
+    if results.groups.by and any(isinstance(answer, str) for answer in answers):
+        members, edges, _ = source.partition(results.groups.by)
+    for row, answer in zip(rows, answers, strict=True):
+        if isinstance(answer, str):
+            present = np.unique(codes[members[edges[row.group] : edges[row.group + 1]]])
+            answer = [Finding(row, {"level": code}, note=answer) for code in present]
+        findings += answer
+    examples = order[bounds[[each.labels["level"] for each in findings]]]
+    keys = {name: source.take(name, examples) for name in names}
+    return report(results, findings, {"p_equal": pl.Float64}, level, keys)
+
+
+def level_effects(
+    row: Row, evidence: Evidence, repeats: Sequence[Scored], levels: Sequence[Ints], joint: float | None
+) -> list[Finding]:
+    """A finding for each level, labelled `level` and `p_equal`. A row's level may differ by repeat; -1 is none."""
+    support = Support(row, evidence, repeats[0].batch)
+    members = [_members(codes) for codes in levels]
+    findings: list[Finding] = []
+    solved = {}
+    for code, first in members[0].items():
+        rows = [each.get(code, first[:0]) for each in members]
+        finding = Finding(row, {"level": code}, len(first), next(filter(None, map(support.shortfall, rows)), None))
+        if finding.note is None:
+            try:
+                triples = zip(repeats, rows, evidence.trials, strict=True)
+                parts = [_solve(row, evidence, scored.take(own), trial) for scored, own, trial in triples]
+            except DMLError as error:
+                finding = replace(finding, note=str(error))
+            else:
+                finding, solved[len(findings)] = _combined(finding, parts), parts
+        findings.append(finding)
+    if not solved:
+        return findings
+    estimated = [findings[index] for index in solved]
+    dof = evidence.trials[0].solution.dof
+    p_value, joint_level = _compare(estimated, list(solved.values()), dof, joint, evidence.prepared.plan.seed)
+    return [replace(each, labels={**each.labels, "p_equal": p_value}, joint_level=joint_level) for each in findings]
+
+
+def _members(codes: Ints) -> dict[int, Ints]:
+    order = codes.argsort(kind="stable")
+    runs = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
+    return {int(codes[run[0]]): run for run in runs if codes[run[0]] >= 0}
+
+
+def _solve(row: Row, evidence: Evidence, scored: Scored, trial: Trial) -> _Part:
+    solution, j, batch = scored.solve(), evidence.coefficient, scored.batch
+    estimate, instrument = solution.estimate[j], trial.equation.instrument
+    if row.request.method == "dml1":
+        sums = solution.root.score.fold_sums(batch, scored.folds(trial.equation.folds))
+        if math.isnan(estimate := fold_estimates(sums)[:, j].mean()):
+            raise DMLError("method='dml1' solves each fold alone, and one has no rows of this level. Use 'dml2'.")
+    influence = None
+    if len(batch.clusters):
+        loadings, residual, _ = solution.root.influence(batch)
+        sums_by = [batch.by_cluster(way, batch.weights * loadings[j] * residual) for way in range(len(batch.clusters))]
+        influence = merge([Keyed(scramble(keyed.ids, way), keyed.sums) for way, keyed in enumerate(sums_by)])
+    test = None if instrument is None else scored.first_stage(solution, instrument)[j]
+    return _Part(float(estimate), float(solution.std_error[j]), solution.dof, test, influence)
+
+
+def _combined(finding: Finding, parts: Sequence[_Part]) -> Finding:
+    estimate, std_error = over_repeats([part.estimate for part in parts], [part.std_error for part in parts])
+    finding = replace(finding, estimate=estimate, std_error=std_error, dof=parts[0].dof)
+    tests = [part.test for part in parts if part.test]
+    if tests and (strength := median(test.first_stage_f for test in tests)) < STRONG:
+        note = f"Weak instrument (first-stage F = {strength:.3g}): the interval and p-value are Anderson-Rubin's."
+        return replace(finding, note=note, weak=tests)
+    return finding
+
+
+def _compare(
+    findings: Sequence[Finding], parts: Sequence[Sequence[_Part]], dof: float, joint: float | None, seed: int
+) -> tuple[float, float | None]:
+    """The p-value for equal effects, and the level for simultaneous intervals."""
+    count, correlation = len(findings), None
+    if parts[0][0].influence is not None:
+        if count > multiple.MOST_LINKED:  # their correlation would not fit in memory, so Bonferroni's bound stands in
+            return math.nan, joint and 1 - (1 - joint) / count
+        correlation = together.correlation_of([merge([part.influence for part in each]) for each in parts])  # type: ignore[misc]
+    # A weak instrument's standard error means nothing, so such a level stays out of the test.
+    strong = np.flatnonzero([not each.weak for each in findings])
+    numbers: Floats = np.array([(each.estimate, each.std_error, each.dof) for each in findings])[strong].T
+    among = None if correlation is None else correlation[np.ix_(strong, strong)]
+    p_value = together.p_equal(numbers[0], numbers[1], numbers[2], among, dof)
+    if joint is None:
+        return p_value, None
+    if correlation is None:
+        return p_value, joint ** (1 / count)
+    return p_value, multiple.joint_level(multiple.draws_from_covariance(correlation, seed), joint)

@@ -1,0 +1,111 @@
+"""The columns that an effect may vary with: encoded as controls are, and replayed on new frames."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dmlframe.arrays import Hashes, Ints
+from dmlframe.batches import Block, Layout
+from dmlframe.design.columns import hash_labels
+from dmlframe.design.encoding import Encoding, encoding_of
+from dmlframe.design.limits import check_values
+from dmlframe.design.profile import profile
+from dmlframe.design.raw import Schema, gather
+from dmlframe.design.roles import Name, Roles
+from dmlframe.design.schemas import schema_of
+from dmlframe.effects.questions import in_memory
+from dmlframe.effects.scored import joined
+from dmlframe.engine.calls import Results
+from dmlframe.engine.rows import Evidence, Row
+from dmlframe.errors import DMLError, listed, unknown, warn
+from dmlframe.kernels.hashing import scramble
+from dmlframe.samples import Resident
+from dmlframe.sources import open_memory
+from dmlframe.sources.memory import MemorySource
+from dmlframe.workers import SERIAL
+
+
+@dataclass(frozen=True, eq=False)
+class Modifiers:
+    """Of one fit's rows."""
+
+    schema: Schema
+    encoding: Encoding
+    block: Block
+
+    @property
+    def layout(self) -> Layout:
+        return self.encoding.layout
+
+    def replay(self, source: MemorySource, rows: Ints) -> Block:
+        """The same encoding for some rows of another frame."""
+        if len(rows) < len(source.frame):
+            frame = source.frame
+            source = open_memory(frame.iloc[rows] if isinstance(frame, pd.DataFrame) else frame[rows])
+        return source.replay(self.schema, self.encoding)
+
+
+def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Row, Evidence], Modifiers]:
+    """A gap in these columns drops no row, since the rows are the fit's: it gets an indicator."""
+    source = in_memory(results, "on=")
+    missing = "raise" if results.plan.missing == "raise" else "indicator"
+    try:
+        whole = schema_of(Roles(y=results.plan.roles.y, x=on), source.column, missing)
+    except DMLError as error:
+        raise DMLError(str(error).replace("x=", "on=")) from None
+    for name in on:
+        if (doubt := whole.values[name].doubt) and name not in results.plan.roles.x:
+            warn(doubt)
+
+    def encode(row: Row, evidence: Evidence) -> Modifiers:
+        schema, positions = whole.for_outcomes((row.outcome,)), joined(evidence, lambda batch: batch.positions)
+        raw = gather(schema, [source.read(field) for field in schema.fields], positions, positions)
+        seen = profile(Resident([raw], SERIAL), schema)
+        check_values(schema, seen)
+        encoding = encoding_of(schema.controls, schema, seen)
+        if not encoding.layout.width:
+            raise DMLError(f"Nothing in on= varies: {listed(on)} is constant in all {seen.rows:,} rows.")
+        return Modifiers(schema, encoding, encoding.apply(raw.numbers, raw.codes))
+
+    return encode
+
+
+def check_present(source: MemorySource, names: Sequence[Name]) -> None:
+    for name in names:
+        if name not in source.names:
+            raise unknown("column, which the fit used:", name, source.names)
+
+
+def matched(results: Results, rows: Sequence[Row], source: MemorySource) -> Iterator[Ints]:
+    """For each row of the result, the rows of a new frame that have its group's keys."""
+    by, height = results.groups.by, len(source.frame)
+    check_present(source, by)
+    if not by or not height:
+        yield from (np.arange(height) for _ in rows)
+        return
+    hashes = _keys(source, by)
+    order = hashes.argsort(kind="stable")
+    ordered, wanted = hashes[order], _keys(in_memory(results, "predict"), by)[results.groups.keys]
+    for row in rows:
+        yield order[ordered.searchsorted(wanted[row.group]) : ordered.searchsorted(wanted[row.group], "right")]
+
+
+def _keys(source: MemorySource, by: Sequence[Name]) -> Hashes:
+    state = np.zeros(len(source.frame), np.uint64)
+    for name in by:
+        state = scramble(state ^ hash_labels(source.series(name)), 0)
+    return state
+
+
+def column_stems(rows: Sequence[Row], stem: str, contrasts: bool = True) -> list[str]:
+    """A name for each row's column: the stem, and then those of its labels that tell the rows of one group apart."""
+    labels: list[tuple[Any, ...]] = [
+        (row.term, *row.request[:3], row.outcome, row.contrast if contrasts else None) for row in rows
+    ]
+    varying = [place for place, values in enumerate(zip(*labels, strict=True)) if len(set(values)) > 1]
+    return ["_".join([stem, *(str(each[place]) for place in varying if each[place] is not None)]) for each in labels]

@@ -1,0 +1,218 @@
+"""Whom to treat, and what that is worth."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import polars as pl
+
+from dmlframe.arrays import Floats, Ints, Mask
+from dmlframe.design.roles import Columns, Name
+from dmlframe.effects import policy_inputs, policy_tree
+from dmlframe.effects.flexible import check_split
+from dmlframe.effects.modifiers import Modifiers, check_present, column_stems, encoder, matched
+from dmlframe.effects.policy_text import describe
+from dmlframe.effects.questions import Finding, answer_each, applicable, further_columns, in_memory, level_of, report
+from dmlframe.effects.scored import Scored
+from dmlframe.engine.calls import Results
+from dmlframe.engine.plan import Request
+from dmlframe.engine.residuals import check_free
+from dmlframe.engine.rows import Evidence, Row
+from dmlframe.errors import DMLError, check_number, listed
+from dmlframe.inference.summary import over_repeats
+from dmlframe.results.details import table
+from dmlframe.sources import open_memory
+from dmlframe.sources.memory import MemorySource
+
+Frame = TypeVar("Frame")
+Other = TypeVar("Other")
+_RULES = {"n_obs": pl.Int64, "note": pl.String, "share": pl.Float64, "rule": pl.String, "action": pl.String}
+
+
+@dataclass(frozen=True, eq=False)
+class _Problem:
+    """What each arm would bring each row of one group, method and outcome."""
+
+    row: Row
+    arms: tuple[str, ...]
+    actions: tuple[str, ...]  # how the rules name each arm
+    repeats: Sequence[Scored]
+    rewards: Floats  # (repeats, arms, rows), net of cost and of no treatment
+
+    def leaf(self, words: str, arm: int, rows: Mask) -> dict[str, Any]:
+        share = np.average(rows, weights=self.repeats[0].batch.weights)
+        return {"n_obs": int(rows.sum()), "share": share, "rule": words, "action": self.actions[arm]}
+
+    def values(self, chosen: Sequence[Ints]) -> list[Finding]:
+        """The mean reward of the chosen arms, less that of one arm for all. An arm of -1 leaves a row out."""
+        findings = []
+        names = ["none", *(["all"] if len(self.arms) == 2 else (f"all {arm}" for arm in self.arms[1:]))]
+        for baseline, name in enumerate(names):
+            gains, shares = [], []
+            for scored, rewards, arms in zip(self.repeats, self.rewards, chosen, strict=True):
+                rows = np.flatnonzero(arms >= 0)
+                part, gain = scored.take(rows), rewards[arms[rows], rows] - rewards[baseline, rows]
+                solution = replace(part, terms=part.terms._replace(outcome=gain)).solve()
+                gains.append((float(solution.estimate[0]), float(solution.std_error[0])))
+                shares.append(np.average(arms[rows] > 0, weights=part.batch.weights))
+            estimate, std_error = over_repeats(*zip(*gains, strict=True))
+            note = "The rule does just the same." if estimate == std_error == 0 else None
+            labels = {"versus": name, "share_treated": float(np.median(shares))}
+            findings.append(Finding(self.row, labels, len(rows), note, estimate, std_error, solution.dof))
+        return findings
+
+
+@dataclass(frozen=True, eq=False)
+class _Choice:
+    """The policy of one group, method and outcome."""
+
+    arms: tuple[str, ...]
+    values: Sequence[Finding]
+    leaves: Sequence[dict[str, Any]]
+    modifiers: Modifiers | None = None  # None for the caller's own rule
+    tree: policy_tree.Node | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Policy(Generic[Frame]):
+    """What `Analysis.policy` returns: a rule for each group, method and outcome."""
+
+    on: tuple[Name, ...]
+    _rule: Any
+    _several: bool  # whether there are more than two arms
+    _results: Results
+    _rows: Sequence[Row]
+    _choices: Sequence[_Choice | str]
+
+    def __repr__(self) -> str:
+        (first, *others) = self._choices
+        if others or isinstance(first, str):
+            return f"<Policy: {len(self._choices):,} rules on {listed(self.on)}>"
+        return "\n".join(f"{leaf['action']}: {leaf['rule']} ({leaf['share']:.0%})" for leaf in first.leaves)
+
+    def tidy(self, level: float | None = None) -> Frame:
+        """What the rule gains for each row, net of cost, `versus` treating none and treating all.
+
+        A learned rule is valued on rows that it did not train on.
+        """
+        findings = [
+            finding
+            for row, choice in zip(self._rows, self._choices, strict=True)
+            for finding in ([Finding(row, note=choice)] if isinstance(choice, str) else choice.values)
+        ]
+        own = {"versus": pl.String, "share_treated": pl.Float64}
+        return report(self._results, findings, own, level_of(self._results, level))
+
+    def rules(self) -> Frame:
+        """Each leaf's `rule` in words, its `action`, and its `share` of the fitted rows."""
+        records = [
+            (row, leaf)
+            for row, choice in zip(self._rows, self._choices, strict=True)
+            for leaf in ([{"note": choice}] if isinstance(choice, str) else choice.leaves)
+        ]
+        return table(self._results, records, _RULES)
+
+    def predict(self, frame: Other) -> Other:
+        """`frame` plus `treat`: a Boolean, or with more than two arms the arm's label.
+
+        Unseen levels and gaps count as average, and a row of a group with no rule gets null.
+        """
+        source = open_memory(frame)
+        check_present(source, self.on)
+        stems = column_stems(self._rows, "treat")
+        columns = {stem: np.full(len(source.frame), None, object) for stem in dict.fromkeys(stems)}
+        check_free(columns, source.names)
+        given = None if self._rule is None else policy_inputs.rule_values(source, self._rule)
+        for stem, choice, rows in zip(stems, self._choices, matched(self._results, self._rows, source), strict=True):
+            if isinstance(choice, str) or not len(rows):
+                continue
+            if choice.tree is not None and choice.modifiers is not None:
+                arms = choice.tree.arms(choice.modifiers.replay(source, rows))
+            else:
+                assert given is not None
+                arms = policy_inputs.arms_given(given.gather(rows), choice.arms)
+            columns[stem][rows] = np.array([*(choice.arms if self._several else (False, True)), None], object)[arms]
+        dtype = pl.String if self._several else pl.Boolean
+        return source.with_columns({name: pl.Series(values.tolist(), dtype=dtype) for name, values in columns.items()})
+
+
+def policy(
+    results: Results, on: Columns, cost: Any, rule: Any, depth: int, min_share: float, minimize: bool
+) -> Policy[Any]:
+    source = in_memory(results, "policy")
+    if (on is None) == (rule is None):
+        raise DMLError("Pass on= to learn a rule from some columns, or rule= to value one of your own, but not both.")
+    check_number("depth", depth, 1, 4, whole=True)
+    check_number("min_share", min_share, 0.001, 0.5)
+    names = further_columns(results, on, "on") if rule is None else policy_inputs.rule_columns(results, rule)
+    encode = encoder(results, names) if rule is None else None
+    given = None if rule is None else policy_inputs.rule_values(source, rule)
+
+    # The contrasts of one treatment are the arms of one choice.
+    contrasts: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
+    for row in applicable(results, _objection):
+        contrasts[row.group, row.request[:3], row.term, row.outcome].append(row)
+    choices = {replace(rows[0], contrast=None): rows for rows in contrasts.values()}
+    several = len({(row.term, row.contrast) for row in results.rows}) > len(results.plan.roles.d)
+    arms = {arm for row in choices if row.evidence for arm in row.evidence.prepared.design.treatments[0].arms[1:]}
+    costs = policy_inputs.costs(results, cost, arms)
+
+    def work(row: Row, evidence: Evidence) -> _Choice:
+        labels = evidence.prepared.design.treatments[0].arms
+        repeats = [Scored.of(evidence, trial) for trial in evidence.trials]
+        rewards = np.zeros((len(repeats), len(labels), row.n_obs))
+        for arm, each in enumerate(choices[row], 1):
+            assert each.evidence is not None
+            signals = np.array([Scored.of(each.evidence, trial).terms.outcome for trial in each.evidence.trials])
+            rewards[:, arm] = (-signals if minimize else signals) - costs(labels[arm], repeats[0].batch.positions)
+        problem = _Problem(row, labels, labels if several else ("do not treat", "treat"), repeats, rewards)
+        if encode is not None:
+            return _learned(problem, evidence, encode(row, evidence), source, depth, min_share)
+        assert given is not None
+        return _given(problem, given)
+
+    rows = list(choices)
+    return Policy(names, rule, several, results, rows, answer_each(results, rows, work))
+
+
+def _objection(request: Request) -> str | None:
+    if request.estimand == "ate":
+        return None
+    return (
+        f"A policy chooses between arms by their doubly robust scores, which estimand={request.estimand!r} does not "
+        "give. Fit a treatment with arms with estimand='ate'; for a dose, use cate."
+    )
+
+
+def _given(problem: _Problem, rule: pl.Series) -> _Choice:
+    chosen = policy_inputs.arms_given(rule.gather(problem.repeats[0].batch.positions), problem.arms)
+    if gaps := int((chosen < 0).sum()):
+        raise DMLError(f"rule= is null for {gaps:,} of the fitted rows. Say what they get, with fill_null.")
+    leaves = [problem.leaf("as given", arm, chosen == arm) for arm in np.unique(chosen)]
+    return _Choice(problem.arms, problem.values([chosen] * len(problem.repeats)), leaves)
+
+
+def _learned(
+    problem: _Problem, evidence: Evidence, modifiers: Modifiers, source: MemorySource, depth: int, min_share: float
+) -> _Choice:
+    """Each fold is valued under the tree of the folds before it. Were every fold to train the others' trees too, a
+    chance pattern would count twice, and the interval would be too narrow just where no rule gains anything.
+    """
+    check_split(evidence)
+    block, batch = modifiers.block, problem.repeats[0].batch
+
+    def grow(rewards: Floats, rows: Ints) -> policy_tree.Node:
+        part = block.take(rows)
+        return policy_tree.grow(modifiers.layout, part, rewards[:, rows], batch.weights[rows], depth, min_share)
+
+    held_out = np.full((len(problem.repeats), batch.size), -1)
+    for out, scored, rewards, trial in zip(held_out, problem.repeats, problem.rewards, evidence.trials, strict=True):
+        for _, training, test in scored.forward_steps(trial.equation.folds):
+            out[test] = grow(rewards, training).arms(block.take(test))
+    tree = grow(problem.rewards.mean(axis=0), np.arange(batch.size))
+    leaves = [problem.leaf(describe(path, modifiers, source), arm, rows) for path, arm, rows in tree.leaves(block)]
+    return _Choice(problem.arms, problem.values(list(held_out)), leaves, modifiers, tree)

@@ -1,0 +1,84 @@
+"""The costs and the rules that a caller gives a policy."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from dmlframe.arrays import Floats, Ints
+from dmlframe.design.columns import Field, is_number, is_text, number_field
+from dmlframe.design.roles import Name
+from dmlframe.effects.questions import further_columns, in_memory
+from dmlframe.engine.calls import Results
+from dmlframe.errors import DMLError, listed, unknown
+from dmlframe.sources.memory import MemorySource, blank_to_null
+
+
+def costs(results: Results, cost: Any, arms: Collection[str]) -> Callable[[str, Ints], Floats]:
+    """What an arm costs for some rows of the frame. `cost` is a number, a column, or a dict with one for each arm."""
+    source = in_memory(results, "policy")
+    by_arm = (
+        {str(arm): value for arm, value in cost.items()} if isinstance(cost, Mapping) else dict.fromkeys(arms, cost)
+    )
+    for arm in by_arm.keys() - set(arms):
+        raise unknown("treated arm in cost=:", arm, sorted(arms))
+    if lacking := sorted(set(arms) - by_arm.keys()):
+        raise DMLError(f"cost= has no entry for {listed(lacking)}. Give each treated arm one, even if it is 0.")
+    columns = {}
+    for arm, value in by_arm.items():
+        if isinstance(value, str):
+            if value not in source.names:
+                raise unknown("column in cost=:", value, source.names)
+            columns[arm] = source.read(number_field(source.column(value), "cost"))
+        elif isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise DMLError(f"cost= must be a number, a column, or a dict with one for each arm, not {value!r}.")
+
+    def of(arm: str, positions: Ints) -> Floats:
+        values = (
+            columns[arm][positions].astype(float) if arm in columns else np.full(len(positions), float(by_arm[arm]))
+        )
+        if gaps := int((~np.isfinite(values)).sum()):
+            raise DMLError(f"Column {by_arm[arm]!r} in cost= is missing or infinite for {gaps:,} of the fitted rows.")
+        return values
+
+    return of
+
+
+def rule_columns(results: Results, rule: Any) -> tuple[Name, ...]:
+    if isinstance(rule, pl.Expr):
+        names = rule.meta.root_names()
+        return further_columns(results, names, "rule") if names else ()
+    if not isinstance(rule, Hashable) or isinstance(rule, tuple) or callable(rule):
+        raise DMLError(f"rule= takes a column's name or a Polars expression, not a {type(rule).__name__}.")
+    return further_columns(results, [rule], "rule")
+
+
+def rule_values(source: MemorySource, rule: Any) -> pl.Series:
+    if not isinstance(rule, pl.Expr):
+        return source.series(rule)
+    height = pl.int_range(len(source.frame), eager=True)  # gives a constant rule its length
+    frame = pl.DataFrame({"": height, **{name: source.series(name) for name in rule.meta.root_names()}})
+    try:
+        return frame.with_columns(rule.alias("")).get_column("")
+    except pl.exceptions.PolarsError as error:
+        raise DMLError(f"rule= cannot be computed: {str(error).splitlines()[0]}") from None
+
+
+def arms_given(values: pl.Series, arms: Sequence[str]) -> Ints:
+    """Each row's arm, or -1 for null. With two arms, true and false, or 1 and 0, will do for their labels."""
+    if not (is_number(values.dtype) or is_text(values.dtype)):
+        raise DMLError(f"rule= has type {values.dtype}. It must be Boolean, or hold the arms' labels.")
+    values = blank_to_null(values.cast(pl.String) if is_text(values.dtype) else values)
+    field = Field("rule", "level", values.drop_nulls().unique().sort())
+    for labels in (arms, ("False", "True"), ("0", "1")) if len(arms) == 2 else (arms,):
+        if set(field.labels) <= set(labels):
+            codes = field.read(values) if field.labels else np.full(len(values), -1)
+            return np.array([*map(labels.index, field.labels), -1])[codes]
+    strange = [label for label in field.labels if label not in arms]
+    boolean = "be Boolean or " * (len(arms) == 2)
+    raise DMLError(f"rule= must {boolean}name one of the arms {listed(arms)}, but it holds {listed(strange, 3)}.")

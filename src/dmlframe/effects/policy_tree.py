@@ -1,0 +1,140 @@
+"""The shallow tree of greatest total reward (Athey and Wager), searched over bins two levels at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from dmlframe.arrays import Floats, Ints, Mask
+from dmlframe.batches import Block, Layout
+
+_BINS = 32
+_TRIES = 8  # about how many independent cuts a column's bins amount to
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """A number goes left when it is at most `threshold`; a category when `levels` says so, with unseen ones last."""
+
+    column: int  # among the numbers and then the categories
+    threshold: float = np.nan
+    levels: Mask | None = None
+
+    def goes_left(self, block: Block) -> Mask:
+        if self.levels is None:
+            return block.numbers[self.column] <= self.threshold
+        return self.levels[block.codes[self.column - len(block.numbers)]]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A leaf that gives `arm`, or a cut with two branches."""
+
+    arm: int = 0
+    cut: Cut | None = None
+    branches: tuple[Node, ...] = ()
+
+    def leaves(self, block: Block) -> Iterator[tuple[list[tuple[Cut, bool]], int, Mask]]:
+        """For each leaf: its cuts with the side taken, its arm, and the rows that reach it."""
+        if self.cut is None:
+            yield [], self.arm, np.ones(block.numbers.shape[1], bool)
+            return
+        left = self.cut.goes_left(block)
+        for side, branch in zip((True, False), self.branches, strict=True):
+            for path, arm, rows in branch.leaves(block):
+                yield [(self.cut, side), *path], arm, rows & (left == side)
+
+    def arms(self, block: Block) -> Ints:
+        return sum(arm * rows for _, arm, rows in self.leaves(block))  # type: ignore[return-value]
+
+
+def grow(
+    layout: Layout, block: Block, rewards: Floats, weights: Floats, depth: int, min_share: float, prune: bool = True
+) -> Node:
+    """`rewards` is (arms, rows). Every leaf holds at least `min_share` of the weight.
+
+    Some cut always gains by chance. With `prune`, a larger tree has to beat a smaller one by more standard errors than
+    the best of so many tries would on noise.
+    """
+    least = min_share * weights.sum() * (1 - 1e-9)
+    totals = np.concatenate([rewards * weights, weights[None]])
+    slack = 1e-10 * np.abs(totals[:-1]).sum()  # gains this close are ties, so that rounding never picks the tree
+    binned = [_bin_number(column, values) for column, values in enumerate(block.numbers)]
+    for place, (codes, size) in enumerate(zip(block.codes, layout.sizes, strict=True)):
+        binned.append(_bin_category(len(block.numbers) + place, codes, size, totals))
+    bins = np.array([each for each, _ in binned])
+
+    hurdle = np.sqrt(2 * np.log(_TRIES * len(bins))) if prune else 0.0
+
+    def branch(rows: Ints, depth: int) -> Node:
+        own, part = totals[:, rows], block.take(rows)
+        sums, every = own[:-1].sum(axis=1), np.arange(len(rows))
+        best = Node(int((sums >= sums.max() - slack).argmax()))
+        for look_ahead in (False, True)[:depth]:
+            values = _values(bins[:, rows], own, least, look_ahead, slack)
+            if not values.max() > sums.max() + slack:
+                continue
+            column, edge = np.unravel_index((values >= values.max() - slack / 4).argmax(), values.shape)
+            left = bins[column, rows] <= edge
+            branches = tuple(branch(side, (depth - 1) * look_ahead) for side in (rows[left], rows[~left]))
+            candidate = Node(0, binned[column][1][edge], branches)
+            gains = own[candidate.arms(part), every] - own[best.arms(part), every]
+            if gains.sum() > hurdle * np.sqrt(gains @ gains) + slack:
+                best = candidate
+        return best
+
+    return branch(np.arange(len(weights)), depth)
+
+
+def _bin_number(column: int, values: Floats) -> tuple[Ints, list[Cut]]:
+    distinct = np.unique(values)
+    below = distinct[:-1]
+    if len(distinct) > _BINS:
+        below = np.unique(np.quantile(values, np.arange(1, _BINS) / _BINS, method="lower"))
+        below = below[below < distinct[-1]]
+    above = distinct[distinct.searchsorted(below) + 1]
+    edges = np.array([_plainest(low, high) for low, high in zip(below, above, strict=True)])
+    return edges.searchsorted(values), [Cut(column, float(edge)) for edge in edges]
+
+
+def _plainest(low: float, high: float) -> float:
+    """A short decimal from `low` up to but not `high`, so that the printed rule is the rule."""
+    for digits in range(1, 17):
+        for candidate in (float(f"{low:.{digits}g}"), float(f"{(low + high) / 2:.{digits}g}")):
+            if low <= candidate < high:
+                return candidate
+    return float(low)
+
+
+def _bin_category(column: int, codes: Ints, size: int, totals: Floats) -> tuple[Ints, list[Cut]]:
+    """Levels are ordered by their gain from the best treatment. One with no rows goes with the level in the middle."""
+    sums = np.array([np.bincount(codes, values, size + 1) for values in totals])
+    seen = np.flatnonzero(sums[-1])
+    order = seen[((sums[1:-1, seen].max(axis=0) - sums[0, seen]) / sums[-1, seen]).argsort(kind="stable")]
+    middle = order[sums[-1, order].cumsum().searchsorted(sums[-1].sum() / 2)]
+    places = np.empty(size + 1, np.int64)
+    places[order] = np.arange(len(order)) * min(len(order), _BINS) // len(order)
+    places[sums[-1] == 0] = places[middle]
+    return places[codes], [Cut(column, levels=places <= edge) for edge in range(places.max())]
+
+
+def _values(bins: Ints, totals: Floats, least: float, look_ahead: bool, slack: float) -> Floats:
+    """(columns, edges): the reward from cutting there, and with `look_ahead` once more on each side where it gains."""
+
+    def leaf(sums: Floats) -> Floats:
+        return np.where(sums[-1] >= least, sums[:-1].max(axis=0), -np.inf)
+
+    below = np.array([[np.bincount(column, values, _BINS) for column in bins] for values in totals]).cumsum(axis=2)
+    sides = np.array([leaf(below), leaf(below[..., -1:] - below)])
+    for first, second in combinations_with_replacement(range(len(bins)) if look_ahead else (), 2):
+        cells = bins[first] * _BINS + bins[second]
+        corner = np.array([np.bincount(cells, values, _BINS**2) for values in totals]).reshape(-1, _BINS, _BINS)
+        corner = corner.cumsum(axis=1).cumsum(axis=2)
+        beside, under = corner[:, :, -1:] - corner, corner[:, -1:] - corner
+        a, b, c, d = map(leaf, (corner, beside, under, corner[:, -1:, -1:] - corner - beside - under))
+        for column, axis, pairs in ((first, 1, (a + b, c + d)), (second, 0, (a + c, b + d))):
+            sides[:, column] = np.maximum(sides[:, column], [pair.max(axis=axis) - slack for pair in pairs])
+    return sides.sum(axis=0)

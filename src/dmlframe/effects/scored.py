@@ -1,0 +1,183 @@
+"""One repeat's score as plain arrays, which a question can narrow to some rows or multiply by a basis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dmlframe.arrays import Codes, Floats, Ints
+from dmlframe.batches import Batch, Block
+from dmlframe.design import limits
+from dmlframe.design.build import Treatment
+from dmlframe.engine.rows import Evidence, Row, Trial
+from dmlframe.folds import Folds, Split
+from dmlframe.inference import weak
+from dmlframe.inference.sandwich import Sandwich
+from dmlframe.inference.scores import Score, Solution, Terms, solve
+from dmlframe.samples import Resident
+from dmlframe.workers import SERIAL
+
+_SLIGHT_PULL = 0.02  # of a difference between effects, lost to sweeping out fixed effects
+
+
+def joined(evidence: Evidence, values: Callable[[Batch], Any]) -> Any:
+    """One array over all the fitted rows, which lie on its last axis."""
+    parts = [values(batch) for batch in evidence.prepared.design.sample.resident or ()]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+
+
+def bare_batch(weights: Floats, ids: Any, clusters: Any, positions: Ints) -> Batch:
+    """Rows with only what variances and folds need."""
+    nothing, empty = Block.of(np.empty((0, len(weights)))), np.empty((0, len(weights)))
+    return Batch(nothing, nothing, empty, weights, ids, clusters, clusters[:0], nothing.codes, None, positions)
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    batch: Batch
+    terms: Terms
+    leverage: Floats | None  # of the coefficients that were partialled out
+    others: float  # how many of those, for each row
+    block: Codes  # of the fit's folds
+    rank: Codes  # whose remainder is the inner fold
+    vcov: str
+
+    @staticmethod
+    def of(evidence: Evidence, trial: Trial) -> Scored:
+        score, split = trial.equation.score, trial.equation.folds.split
+        names = ("weights", "ids", "clusters", "positions")
+        batch = bare_batch(*(joined(evidence, lambda batch, name=name: getattr(batch, name)) for name in names))  # type: ignore[misc]
+        return Scored(
+            batch,
+            Terms(*(joined(evidence, lambda batch, i=i: score.terms(batch)[i]) for i in range(3))),  # type: ignore[misc]
+            None if score.leverage is None else joined(evidence, score.leverage),
+            score.others / batch.size,
+            joined(evidence, split.block),
+            joined(evidence, lambda batch: split.place(batch)[1]),
+            evidence.prepared.sandwich.kind,
+        )
+
+    def take(self, rows: Ints) -> Scored:
+        batch = self.batch
+        return replace(
+            self,
+            batch=bare_batch(batch.weights[rows], batch.ids[rows], batch.clusters[:, rows], batch.positions[rows]),
+            terms=Terms(*(part.take(rows, axis=-1) for part in self.terms)),
+            leverage=None if self.leverage is None else self.leverage[rows],
+            block=self.block[rows],
+            rank=self.rank[rows],
+        )
+
+    def times(self, basis: Floats, instruments: Floats | None = None) -> Scored:
+        """Each coefficient becomes one for each row of `basis`, in a run."""
+
+        def spread(values: Floats, by: Floats) -> Floats:
+            return (values[:, None] * by).reshape(-1, self.batch.size)
+
+        outcome, regressors, own = self.terms
+        terms = Terms(outcome, spread(regressors, basis), spread(own, basis if instruments is None else instruments))
+        return replace(self, terms=terms)
+
+    def folds(self, like: Folds) -> Folds:
+        block, rank = self.block, self.rank
+        return Folds(Split(like.split.blocks, lambda batch: (block, rank)), like.training)
+
+    def forward_steps(self, folds: Folds) -> Iterator[tuple[int, Ints, Ints]]:
+        """Each fold that has any before it, their rows, and its own. Two-way folds come before it in both ways."""
+        side, before = round(folds.count**0.5), np.tri(folds.count, k=-1, dtype=bool)
+        if side**2 == folds.count and (folds.training.sum(axis=1) == (side - 1) ** 2).all():
+            before = np.kron(before[:side, :side], before[:side, :side]).astype(bool)
+        for fold, blocks in enumerate(before):
+            training, test = np.flatnonzero(blocks[self.block]), np.flatnonzero(self.block == fold)
+            if len(training) and len(test):
+                yield fold, training, test
+
+    @property
+    def sandwich(self) -> Sandwich:
+        """The fit's own kind, with the counts of these rows."""
+        batch = self.batch
+        clusters = tuple(len(batch.cluster_places(way)[0]) for way in range(len(batch.clusters)))
+        return Sandwich(self.vcov, batch.size, clusters)
+
+    def solve(self) -> Solution:
+        terms, leverage = self.terms, self.leverage
+        others = round(self.others * self.batch.size)
+        score = Score(lambda batch: terms, others, None if leverage is None else lambda batch: leverage)
+        return solve(Resident([self.batch], SERIAL), score, self.sandwich)
+
+    def first_stage(self, solution: Solution, instrument: weak.Instrument) -> list[weak.AndersonRubin]:
+        sandwich, root = self.sandwich, solution.root
+        covariance = sandwich.covariance(
+            sandwich.meat(self.batch, weak.reduced_form(root, self.batch)), root.parameters
+        )
+        return weak.AndersonRubin.each(root, covariance, solution.dof, instrument)
+
+
+class _Arms(NamedTuple):
+    part: Treatment
+    codes: Codes
+    needed: Sequence[int]
+
+
+class Support:
+    """Whether some of the fitted rows would pass the limits that a fit on them alone has to."""
+
+    def __init__(self, row: Row, evidence: Evidence, batch: Batch) -> None:
+        design = evidence.prepared.design
+        self.batch, self.cluster_names = batch, design.schema.roles.cluster
+        self.arms = []
+        for part in design.treatments + design.instruments:
+            if part.arms:
+                paired = row.request.estimand in ("ate", "att")
+                needed = (0, 1 + part.contrasts.index(row.contrast)) if paired else range(len(part.arms))
+                self.arms.append(_Arms(part, joined(evidence, part.arm), needed))
+        # Under fixed effects these are the swept values, so that a treatment has to vary within the effects.
+        doses = [target for part in evidence.trials[0].context.design.treatments for target in part.targets]
+        self.doses = [(target.name, joined(evidence, target.values)) for target in doses if not target.binary]
+        self.least = [1e-8 * np.ptp(values) for _, values in self.doses]
+
+    def shortfall(self, rows: Ints) -> str | None:
+        weights = self.batch.weights[rows]
+        if len(rows) < limits.FEWEST_ROWS:
+            return f"Too few rows: {len(rows)}. An interval needs at least {limits.FEWEST_ROWS}."
+        if (effective := weights.sum() ** 2 / (weights @ weights)) < limits.FEWEST_ROWS * (1 - 1e-9):
+            return f"Too few rows carry the weight: {effective:.1f}. An interval needs at least {limits.FEWEST_ROWS}."
+        clusters = list(zip(self.cluster_names, self.batch.clusters[:, rows], strict=True))
+        for name, ids in clusters:
+            if (count := len(np.unique(ids))) < limits.FEWEST_CLUSTERS:
+                return f"Too few clusters in {name!r}: {count}. An interval needs at least {limits.FEWEST_CLUSTERS}."
+        for part, codes, needed in self.arms:
+            for arm in needed:
+                members = codes[rows] == arm
+                sizes = [("rows", int(members.sum()), limits.FEWEST_IN_ARM)]
+                if part is self.arms[-1].part:  # the instrument, if there is one, is what was assigned
+                    fewest = limits.FEWEST_CLUSTERS_IN_ARM
+                    sizes += [(f"clusters of {name!r}", len(np.unique(ids[members])), fewest) for name, ids in clusters]
+                for unit, count, fewest in sizes:
+                    if count < fewest:
+                        where = f"{part.name!r} = {part.arms[arm]}"
+                        return f"Too few {unit} with {where}: {count}. An interval needs at least {fewest}."
+        for (name, values), least in zip(self.doses, self.least, strict=True):
+            if np.ptp(values[rows]) <= least:
+                return f"{name!r} does not vary here: no effect is identified."
+        return None
+
+
+def absorbed_note(evidence: Evidence, columns: Sequence[np.ndarray]) -> str | None:
+    """Sweeping out a unit's mean mixes the effects of its T rows, which pulls each to their mean by about 1/T."""
+    within = evidence.prepared.within
+    if within is None:
+        return None
+    for name, place in zip(within.effects.names, within.effects.places, strict=True):
+        example = np.empty(place.max() + 1, np.int64)
+        example[place] = np.arange(len(place))
+        pull = len(example) / len(place)
+        if pull > _SLIGHT_PULL and any((values[example[place]] != values).any() for values in columns):
+            return (
+                f"These columns vary inside {name!r}, which is absorbed, so differences between effects come out "
+                f"about {pull:.0%} too small. Fit the groups with by=, or add products with the treatment to d=."
+            )
+    return None

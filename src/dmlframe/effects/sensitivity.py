@@ -1,0 +1,268 @@
+"""Bounds on the bias from an unobserved confounder (Chernozhukov, Cinelli, Newey, Sharma and Syrgkanis).
+
+|bias| ≤ |ρ|·√(cf_y·cf_d/(1 − cf_d))·σν, where σ² is the outcome's residual variance and ν² the second moment of the
+Riesz representer. Two passes give σν and its covariance with the estimate. Any number of scenarios is then arithmetic.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from scipy import special
+
+from dmlframe.arrays import Floats
+from dmlframe.batches import Batch, Block, Features, Layout
+from dmlframe.design.absorb import within
+from dmlframe.design.roles import Name, as_list
+from dmlframe.effects.questions import answer_each, applicable
+from dmlframe.effects.together import each_over_repeats
+from dmlframe.engine.calls import Results
+from dmlframe.engine.plan import Request
+from dmlframe.engine.rows import Evidence, Row
+from dmlframe.errors import DMLError, check_number, unknown
+from dmlframe.inference.sandwich import Influence
+from dmlframe.inference.scores import Root, inverse, root_of
+from dmlframe.models.average import arms_of
+from dmlframe.models.base import Context, Equation
+from dmlframe.results.tidy import counts, floats, frame, text
+
+_MOST_SHARE = 1 - 1e-9
+_NUMBERS = (
+    *("cf_y", "cf_d", "rho", "shift", "robustness_value_conf", "robustness_value"),
+    *("estimate", "bound_low", "bound_high", "conf_low", "conf_high"),
+)
+
+
+class Scale(NamedTuple):
+    """σ² and ν², and the (2, rows) scores whose means they are."""
+
+    outcome: float
+    representer: float
+    scores: Callable[[Batch], Floats]
+
+    @property
+    def size(self) -> float:
+        return math.sqrt(self.outcome * self.representer)
+
+
+class Exposure(NamedTuple):
+    """All that the bounds of one result row need, with an entry for each repeat."""
+
+    estimates: Floats
+    sizes: Floats  # σν
+    covariances: Floats  # (repeats, 2, 2), of the estimate and σν
+    dof: float
+
+    def bounds(self, strengths: Floats, level: float) -> Floats:
+        """(4, strengths): the low and high bound, and a one-sided confidence limit for each."""
+        (own, cross), (_, other) = self.covariances.transpose(1, 2, 0)[..., None]
+        bounds, limits = [], []
+        for sign in (-1, 1):
+            signed = sign * strengths
+            errors = np.sqrt(np.maximum(own + 2 * signed * cross + signed**2 * other, 0))
+            bound, error = each_over_repeats(self.estimates[:, None] + signed * self.sizes[:, None], errors)
+            bounds.append(bound)
+            limits.append(bound + sign * special.stdtrit(self.dof, level) * error)
+        return np.array(bounds + limits)
+
+    def robustness(self, rho: float, level: float) -> tuple[float, float]:
+        """The least cf_y = cf_d at which the bounds, and then their confidence limits, take in zero."""
+        shares = []
+        for pair in (slice(0, 2), slice(2, 4)):
+            low, high = 0.0, _MOST_SHARE
+            for _ in range(8):  # each round narrows the range 64-fold
+                grid = np.linspace(low, high, 65)
+                below, above = self.bounds(strength(grid, grid, rho), level)[pair]
+                first = int(np.append((below <= 0) & (above >= 0), True).argmax())
+                low, high = grid[max(first - 1, 0)], grid[min(first, 64)]
+            shares.append(1.0 if high == _MOST_SHARE else float(high))
+        return shares[0], shares[1]
+
+
+def strength(cf_y: Floats, cf_d: Floats, rho: float) -> Floats:
+    return abs(rho) * np.sqrt(cf_y * cf_d / (1 - cf_d))
+
+
+def sensitivity(results: Results, cf_y: Any, cf_d: Any, rho: float, benchmark: Any, level: float) -> Any:
+    check_number("rho", rho, -1, 1)
+    scenarios = list(product(_shares("cf_y", cf_y), _shares("cf_d", cf_d)))
+    benchmarks = _benchmarks(benchmark, results.plan.roles.x)
+    labels = [None] * len(scenarios) + list(benchmarks)
+
+    def objection(request: Request) -> str | None:
+        if results.plan.roles.z:
+            return "sensitivity bounds the bias from a confounder of d and y, and does not cover a fit with z=."
+        if benchmarks and request.method == "unadjusted":
+            return "method='unadjusted' uses no controls, so it has none to benchmark against."
+        return None
+
+    def work(row: Row, evidence: Evidence) -> Floats:
+        scales = [_scale(row, evidence, each.context, each.equation, each.solution.root) for each in evidence.trials]
+        exposure = _exposure(row, evidence, scales)
+        measured = [_gains(row, evidence, scales, names) for names in benchmarks.values()]
+        on_y, on_d, shift = np.array([(*scenario, math.nan) for scenario in scenarios] + measured).T
+        value, value_conf = exposure.robustness(rho, level)
+        same = (np.full(len(labels), each) for each in (value_conf, value, row.estimate))
+        bounds = exposure.bounds(strength(on_y, on_d, rho), level)
+        return np.array([on_y, on_d, np.full(len(labels), rho), shift, *same, *bounds])
+
+    rows = applicable(results, objection)
+    try:
+        answers = answer_each(results, rows, work)
+    finally:
+        for row in rows:
+            if row.evidence is not None:
+                row.evidence.prepared.work.memo.clear()
+    blank = np.full((len(_NUMBERS), len(labels)), np.nan)
+    blank[:2, : len(scenarios)], blank[2] = np.transpose(scenarios), rho
+    numbers = np.hstack([blank if isinstance(answer, str) else answer for answer in answers])
+    repeated = [row for row in rows for _ in labels]
+    columns = [
+        counts("n_obs", (row.n_obs for row in repeated)),
+        text("note", (answer if isinstance(answer, str) else None for answer in answers for _ in labels)),
+        text("benchmark", labels * len(rows)),
+    ]
+    return frame(results, repeated, [*columns, *map(floats, _NUMBERS, numbers)])
+
+
+def _shares(name: str, given: Any) -> list[float]:
+    values = as_list(given)
+    if not values:
+        raise DMLError(f"{name}= is empty. Pass a share of variance, such as 0.03, or a list of them.")
+    for value in values:
+        check_number(name, value, 0, 1)
+        if value == 1:
+            raise DMLError(f"{name}= is a share of variance, and must be below 1.")
+    return values
+
+
+def _benchmarks(given: Any, controls: Sequence[Name]) -> dict[str, list[Name]]:
+    """Each item is a control, or a list of controls that stand together. A dict labels them."""
+    if isinstance(given, Mapping):
+        sets = {str(label): as_list(item) for label, item in given.items()}
+    else:
+        sets = {" + ".join(map(str, as_list(item))): as_list(item) for item in as_list(given)}
+    for names in sets.values():
+        if not names:
+            raise DMLError("benchmark= holds an empty list of controls.")
+        for name in names:
+            if isinstance(name, pl.Expr):
+                raise DMLError("benchmark= takes the names of controls, not selectors.")
+            if name not in controls:
+                raise unknown("control in benchmark=:", name, controls)
+    return sets
+
+
+def _scale(row: Row, evidence: Evidence, context: Context, equation: Equation, root: Root) -> Scale:
+    rows = context.design.rows
+    if row.request.estimand == "coef":
+        parts = _linear_parts(root, evidence.coefficient, rows)
+    else:
+        parts = _arm_parts(row, context, equation, root)
+    outcome, debiased, plain = context.work.sample.reduce(lambda batch: parts(batch)[:3] @ batch.weights) / rows
+    if not outcome > 0:
+        raise DMLError(f"{row.outcome!r} is fitted exactly, which leaves a confounder nothing to explain.")
+    # The debiased ν² can fall below zero where propensities are poor. The plain mean of squares then stands in.
+    chosen, representer = (1, debiased) if debiased > 0 else (2, plain)
+
+    def scores(batch: Batch) -> Floats:
+        values = parts(batch)
+        return np.array([values[0], values[chosen] - 2 * representer * values[3]])
+
+    return Scale(outcome, representer, scores)
+
+
+def _linear_parts(root: Root, coefficient: int, rows: int) -> Callable[[Batch], Floats]:
+    """For each row: the squared residual, the debiased and the plain term of ν², and zero."""
+    direction = rows * inverse(root.sums.squares)[coefficient]
+
+    def parts(batch: Batch) -> Floats:
+        squared = (direction @ root.score.terms(batch).instruments) ** 2
+        residual = root.influence(batch).residual[0]
+        return np.array([residual**2, 2 * direction[coefficient] - squared, squared, np.zeros(batch.size)])
+
+    return parts
+
+
+def _arm_parts(row: Row, context: Context, equation: Equation, root: Root) -> Callable[[Batch], Floats]:
+    """The same for two arms. The last is the row's relative influence on the share treated, which `att` divides by."""
+    (treatment,), propensity = context.design.treatments, equation.propensity
+    assert propensity is not None
+    arm, on_treated = 1 + treatment.contrasts.index(row.contrast), row.request.estimand == "att"
+    first, second = arms_of(treatment)[0], arms_of(treatment)[arm]
+    # `att` had no need of the treated arm's outcome model, but σ² does.
+    fits = [equation.fits["y"][0], context.fit("y", equation.outcome, second) if on_treated else equation.fits["y"][1]]
+    share = root.sums.jacobian[0, 0] / context.design.rows
+
+    def parts(batch: Batch) -> Floats:
+        chances, untreated, treated = propensity.values(batch), first.mask(batch), second.mask(batch)
+        residual = untreated * fits[0].residual(batch) + treated * fits[1].residual(batch)
+        focus, expected = (treated / share, chances[arm] / share) if on_treated else (np.ones(batch.size), 1.0)
+        squared = (expected * (treated / chances[arm] - untreated / chances[0])) ** 2
+        moved = focus * expected * (1 / chances[arm] + 1 / chances[0])
+        return np.array([residual**2, 2 * moved - squared, squared, focus - 1])
+
+    return parts
+
+
+def _exposure(row: Row, evidence: Evidence, scales: Sequence[Scale]) -> Exposure:
+    design, sandwich, j = evidence.prepared.design, evidence.prepared.sandwich, evidence.coefficient
+    roots, rows = [trial.solution.root for trial in evidence.trials], design.rows
+
+    def meat(batch: Batch, root: Root, scale: Scale) -> Any:
+        own = root.influence(batch)
+        of_size = scale.size * (np.array([0.5 / scale.outcome, 0.5 / scale.representer]) @ scale.scores(batch) - 1)
+        loadings = np.array([own.loadings[j], np.full(batch.size, 1 / rows)])
+        return sandwich.meat(batch, Influence(loadings, np.array([own.residual[0], of_size]), own.leverage))
+
+    meats = design.sample.reduce(lambda batch: tuple(meat(batch, *pair) for pair in zip(roots, scales, strict=True)))
+    covariances = [sandwich.covariance(each, root.parameters) for each, root in zip(meats, roots, strict=True)]
+    return Exposure(
+        np.array(evidence.estimates), np.array([each.size for each in scales]), np.array(covariances), row.dof
+    )
+
+
+def _gains(row: Row, evidence: Evidence, scales: Sequence[Scale], names: Sequence[Name]) -> tuple[float, ...]:
+    """Fit again on the same folds without some controls: what they add to each model, and how the estimate moves."""
+    prepared, j, found = evidence.prepared, evidence.coefficient, []
+    design, swept = replace(prepared.design, controls=_without(prepared.design.controls, names)), None
+    if prepared.within is not None:
+        swept = within(design, prepared.plan.bytes_allowed)
+        design = swept.design
+    design = replace(design, outcomes=tuple(each for each in design.outcomes if each.name == row.outcome))
+    for trial, full in zip(evidence.trials, scales, strict=True):
+        context = replace(trial.context, design=design, within=swept)
+        equation = next(each for each in row.request.model(context) if (row.term, row.contrast) in each.labels)
+        root = root_of(equation.score, design.sample.reduce(equation.score.sums))
+        short = _scale(row, evidence, context, equation, root)
+        gains = np.clip([short.outcome / full.outcome - 1, full.representer / short.representer - 1], 0, _MOST_SHARE)
+        found.append((*gains, root.estimate[j] - trial.solution.estimate[j]))
+    return tuple(map(median, zip(*found, strict=True)))
+
+
+def _without(features: Features, names: Sequence[Name]) -> Features:
+    layout, count = features.layout, len(features.layout.names)
+    kept = [place for place, source in enumerate(layout.sources) if source not in names]
+    numbers, categories = (
+        [place for place in kept if place < count],
+        [place - count for place in kept if place >= count],
+    )
+    smaller = Layout(
+        tuple(layout.names[place] for place in numbers),
+        tuple(layout.sources[place] for place in kept),
+        tuple(layout.levels[place] for place in categories),
+        layout.centre[numbers],
+    )
+
+    def block(batch: Batch) -> Block:
+        whole = features.block(batch)
+        return Block(whole.numbers[numbers], whole.codes[categories])
+
+    return replace(features, layout=smaller, block=block)

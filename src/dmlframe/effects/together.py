@@ -1,0 +1,77 @@
+"""Several estimates at once: over repeats, in one test, and in one band."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from dmlframe.arrays import Floats
+from dmlframe.inference import multiple
+from dmlframe.samples import Keyed
+
+_MOST_POINTS = 500
+
+
+def each_over_repeats(estimates: Floats, std_errors: Floats) -> tuple[Floats, Floats]:
+    """`over_repeats` for each column of (repeats, estimates)."""
+    if len(estimates) == 1:
+        return estimates[0], std_errors[0]
+    middle = np.median(estimates, axis=0)
+    return middle, np.median(np.hypot(std_errors, estimates - middle), axis=0)
+
+
+def wald(estimates: Floats, covariance: Floats, dof: float) -> tuple[float, float]:
+    """The F statistic and p-value for all being zero. Hotelling's form allows for a covariance from few clusters."""
+    count, size = len(estimates), np.sqrt(covariance.diagonal())
+    left = dof - count + 1
+    if not count or left < 1 or not size.all():
+        return math.nan, math.nan
+    values, vectors = np.linalg.eigh(covariance / np.outer(size, size))
+    if values[0] < 1e-12:
+        return math.nan, math.nan
+    statistic = float(((estimates / size) @ vectors) ** 2 @ (1 / values)) * left / (count * dof)
+    return statistic, float(special.fdtrc(count, left, statistic))
+
+
+def p_equal(estimates: Floats, std_errors: Floats, dofs: Floats, correlation: Floats | None, dof: float) -> float:
+    """The p-value for all being equal. Independent estimates get Welch's test, with each one's degrees of freedom."""
+    count = len(estimates)
+    if count < 2 or not std_errors.all():
+        return math.nan
+    if correlation is not None:
+        covariance = correlation * np.outer(std_errors, std_errors)
+        differences = covariance[1:, 1:] - covariance[1:, :1] - covariance[:1, 1:] + covariance[0, 0]
+        return wald(estimates[1:] - estimates[0], differences, dof)[1]
+    precision = std_errors**-2
+    shares = precision / precision.sum()
+    spread = precision @ (estimates - shares @ estimates) ** 2 / (count - 1)
+    doubt = ((1 - shares) ** 2 / dofs).sum() / (count**2 - 1)
+    return float(special.fdtrc(count - 1, 1 / (3 * doubt), spread / (1 + 2 * (count - 2) * doubt)))
+
+
+def correlation_of(influences: Sequence[Keyed]) -> Floats | None:
+    """Of estimates, from what each cluster adds to each. None if they share no cluster."""
+    from scipy import sparse
+
+    ids = np.concatenate([keyed.ids for keyed in influences])
+    units, place = np.unique(ids, return_inverse=True)
+    if len(units) == len(ids):
+        return None
+    starts = np.cumsum([0, *(len(keyed.ids) for keyed in influences)])
+    matrix = sparse.csr_array((np.concatenate([keyed.sums[0] for keyed in influences]), place, starts))
+    products = (matrix @ matrix.T).toarray()
+    size = np.sqrt(np.maximum(products.diagonal(), 1e-300))
+    return products / np.outer(size, size)
+
+
+def band_level(points: Floats, covariance: Floats, level: float, seed: int) -> float:
+    """The level at which the intervals of every column of `points` · coefficients all cover together."""
+    points = np.unique(points, axis=1)
+    if points.shape[1] > _MOST_POINTS:  # Scheffé's band covers every point there could be
+        return float(1 - 2 * special.ndtr(-np.sqrt(special.chdtri(len(points), 1 - level))))
+    sizes = np.sqrt(np.maximum(((covariance @ points) * points).sum(axis=0), 1e-300))
+    coefficients = np.sqrt(covariance.diagonal())[:, None] * multiple.draws_from_covariance(covariance, seed)
+    return multiple.joint_level((points / sizes).T @ coefficients, level)

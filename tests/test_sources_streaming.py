@@ -153,7 +153,7 @@ def test_folds_targets_and_groups_share_their_passes(data, passes):
         return len(passes)
 
     plain = count()
-    assert plain <= 5
+    assert plain == 4
     assert set(passes[0]) == {"y", "d", "id", *names(4)}
     assert count(y=["y", "w"], folds=10, learner=["lasso", "ridge", "ols"]) == plain
     assert count(x=X) == count(by="treated") == plain + 1
@@ -245,7 +245,7 @@ def at_one_row(name, value):
         (lambda frame: frame.head(-1), 2, {}),
         (lambda frame: frame.clear(), 3, {}),
         (lambda frame: frame.with_columns(pl.col("id").reverse()), 3, {}),
-        (lambda frame: frame.with_columns(pl.col("x3").reverse()), 4, {}),
+        (lambda frame: frame.with_columns(pl.col("x3").reverse()), 3, {}),
         (at_one_row("x2", pl.col("x2") + 1e-5), 4, {}),
         (at_one_row("region", pl.lit("west")), 1, {}),
         (at_one_row("firm", pl.lit("new")), 3, {"cluster": "firm"}),

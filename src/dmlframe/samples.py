@@ -32,6 +32,10 @@ class Sample(ABC, Generic[B]):
         """A new lock for the jobs of `each`. A stream must know that a job waiting on it needs no pass."""
         return threading.Lock()
 
+    def sharing_passes(self, *jobs: Callable[[], R]) -> list[R]:
+        """Jobs that are worth overlapping only on a stream. Elsewhere they run in turn."""
+        return [job() for job in jobs]
+
     @abstractmethod
     def reduce(self, summarise: Callable[[B], T]) -> T:
         """One pass: the `merge` of every batch's summary."""

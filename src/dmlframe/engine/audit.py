@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -48,9 +49,8 @@ class Lowest:
 def _checks(schema: Schema) -> list[tuple[Callable[[Raw], Hashes], float]]:
     """How to hash a row, and the share of repeats that needs no closer look."""
     roles, checks = schema.roles, list[tuple[Callable[[Raw], Hashes], float]]()
-    if roles.key:
-        checks.append((lambda raw: raw.hashes[schema.hashes[roles.key[0]]], 0.0))
-    if roles.key and not roles.cluster and any(name in schema.numbers for name in roles.x):
+    checks.append((lambda raw: raw.hashes[schema.hashes[roles.key[0]]], 0.0))
+    if not roles.cluster:
         checks.append((lambda raw: hash_rows(raw.numbers[:_HASHED_NUMBERS], raw.codes), _FEW_COPIES))
     return checks
 
@@ -88,4 +88,5 @@ def _excerpt(hashes: Callable[[Raw], Hashes], cut: np.uint64, whole: bool, raw: 
 
 def _joined(parts: list[Raw]) -> Raw:
     names = ("numbers", "codes", "hashes", "positions")
-    return replace(parts[0], **{name: np.concatenate([getattr(part, name) for part in parts], -1) for name in names})
+    arrays: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts], -1) for name in names}
+    return replace(parts[0], **arrays)

@@ -54,7 +54,7 @@ def fold_columns(
     if roles.key and not roles.cluster:
         return {title: keyed_folds(every, count, seed, repeat) for repeat, title in enumerate(names)}
     strata = (
-        np.unique(group.astype(np.int64) * (stratum.max() + 1) + stratum, return_inverse=True)[1]
+        np.unique(group.astype(np.int64) * (stratum.max() + 1) + stratum, return_inverse=True)[1].astype(np.int32)
         if roles.by
         else stratum
     )

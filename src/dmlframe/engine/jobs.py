@@ -14,6 +14,7 @@ from typing import Any, Generic, Literal, TypeVar
 from dmlframe.design.limits import null_counts
 from dmlframe.design.profile import Profile, profile
 from dmlframe.design.raw import Raw, Schema
+from dmlframe.design.roles import Name
 from dmlframe.engine.audit import audit, sketch
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.prepare import Prepared, prepare
@@ -59,7 +60,7 @@ def run_group(
         if groups.has_null[group] and seen.rows == 0 and not seen.ragged.any() and schema.missing != "raise":
             return  # empty rows, which are no group
         ragged = [name for name, count in zip(outcomes, seen.ragged, strict=True) if count]
-        parts = [(name,) for name in outcomes]
+        parts: list[tuple[Name, ...]] = [(name,) for name in outcomes]
         if ragged and job.by_outcome and schema.missing != "raise":
             parts = [tuple(name for name in outcomes if name not in ragged), *((name,) for name in ragged)]
         else:
@@ -86,8 +87,8 @@ def _first_pass(raws: Sample[Raw], schema: Schema, plan: Plan) -> tuple[Profile,
     if raws.resident is not None or not schema.roles.key:
         seen = profile(raws, schema)
         return seen, partial(prepare, raws, schema, seen, plan)
-    questions: list[Any] = [profile, sketch]
-    seen, sketches = raws.each(lambda question: question(raws, schema), questions)
+    jobs: list[Callable[[], Any]] = [partial(profile, raws, schema), partial(sketch, raws, schema)]
+    seen, sketches = raws.sharing_passes(*jobs)
     return seen, lambda: audit(prepare(raws, schema, seen, plan), raws, seen, sketches)
 
 

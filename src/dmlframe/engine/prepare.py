@@ -43,11 +43,12 @@ class Prepared:
         if folds.count == 1:
             plan.check_unsplit()
         learns = not plan.given and any(request.crossed for request in plan.requests)
-        notes = check_folds(design, folds) if learns else ()
+        checks = [lambda: check_folds(design, folds)] if learns else []
         fitted = design if self.within is None else self.within.design
         if repeat == 0 and not plan.given:
             inner = max(each.inner_folds for chosen in learners for each in chosen)
-            notes += _check_identified(fitted, self.work, folds, inner)
+            checks.append(lambda: _check_identified(fitted, self.work, folds, inner))
+        notes = tuple(note for found in design.sample.sharing_passes(*checks) for note in found)
         options = salt(plan.seed, repeat), self.within, plan.score, plan.propensity, plan.clip
         return [Context(fitted, self.work, folds, chosen, *options) for chosen in learners], notes
 

@@ -1,4 +1,4 @@
-"""Whether a lazy frame is streamed, fitted a few groups at a time, or collected. It is decided before any row is read."""
+"""Whether a lazy frame is streamed, fitted a few groups at a time, or collected. The options alone decide."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def used_for(source: StreamSource, use: Use) -> StreamSource:
 
 
 def admit(source: StreamSource, columns: int, reason: str, asked: bool) -> None:
-    """Refuse to collect past the memory limit, and say so when collecting. `asked` is for a limit that the caller set."""
+    """Refuse to collect past the memory limit, and say so when collecting. `asked`: the caller set the limit."""
     limit = source.use.memory_limit
     most = int(limit / BYTES_A_VALUE / columns)
     if (rows := source.backend.count(most)) > most:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ def with_held_out_rows(task: Task) -> Task:
 
 def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = False) -> Fitted:
     crossed = with_held_out_rows(task)
-    fits = [crossed.fit(member) for member in members.values()]
+    fits = task.sample.sharing_passes(*(partial(crossed.fit, member) for member in members.values()))
 
     def summarise(batch: Batch) -> tuple[Floats, float]:
         errors = np.array([_bounded(task, fit.held_out(batch)) for fit in fits]) - crossed.observed(batch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -108,9 +109,23 @@ def _in_order(futures: Iterable[Future[T]], ahead: int) -> Iterator[T]:
 
 def joined(parts: list[pl.DataFrame]) -> pl.DataFrame:
     """One frame from the parts, which are let go."""
-    whole = pl.concat(parts, how="vertical_relaxed")
+    whole = parts[0] if len(parts) == 1 else pl.concat(parts, how="vertical_relaxed")
     parts.clear()
     return whole
+
+
+def resized(batches: Iterable[pl.DataFrame], most: int) -> Iterator[pl.DataFrame]:
+    """Large batches are cut evenly, which copies nothing, and small ones are joined, since each has a fixed cost."""
+    held: list[pl.DataFrame] = []
+    size = 0
+    for batch in batches:
+        held.append(batch)
+        size += len(batch)
+        if 3 * size >= most:
+            yield from joined(held).iter_slices(math.ceil(size / math.ceil(size / most)))
+            size = 0
+    if size:
+        yield joined(held)
 
 
 def named(columns: Iterable[pl.Series], names: Sequence[Name]) -> pl.DataFrame:

@@ -10,7 +10,7 @@ from dmlframe.arrays import Floats, Hashes
 from dmlframe.design.raw import Raw
 from dmlframe.errors import DMLError
 from dmlframe.kernels.hashing import scramble
-from dmlframe.kernels.jit import kernel
+from dmlframe.kernels.jit import kernel, step
 
 # A parallel engine sums in any order, so a column such as a group mean differs in its last digits between passes.
 _ROUNDING = 1e-11
@@ -47,16 +47,24 @@ class Checksum(NamedTuple):
         return bool((np.abs(self.sums - other.sums) <= _ROUNDING * noise).all())
 
 
+@step
+def _finite(value: float) -> float:
+    """A gap or an infinity would hide every other value in its sums."""
+    return value if abs(value) < 1e100 else 0.0
+
+
 @kernel
 def _products(numbers: Floats, signed: Floats) -> Floats:
     out = np.zeros((3, len(numbers)))
-    outcome = numbers[0]
+    outcome = np.empty(len(signed))
+    for i in range(len(signed)):
+        outcome[i] = _finite(numbers[0, i])
     for j in range(len(numbers)):
         values, hashed, crossed, squares = numbers[j], 0.0, 0.0, 0.0
         for i in range(len(signed)):
-            value = values[i] if abs(values[i]) < 1e100 else 0.0  # gaps and infinities would hide all else
+            value = _finite(values[i])
             hashed += value * signed[i]
-            crossed += value * (outcome[i] if abs(outcome[i]) < 1e100 else 0.0)
+            crossed += value * outcome[i]
             squares += value * value
         out[0, j], out[1, j], out[2, j] = hashed, crossed, squares
     return out

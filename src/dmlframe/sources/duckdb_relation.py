@@ -18,7 +18,7 @@ class DuckDBBackend(LocalBackend):
     def __init__(self, frame: duckdb.DuckDBPyRelation) -> None:
         self._types = dict(zip(frame.columns, frame.types, strict=True))
         # A relation has no public way to its connection, and only a connection can take a table or a function.
-        self._connection = frame._con  # type: ignore[attr-defined]
+        self._connection: Any = frame._con
         arrow = frame.limit(0).to_arrow_table().schema.types
         super().__init__(frame, zip(frame.columns, map(_dtype, frame.types, arrow), strict=True))
 
@@ -45,7 +45,7 @@ class DuckDBBackend(LocalBackend):
                 yield self._batch(batch.columns, names)
 
     def extend(self, names: Sequence[Name], make: Make, added: Mapping[str, pl.DataType]) -> Any:
-        """The function stays registered for as long as the connection, since relations derived from this one call it."""
+        """The function stays registered as long as the connection is open, since derived relations call it."""
         function = f"dmlframe_{uuid.uuid4().hex}"
         types = {
             f"c{place}": "BIGINT" if dtype.is_integer() else "DOUBLE" for place, dtype in enumerate(added.values())

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from dmlframe.arrays import Hashes, Ints
-from dmlframe.design.columns import Field, hash_labels, is_text
+from dmlframe.design.columns import Field, hash_labels, is_text, unnamed
 from dmlframe.design.raw import Raw, Schema, gather
 from dmlframe.design.roles import Name
 from dmlframe.kernels.hashing import scramble
@@ -85,6 +85,7 @@ def _read(batch: pl.DataFrame, field: Field) -> np.ndarray:
     series = batch.get_column(str(field.name))
     if field.levels is None:
         return field.read(series)
+    series = unnamed(series)
     if not is_text(field.levels.dtype):
         series = series.cast(field.levels.dtype, strict=False)
     values = field.read(series)
@@ -112,6 +113,9 @@ class Streamed(Replayable[B]):
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return self.rows.each(function, items)
+
+    def sharing_passes(self, *jobs: Callable[[], R]) -> list[R]:
+        return self.each(lambda job: job(), jobs)
 
     def lock(self) -> lockstep.Lock:
         return lockstep.Lock()

@@ -7,7 +7,7 @@ from collections.abc import Generator, Mapping, Sequence
 import polars as pl
 
 from dmlframe.design.roles import Name
-from dmlframe.sources.backend import LocalBackend, Make, batch_rows, named
+from dmlframe.sources.backend import LocalBackend, Make, batch_rows, named, resized
 
 
 class PolarsBackend(LocalBackend):
@@ -22,8 +22,10 @@ class PolarsBackend(LocalBackend):
 
     def batches(self, names: Sequence[Name]) -> Generator[pl.DataFrame]:
         query = self.frame.select(self._columns(names))
-        for batch in query.collect_batches(chunk_size=batch_rows(names), engine="streaming"):
-            yield named(batch.get_columns(), names)
+        # Asking Polars for a size makes it stitch its own batches together, which costs a copy of every value.
+        for batch in resized(query.collect_batches(engine="streaming"), batch_rows(names)):
+            batch.columns = [str(name) for name in names]
+            yield batch
 
     def extend(self, names: Sequence[Name], make: Make, added: Mapping[str, pl.DataType]) -> pl.LazyFrame:
         places = {str(place): dtype for place, dtype in enumerate(added.values())}

@@ -16,7 +16,7 @@ from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 
 from dmlframe.design.roles import Name
 from dmlframe.sources import remote
-from dmlframe.sources.backend import Backend, Deal, Make, Summarise, batch_rows, dtype_of, from_arrow, to_arrow
+from dmlframe.sources.backend import Backend, Deal, Make, Summarise, batch_rows, dtype_of, from_arrow, resized, to_arrow
 from dmlframe.sources.tally import Summaries, tally
 
 T = TypeVar("T")
@@ -139,14 +139,4 @@ def _parcel(place: int, data: bytes) -> pa.RecordBatch:
 
 
 def _batches(batches: Iterable[pa.RecordBatch], names: Sequence[Name], rows: int) -> Iterator[pl.DataFrame]:
-    """Spark's own batches are small, so they are joined up to about `rows`."""
-    held: list[pa.RecordBatch] = []
-    size = 0
-    for batch in batches:
-        if held and size + len(batch) > rows:
-            yield from from_arrow(pa.Table.from_batches(held).columns, names).iter_slices(rows)
-            held, size = [], 0
-        held.append(batch)
-        size += len(batch)
-    if held:
-        yield from from_arrow(pa.Table.from_batches(held).columns, names).iter_slices(rows)
+    return resized((from_arrow(batch.columns, names) for batch in batches), rows)

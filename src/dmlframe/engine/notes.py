@@ -35,8 +35,9 @@ def alerts(trials: Sequence[Trial], first_stage_f: float, given: bool) -> tuple[
             f"Weak instrument (first-stage F = {first_stage_f:.3g}): the interval and p-value are Anderson-Rubin's."
         )
     if clipped := max(trial.overlap.clipped if trial.overlap else 0 for trial in trials):
-        clip = trials[0].context.clip
-        found.append(f"{clipped:,} propensities were clipped to [{clip:g}, {1 - clip:g}].")
+        assert trials[0].equation.propensity is not None
+        low, high = (bound[-1, 0] for bound in trials[0].equation.propensity.bounds)
+        found.append(f"{clipped:,} propensities were clipped to [{low:.3g}, {high:.4g}].")
     for role, fits in trials[0].equation.fits.items():
         for index, fit in enumerate(fits):
             found.extend(note for trial in trials for note in trial.equation.fits[role][index].notes)

@@ -50,17 +50,24 @@ def draws_from_influence(influences: Sequence[Keyed], seed: int) -> Floats:
             )
         if len(members) > 1:
             part: Any = matrix[members]
-            draws[members] = _root((part @ part.T).toarray()) @ draws[members]
+            draws[members] = _exact_margins(_root((part @ part.T).toarray()) @ draws[members])
     return draws
 
 
 def draws_from_covariance(covariance: Floats, seed: int) -> Floats:
     """The same draws, for estimates whose covariance is already known."""
-    return _root(covariance) @ _normals(len(covariance), seed)
+    return _exact_margins(_root(covariance) @ _normals(len(covariance), seed))
 
 
 def _normals(count: int, seed: int) -> Floats:
     return np.random.default_rng(seed).standard_normal((count, max(min(_DRAWS, _MOST_VALUES // count), 2000)))
+
+
+def _exact_margins(draws: Floats) -> Floats:
+    """Each size becomes the quantile of its rank, so that only the dependence is left to simulation."""
+    quantiles = special.ndtri(0.5 + (np.arange(draws.shape[1]) + 0.5) / (2 * draws.shape[1]))
+    np.put_along_axis(draws, np.abs(draws).argsort(axis=1), quantiles, axis=1)
+    return draws
 
 
 def _root(covariance: Floats) -> Floats:

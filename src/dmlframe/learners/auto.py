@@ -32,7 +32,7 @@ class Auto(Learner):
         smooth = task.fit(_Smooth())
         if task.rows < FEWEST_FOR_TREES or not task.features.layout.width:
             return smooth
-        # Trees first try what the lassos left. Alone they cost far more, so they are grown only if that finds something.
+        # Trees first try what the lassos left. Alone they cost far more, so they grow only if that finds something.
         crossed, on_residuals = with_held_out_rows(task), _Trees(on_residuals=True)
         if crossed.fit(on_residuals) is crossed.fit(_Smooth()):
             assert isinstance(smooth, Blend)

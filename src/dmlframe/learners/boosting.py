@@ -16,6 +16,7 @@ from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import expit
 from dmlframe.learners.rows import Predictor, RowModel, Rows, binned, collect, fit_rows
 from dmlframe.learners.task import Fitted, Task
+from dmlframe.libraries import library
 
 _STRIDE = 5  # trees between two looks at the held-out loss
 _FIXED = {
@@ -135,8 +136,6 @@ class Run:
         fold: int,
         start: Floats | None = None,
     ) -> None:
-        import lightgbm
-
         self.binary, self.bins = task.target.binary, binned(task, rows, settings.bins)[0]
         weights = rows.weights / rows.weights[training].mean()
         mean = np.average(target[training], weights=weights[training])
@@ -172,7 +171,7 @@ class Run:
             "force_row_wise": True,
             "seed": salt(task.seed, fold) % 2**31,
         }
-        self.booster = lightgbm.Booster(parameters, part(training))
+        self.booster = library("lightgbm").Booster(parameters, part(training))
         self.mass = float(weights[held].sum())
         if len(held):
             self.booster.add_valid(part(held), "held")
@@ -206,9 +205,7 @@ class Run:
 
 
 def _dataset(task: Task, rows: Rows, bins: int) -> Any:
-    import lightgbm
-
     values = binned(task, rows, bins)[1]
     categories, parameters = list(range(len(rows.block.numbers), len(values))), {**_FIXED, "max_bin": bins + 1}
     table, labels = values.T.astype(np.float32), np.zeros(values.shape[1])
-    return lightgbm.Dataset(table, labels, categorical_feature=categories, params=parameters).construct()
+    return library("lightgbm").Dataset(table, labels, categorical_feature=categories, params=parameters).construct()

@@ -14,6 +14,7 @@ from dmlframe.folds import salt
 from dmlframe.learners.base import Learner
 from dmlframe.learners.rows import Predictor, Rows, fit_rows
 from dmlframe.learners.task import Fitted, Task
+from dmlframe.libraries import library
 from dmlframe.moments import check_memory
 
 _PATIENCE = 8  # rounds without a better held-out loss
@@ -45,8 +46,6 @@ class NeuralNet(Learner):
         check_number("epochs", self.epochs, 1, whole=True)
 
     def cross_fit(self, task: Task) -> Fitted:
-        from sklearn.neural_network import MLPRegressor
-
         layout = task.features.layout
         check_memory(
             16.0 * min(task.rows, task.work.max_train_rows or task.rows) * layout.width, task.work.memory_limit, layout
@@ -67,7 +66,7 @@ class NeuralNet(Learner):
             y, weights = ((target[training] - mean) / unit).astype(np.float32), weights.astype(np.float32)
             held = rows.inner[training] == rows.inner[training[0]]
             fitting = ~held if not held.all() else held
-            model = MLPRegressor(
+            model = library("sklearn.neural_network").MLPRegressor(
                 hidden_layer_sizes=self.layers,
                 alpha=self.penalty * min(1.0, 2000 / len(y)),
                 learning_rate_init=self.learning_rate,

@@ -17,6 +17,7 @@ from dmlframe.folds import salt
 from dmlframe.learners.base import Learner
 from dmlframe.learners.rows import Predictor, Rows, fit_rows
 from dmlframe.learners.task import Fitted, Task
+from dmlframe.libraries import library
 from dmlframe.moments import check_memory
 from dmlframe.workers import single_threaded_openmp
 
@@ -104,7 +105,7 @@ def _settings(estimator: Any) -> dict[str, Any]:
 
 def _fresh(estimator: Any, seed: int) -> Any:
     """An unfitted copy, seeded wherever the caller left the seed open."""
-    from sklearn.base import clone
+    clone = library("sklearn.base").clone
 
     model = clone(estimator, safe=False)
     for name, value in _settings(model).items():

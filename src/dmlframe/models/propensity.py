@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from dmlframe.learners.task import Fitted, Known
 from dmlframe.models.base import Context
 
 NO_OVERLAP = 0.3  # the share of rows with no counterpart in another arm, past which we refuse
+_RARE = 0.05  # an arm with a smaller share of the rows has bounds smaller in proportion
 
 
 class Overlap(NamedTuple):
@@ -41,18 +42,26 @@ class Propensity:
         chances = chances.clip(1e-12, 1)
         return chances / chances.sum(axis=0)
 
+    @cached_property
+    def rarity(self) -> Floats:
+        """For each arm, 1 or less. An arm that is rare everywhere has small propensities, yet overlaps."""
+        return np.minimum(np.array(self.part.counts) / sum(self.part.counts) / _RARE, 1)[:, None]
+
+    @cached_property
+    def bounds(self) -> tuple[Floats, Floats]:
+        """Clipping a rare arm at `clip` would shrink all of its weights, and its standard error with them."""
+        low = np.maximum(self.clip * self.rarity, 1e-12)
+        return low, 1 - (low[::-1] if len(low) == 2 else np.full_like(low, low.min()))
+
     def values(self, batch: Batch) -> Floats:
-        least = max(self.clip, 1e-12)
-        return batch.once(self.token, lambda batch: self.unclipped(batch).clip(least, 1 - least))
+        return batch.once(self.token, lambda batch: self.unclipped(batch).clip(*self.bounds))
 
     def overlap(self, batch: Batch) -> Overlap:
         chances = self.unclipped(batch)
-        clipped = int(((chances < self.clip) | (chances > 1 - self.clip)).any(axis=0).sum()) if self.clip else 0
+        clipped = int((chances != self.values(batch)).any(axis=0).sum()) if self.clip else 0
         if isinstance(self.fits[0], Known):
             return Overlap(clipped, 0.0, 1.0)
-        # An arm that is rare everywhere has small propensities, yet overlaps.
-        floor = np.minimum(0.01, 0.1 * np.array(self.part.counts) / sum(self.part.counts))
-        lacking = chances < floor[:, None]
+        lacking = chances < 0.01 * self.rarity
         weights = batch.weights * (self.part.arm(batch) > 0) if self.treated_only else batch.weights
         return Overlap(
             clipped, float(weights @ (lacking[0] if self.treated_only else lacking.any(axis=0))), float(weights.sum())

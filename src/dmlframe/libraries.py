@@ -1,0 +1,21 @@
+"""Heavy libraries, imported only when they are used."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import random
+import threading
+from typing import Any
+
+_lock = threading.Lock()
+
+
+@functools.cache
+def library(name: str) -> Any:
+    """The module. Some draw from `random` as they load, and a fit must leave that as it was."""
+    with _lock:
+        state = random.getstate()
+        module = importlib.import_module(name)
+        random.setstate(state)
+    return module

@@ -37,4 +37,4 @@ class PolarsSource(MemorySource):
         return self.frame.hstack([series.alias(name) for name, series in columns.items()])
 
     def result(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> pl.DataFrame:
-        return pl.DataFrame([*keys.values(), *table.get_columns()]) if keys else table
+        return pl.DataFrame({str(name): key for name, key in keys.items()}).hstack(table) if keys else table

@@ -135,3 +135,70 @@ def sparse_strong(rng):
 
 
 TUNING += [dense_wide, single_index, sparse_strong]
+
+
+# The designs below were written after `auto` was fixed.
+
+
+def friedman(rng):
+    """Friedman's (1991) function on uniform controls."""
+    x = rng.random((10, 1500))
+    shape = (10 * np.sin(np.pi * x[0] * x[1]) + 20 * (x[2] - 0.5) ** 2 + 10 * x[3] + 5 * x[4]) / 5
+    return continuous(rng, x, shape, shape)
+
+
+def nie_wager(rng):
+    """Nie and Wager (2021), setup A, with a constant effect."""
+    x = rng.random((6, 1000))
+    wave = np.sin(np.pi * x[0] * x[1])
+    d = (rng.random(1000) < wave.clip(0.1, 0.9)).astype(float)
+    return frame(EFFECT * d + wave + 2 * (x[2] - 0.5) ** 2 + x[3] + 0.5 * x[4] + rng.standard_normal(1000), d, x)
+
+
+def kang_schafer(rng):
+    """Kang and Schafer (2007): the causes are seen only through nonlinear transforms. The outcome is in tens."""
+    z = rng.standard_normal((4, 1000))
+    x = [np.exp(z[0] / 2), z[1] / (1 + np.exp(z[0])) + 10, (z[0] * z[2] / 25 + 0.6) ** 3, (z[1] + z[3] + 20) ** 2]
+    d = (rng.random(1000) < expit([-1, 0.5, -0.25, -0.1] @ z)).astype(float)
+    return frame(EFFECT * d + 21 + [2.74, 1.37, 1.37, 1.37] @ z + rng.standard_normal(1000), d, x)
+
+
+def kinks(rng):
+    x = normals(rng, 1500, 12, 0.2)
+    top = np.maximum(x[0], x[1])
+    return continuous(rng, x, top + np.maximum(x[2], 0), top + 0.5 * np.abs(x[2]) + 0.5 * x[3])
+
+
+def seasonal_prices(rng):
+    n = 1500
+    day, region, cost = rng.integers(0, 730, n), rng.integers(0, 6, n), rng.lognormal(2, 0.6, n)
+    season, slope = np.sin(2 * np.pi * day / 365), np.linspace(0.3, 1.3, 6)[region]
+    regions = [f"region {each}" for each in region]
+    return continuous(rng, [day, cost], 0.7 * season + slope * np.log(cost), season + 0.3 * region, region=regions)
+
+
+def uneven_noise(rng):
+    x = normals(rng, 800, 15, 0.9)
+    d = x[0] - x[1] + 0.3 * x[2] ** 2 + (0.5 + np.abs(x[3])) * rng.standard_normal(800)
+    return frame(EFFECT * d + x[0] + np.cos(x[2]) + (0.5 + 0.5 * np.abs(d)) * rng.standard_normal(800), d, x)
+
+
+def wide_and_bent(rng):
+    x = normals(rng, 500, 200, 0.3)
+    return continuous(rng, x, x[0] + 0.6 * x[1] ** 2 + 0.5 * x[2], x[0] + 0.6 * x[1] ** 2 - 0.5 * x[3])
+
+
+def three_way(rng):
+    x = rng.standard_normal((6, 1500))
+    product = 0.7 * x[0] * x[1] * x[2] + 0.5 * x[3]
+    return continuous(rng, x, product, product)
+
+
+def counts(rng):
+    x = normals(rng, 1000, 6)
+    rate = np.exp(0.3 + 0.5 * x[0] + 0.3 * x[1])
+    d = rng.poisson(rate).astype(float)
+    return frame(rng.poisson(EFFECT * d + rate + np.exp(0.4 * x[2])).astype(float), d, x)
+
+
+UNSEEN = [friedman, nie_wager, kang_schafer, kinks, seasonal_prices, uneven_noise, wide_and_bent, three_way, counts]

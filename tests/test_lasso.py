@@ -199,3 +199,47 @@ def test_a_huge_penalty_leaves_only_what_is_always_there():
         "y", "d", names(6), always=["x1", "x2"], learner=learners.Lasso(1e6), method="partialling_out"
     )
     assert row(found)["estimate"] == pytest.approx(row(frame.dml.fit("y", "d", ["x1", "x2"], method="ols"))["estimate"])
+
+
+@pytest.mark.parametrize(
+    "learner", ["lasso", "plugin_lasso", "elastic_net", "linear", "sqrt_lasso", learners.Lasso(0.01)]
+)
+@pytest.mark.parametrize("options", [{"weights": "w"}, {"cluster": "firm"}])
+def test_sparse_products_equal_dense_ones(learner, options, monkeypatch):
+    rng = np.random.default_rng(1)
+    frame = datasets.partially_linear(1200, 3, binary=True).with_columns(
+        kind=pl.Series(rng.choice(list("abcdefgh"), 1200)), size=pl.Series(rng.choice(list("sml"), 1200)),
+        w=rng.uniform(0.5, 2, 1200), firm=rng.integers(0, 60, 1200),
+    ).with_columns(y=pl.col("y") + 2 * (pl.col("kind") < "c"))  # fmt: skip
+    call = {
+        "y": "y",
+        "d": "d",
+        "x": [*names(3), "kind", "size"],
+        "learner": learner,
+        "method": ["ols", "dml2"],
+        **options,
+    }
+    dense = frame.dml.fit(**call)
+    monkeypatch.setattr(moments, "MANY_LEVELS", 0)
+    # Tuning walks the path to a looser tolerance there, and may stop a step away.
+    assert_same(frame.dml.fit(**call), dense, rtol=2e-3 if learner == "lasso" else 1e-6)
+
+
+def test_plugin_loadings_sum_each_clusters_scores():
+    rng = np.random.default_rng(1)
+    frame = datasets.partially_linear(900, 3).with_columns(
+        firm=pl.int_range(900) // 6, kind=pl.Series(rng.choice(list("abc"), 900))
+    )
+    frame = frame.with_columns(
+        y=pl.col("y") + 3 * (pl.col("kind") == "a") + pl.Series(rng.standard_normal(150).repeat(6))
+    )
+    fitted = frame.dml.with_residuals(
+        "y", "d", [*names(3), "kind"], cluster="firm", folds=1, learner=learners.PluginLasso(post=False)
+    )
+    x = frame.select(*names(3), "kind").to_dummies("kind").to_numpy()
+    scores = ((x - x.mean(axis=0)) * fitted["y_resid"].to_numpy()[:, None]).reshape(150, 6, 6).sum(axis=1)
+    ratios = (
+        np.abs(scores.sum(axis=0)) / np.linalg.norm(scores, axis=0) / (1.1 * stats.norm.ppf(1 - 0.1 / np.log(900) / 12))
+    )
+    assert ratios[[0, 3]] == pytest.approx(1, abs=1e-3)
+    assert ratios.max() < 1.001

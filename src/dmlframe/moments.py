@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +15,18 @@ from dmlframe.kernels import products
 from dmlframe.kernels.gram import Gram, Source, summarise
 from dmlframe.kernels.lanes import padded
 from dmlframe.samples import Sample
+from dmlframe.sparse import Entries, level_products
 
+MANY_LEVELS = 150  # past this, most products are between levels that never meet
 _SMALL = 150e6  # bytes of cells that are always worth summing in advance
-_NO_ROWS = np.empty((0, 0)), np.empty((0, 0), np.int32), np.empty((0, 0)), np.empty(0), *np.empty((2, 0), np.int32)
+_NO_ROWS: tuple[Any, ...] = (
+    np.empty((0, 0)),
+    np.empty((0, 0), np.int32),
+    np.empty((0, 0)),
+    np.empty(0),
+    *np.empty((2, 0), np.int32),
+)
+_NO_SPARSE = np.empty(0, np.int64), np.empty(0, np.int64), np.empty((0, 0))
 _NO_COLUMNS = np.empty(0, np.int64), np.empty((0, 0))
 
 # glibc returns freed memory to the system until it has seen a block this large freed. Without this, every fit of a few
@@ -34,6 +44,7 @@ class Moments:
     source: Source
     features: int
     memory_limit: float
+    entries: Entries | None = None  # in place of the source, where few products are not zero
 
     @property
     def summed(self) -> bool:
@@ -48,6 +59,8 @@ class Moments:
 
     def gram(self, training: Mask) -> Gram:
         view = self.blank()
+        if self.entries is not None:
+            view = view._replace(source=Source(*self.source[:8], *self.entries.of(training)))
         summarise(view, training, *_NO_COLUMNS)
         return view
 
@@ -87,25 +100,43 @@ def measure(
     dense = np.array([*range(1 + len(layout.centre)), *range(1 + layout.width, used)])
     centre[1 : 1 + len(layout.centre)], centre[1 + layout.width : used] = layout.centre, centres
     cell_bytes, row_bytes = 8.0 * shape[0] * shape[1] * columns**2, 8.0 * size * len(layout.sources)
+    sparse = layout.sizes.sum() > MANY_LEVELS and len(dense) < size / 4 if layout.levels else False
     too_wide = used > max(size, 100) or cell_bytes > min(max(_SMALL, row_bytes / 4), memory_limit / 4)
-    if sample.resident is not None and too_wide:
+    if sample.resident is not None and too_wide and not sparse:
         return Moments(_kept_rows(sample.resident, features, centre, rows, shape), layout.width, memory_limit)
+    count, inside, at, middle = shape[0] * shape[1], columns, dense, centre
+    if sparse:  # the dense columns are summed among themselves, and the levels apart
+        inside, at, middle = padded(len(dense)), np.arange(len(dense)), centre[dense]
+        pairs = len(layout.levels) * size * len(layout.levels) if len(layout.levels) > 1 else 0
+        cell_bytes = 32.0 * (
+            min(size * len(layout.levels), count * layout.width) * len(dense) + min(pairs, count * used**2)
+        )
     check_memory(3 * cell_bytes, memory_limit, layout)
 
-    def add_up(batch: Batch) -> _Cells:
+    def add_up(batch: Batch) -> tuple[_Cells, Any]:
         targets, weights, block, inner = rows(batch)
         values = features.block(batch)
-        cells = np.empty((shape[0] * shape[1], columns, columns))
+        cells = np.empty((count, inside, inside))
         cells.fill(0)  # pages from np.zeros would each fault twice, once read and once written
         cell = inner if shape[0] == 1 else block * np.int32(shape[1]) + inner
-        numbers = np.ascontiguousarray(values.numbers)
-        products.cell_products(numbers, values.codes, layout.first, targets, dense, centre, weights, cell, cells)
-        return _Cells(cells)
+        numbers, codes = np.ascontiguousarray(values.numbers), values.codes[:0] if sparse else values.codes
+        products.cell_products(numbers, codes, layout.first, targets, at, middle, weights, cell, cells)
+        if not sparse:
+            return _Cells(cells), None
+        centred = np.concatenate([np.ones((1, batch.size)), numbers, targets]) - middle[:, None]
+        return _Cells(cells), level_products(
+            centred, dense, values.codes, layout.first, weights, cell, (count, columns)
+        )
 
-    cells = np.require(sample.reduce(add_up).values, requirements="W")
+    summed, levels = sample.reduce(add_up)
+    cells = np.require(summed.values, requirements="W")
     products.mirror(cells)
+    if sparse:
+        entries = Entries.join(cells[:, : len(dense), : len(dense)], dense, levels, shape)
+        source = Source(np.empty((*shape, 0, 0)), *_NO_ROWS, entries.squares, *_NO_SPARSE)
+        return Moments(source, layout.width, memory_limit, entries)
     cells = cells.reshape(*shape, columns, columns)
-    return Moments(Source(cells, *_NO_ROWS, cells.diagonal(0, 2, 3).copy()), layout.width, memory_limit)  # type: ignore[call-arg]
+    return Moments(Source(cells, *_NO_ROWS, cells.diagonal(0, 2, 3).copy(), *_NO_SPARSE), layout.width, memory_limit)
 
 
 def _kept_rows(
@@ -128,7 +159,17 @@ def _kept_rows(
     for index, out in enumerate(squares):
         members = cell == index
         out[: dense.shape[1]] += weights[members] @ dense[members] ** 2
-    return Source(np.empty((*shape, 0, 0)), dense, others, amounts, weights, block, inner, squares.reshape(*shape, -1))
+    return Source(
+        np.empty((*shape, 0, 0)),
+        dense,
+        others,
+        amounts,
+        weights,
+        block,
+        inner,
+        squares.reshape(*shape, -1),
+        *_NO_SPARSE,
+    )
 
 
 def check_memory(needed: float, limit: float, layout: Layout) -> None:

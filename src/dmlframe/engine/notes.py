@@ -41,6 +41,7 @@ def alerts(trials: Sequence[Trial], first_stage_f: float, given: bool) -> tuple[
     for role, fits in trials[0].equation.fits.items():
         for index, fit in enumerate(fits):
             found.extend(note for trial in trials for note in trial.equation.fits[role][index].notes)
+            found.extend(_thin_levels(fit))
             r2 = sum(trial.losses[role][index].r2 for trial in trials) / len(trials)
             # With few rows, even the mean of the other folds misses by a good deal.
             if r2 < _WORSE_THAN_MEAN - 10 / fit.task.rows and not given and not isinstance(fit, Known):
@@ -48,6 +49,18 @@ def alerts(trials: Sequence[Trial], first_stage_f: float, given: bool) -> tuple[
                     f"The learner predicts {fit.task.target.name!r} much worse than its mean does (R² = {r2:.2f})."
                 )
     return tuple(found)
+
+
+def _thin_levels(fit: Fitted) -> list[str]:
+    """Levels that matter but have few rows each are learned only in part, and the rest confounds."""
+    layout, rows = fit.task.features.layout, fit.task.work.rows
+    if fit.kept is None or not layout.levels:
+        return []
+    return [
+        f"Control {name!r} matters, but has only {rows / size:.1f} rows for each level: pass it as absorb= instead."
+        for name, first, size in zip(layout.sources[len(layout.names) :], layout.first, layout.sizes, strict=True)
+        if size >= 30 and rows < 8 * size and fit.kept[:, first - 1 : first - 1 + size].mean() > 0.25
+    ]
 
 
 def sparsity(trials: Sequence[Trial], rows: int) -> tuple[float, float, float]:

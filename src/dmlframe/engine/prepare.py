@@ -63,7 +63,7 @@ def prepare(raws: Sample[Raw], schema: Schema, profile: Profile, plan: Plan) -> 
     swept = within(design, plan.bytes_allowed) if schema.roles.absorb else None
     clusters = tuple(len(keyed.ids) for keyed in design.clusters)
     targets = (design if swept is None else swept.design).targets
-    work = Workspace(design.sample, design.rows, targets, sum(clusters[:1]), plan.max_train_rows, plan.bytes_allowed)
+    work = Workspace(design.sample, design.rows, targets, bool(clusters), plan.max_train_rows, plan.bytes_allowed)
     return Prepared(plan, design, swept, work, Sandwich(plan.vcov, design.rows, clusters))
 
 

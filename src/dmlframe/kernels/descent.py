@@ -29,7 +29,7 @@ def sweep(
     of squared residuals in `fold`.
     """
     sums, squares, size, whole = gram.sums, gram.squares, len(loadings), len(gram.squares) - 1
-    leave = 1.0 * (fold < whole)
+    source, leave = gram.source, 1.0 * (fold < whole)
     mass, allowed = sums[whole, 0] - leave * sums[fold, 0], tolerance * tolerance * squares[whole, target]
     # `pulls`: each column times the residual, in all the training rows and in the fold. The intercept is implied.
     start = fetch(gram, target) * (whole + 1) * size
@@ -55,7 +55,11 @@ def sweep(
                     continue
                 coefs[c] += change
                 moved = True
-            if change != 0:
+            if change != 0 and len(source.starts):
+                for at in range(source.starts[c], source.starts[c + 1]):
+                    pulls[0, source.partners[at]] -= change * source.nonzero[whole, at]
+                    pulls[1, source.partners[at]] -= change * source.nonzero[fold, at]
+            elif change != 0:
                 start = fetch(gram, c) * (whole + 1) * size
                 for j in range(0, size, WIDTH):
                     store(pulls, j, plus(load(pulls, j), -change, load(gram.parts, start + whole * size + j)))

@@ -14,7 +14,7 @@ COLLINEAR = 1e-11  # a column with less than this share of its sum of squares le
 
 
 class Source(NamedTuple):
-    """What the columns are made from: summed cells or, where those would be larger, the rows themselves."""
+    """What the columns are made from: summed cells, the rows themselves, or one training set's nonzero products."""
 
     cells: Floats  # (blocks, inner folds, columns, columns); the last two are 0 where rows are given
     rows: Floats  # (n, the constant and the numbers), centred
@@ -24,6 +24,9 @@ class Source(NamedTuple):
     block: Codes
     inner: Codes
     squares: Floats  # (blocks, inner folds, columns): each cell's diagonal
+    starts: Ints  # of each column's nonzero products
+    partners: Ints  # the other column of each
+    nonzero: Floats  # (inner folds + 1, products)
 
 
 class Gram(NamedTuple):
@@ -95,6 +98,11 @@ def fetch(gram: Gram, column: int) -> int:
             cell, part = ((b * whole + j) * size + column) * size, start + j * size
             for c in range(0, size, WIDTH):
                 store(parts, part + c, plus(load(parts, part + c), 1.0, load(source.cells, cell + c)))
+
+    if len(source.starts):
+        for at in range(source.starts[column], source.starts[column + 1]):
+            for j in range(whole):
+                parts[place, j, source.partners[at]] = source.nonzero[j, at]
 
     dense, others = source.rows.shape[1], source.others.shape[1]
     for i in range(len(source.rows)):

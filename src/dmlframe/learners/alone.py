@@ -98,7 +98,7 @@ def fit(learner: CrossFitter, table: Any, y: Any, weights: Any) -> Model:
         seen = profile(raws, schema)
         check_values(schema, seen)
         design = identify_rows(build(raws, schema, seen))
-        work = Workspace(design.sample, design.rows, design.targets, 0, None, math.inf)
+        work = Workspace(design.sample, design.rows, design.targets, False, None, math.inf)
         task = Task(work, make_folds(design, 5, 0, 0).whole, design.controls, design.outcomes[0], 0, keep_models=True)
         fitted = task.fit(learner)
     work.release()

@@ -89,7 +89,7 @@ class Lasso(Learner):
         logistic = self.logistic and task.target.binary
 
         def fit(task: Task, value: float | None) -> list[Solution]:
-            if type(self) is Lasso and not logistic:
+            if type(self) is Lasso and not logistic and task.moments(self.inner_folds)[0].entries is None:
                 return plain_lasso(task, Penalty(value, count=self.penalties), self.inner_folds)
 
             def one(fold: int) -> Solution:

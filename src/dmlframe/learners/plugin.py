@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Mask
+from dmlframe.arrays import Floats, Ints, Mask
 from dmlframe.batches import Batch
 from dmlframe.errors import check_number
 from dmlframe.kernels.products import weighted_squares
@@ -17,7 +17,7 @@ from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution, expit, index_of
 from dmlframe.learners.regression import Penalty, Regression
 from dmlframe.learners.task import Task
-from dmlframe.moments import check_memory, totals
+from dmlframe.moments import totals
 from dmlframe.samples import Keyed
 
 _ROUNDS = 15
@@ -107,21 +107,47 @@ def _noise(regression: Regression, solution: Solution) -> _Noise:
     means = regression.means[: 1 + layout.width].copy()
     means[0] = 0
     means[1 : 1 + len(layout.centre)] += layout.centre
-    if clustered:
-        check_memory(8.0 * layout.width * clustered, task.work.memory_limit, layout)
+    count = len(layout.names)
 
-    def summarise(batch: Batch) -> tuple[int, float, Floats | Keyed]:
+    def summarise(batch: Batch) -> tuple[int, float, Any]:
         block, weights = features.block(batch), task.training_weights(batch, fold)
         index = index_of(layout, block, coefs)
         residual = task.target.values(batch, fold) - (expit(index) if logistic else index)
         pull = weights * residual
-        scores: Floats | Keyed
+        scores: Any
         if clustered:
-            scores = batch.by_cluster(0, (layout.dense(block) - means[1:, None]) * pull)
+            numbers = batch.by_cluster(
+                0, np.concatenate([pull[None], (block.numbers - means[1 : 1 + count, None]) * pull])
+            )
+            scores = (
+                numbers,
+                *(
+                    _by_cluster_and_column(batch, codes + first, pull)
+                    for codes, first in zip(block.codes, layout.first, strict=True)
+                ),
+            )
         else:
             scores = weighted_squares(block.numbers, block.codes, layout.first, means, pull * pull)[1:]
         return int(np.count_nonzero(weights)), float(pull @ residual), scores
 
     rows, squares, scores = task.sample.reduce(summarise)
-    variances = np.einsum("jg,jg->j", scores.sums, scores.sums) if isinstance(scores, Keyed) else scores
+    variances = _cluster_variances(means, *scores) if clustered else scores
     return _Noise(rows, math.sqrt(squares / regression.mass[-1]), np.sqrt(variances))
+
+
+def _by_cluster_and_column(batch: Batch, columns: Ints, pull: Floats) -> Keyed:
+    """For each level that a cluster has: the sum, and a count and total from which to tell the level's column."""
+    ids, place = np.unique(batch.clusters[0] + columns.astype(np.uint64), return_inverse=True)
+    return Keyed.of(ids, place, np.array([pull, np.ones(batch.size), columns]))
+
+
+def _cluster_variances(means: Floats, numbers: Keyed, *categories: Keyed) -> Floats:
+    """Σ over clusters of (Σ centred column · pull)². Indicators are centred by expanding the square."""
+    pulls, count = numbers.sums[0], len(numbers.sums)
+    variances = means**2 * (pulls @ pulls)
+    variances[:count] = np.einsum("jg,jg->j", numbers.sums, numbers.sums)
+    for keyed in categories:
+        own, columns = keyed.sums[0], np.rint(keyed.sums[2] / keyed.sums[1]).astype(np.int64)
+        whole = pulls[numbers.ids.searchsorted(keyed.ids - columns.astype(np.uint64))]
+        variances += np.bincount(columns, own * (own - 2 * means[columns] * whole), len(means))
+    return variances[1:].clip(0)

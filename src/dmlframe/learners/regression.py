@@ -16,6 +16,7 @@ from dmlframe.kernels.lanes import padded
 from dmlframe.learners.linear_model import Solution, expit, index_of
 from dmlframe.learners.task import Task
 from dmlframe.moments import check_memory, measure
+from dmlframe.sparse import least_squares
 
 _NEWTON_STEPS = 60
 _TUNING_STEPS = 4
@@ -89,10 +90,14 @@ class Regression:
         """A linear fit, and the top of its grid of penalties; a `top` of 0 is found from the data."""
         loadings, share = _padded(chosen, len(gram.spread)), penalty.share
 
+        sparse = len(gram.source.starts) > 0
+
         def solve(penalty: Penalty, top: float) -> tuple[Solution, float]:
+            if sparse:
+                return _descend(gram, column, loadings, penalty, self.mass[-1], self.width)
             return _solve(self.task, gram, _SAME_ROWS, np.array([column]), loadings, penalty, top, self.mass)[0]
 
-        if penalty.value is None and share < 1:
+        if penalty.value is None and (share < 1 or sparse):
             top = top or solve(Penalty(np.inf), 0.0)[1] / max(share, 1e-3)
             # Ridge never reaches zero, so it starts far higher, and must still end low.
             grid = top * _falling(_span(self.task) * min(10 * max(share, 1e-3), 1), penalty.count)
@@ -199,6 +204,27 @@ def _solve(
         (Solution(row[: 1 + layout.width], bool(optimal), chosen if value is None else value), entry)
         for row, (chosen, entry, optimal) in zip(out, out[:, size:].tolist(), strict=True)
     ]
+
+
+def _descend(
+    gram: Gram, column: int, loadings: Floats, penalty: Penalty, mass: float, width: int
+) -> tuple[Solution, float]:
+    """As `_solve`, for many levels. A path's cost grows as their cube, and a sweep's only as their number."""
+    assert penalty.value is not None
+    source, whole, work = gram.source, len(gram.sums) - 1, np.zeros((3, len(loadings)))
+    coefs, pulls, usable = work[0], work[1:], np.isfinite(loadings) & np.isfinite(gram.spread)
+    free = np.append(0, np.flatnonzero(usable & ((loadings == 0) | (penalty.value == 0))))
+    coefs[free] = least_squares(source.starts, source.partners, source.nonzero[whole], free, column)
+    descend(gram, whole, column, loadings, 0.0, 0.0, 0.0, 0, coefs, pulls)
+    priced = usable & (loadings > 0)
+    entry = np.abs((pulls[0] - coefs[0] * gram.sums[whole])[priced] / loadings[priced]).max(initial=0) / mass
+    converged = True
+    if 0 < penalty.value < np.inf:
+        level, ridge = mass * penalty.value * penalty.share, mass * penalty.value * (1 - penalty.share) / penalty.unit
+        converged = descend(gram, whole, column, loadings, level, ridge, 1e-9, 5000, coefs, pulls)[0]
+        # Nearly collinear columns can leave descent crawling along a ridge where predictions no longer change.
+        converged = converged or descend(gram, whole, column, loadings, level, ridge, 1e-5, 1, coefs, pulls)[0]
+    return Solution(coefs[: 1 + width], converged, penalty.value), float(entry)
 
 
 def _padded(loadings: Floats, size: int) -> Floats:

@@ -82,7 +82,9 @@ def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = Fals
     weights = np.eye(len(fits))[(losses <= losses.min() * (1 + 1e-10)).argmax()] if best_only else _mixture(products)
     used = [(weight, task.fit(member)) for weight, member in zip(weights, members.values(), strict=True) if weight > 0]
     table = (Member(*row) for row in zip(members, losses * task.target.scale**2, weights, strict=True))
-    return Blend(task, used, tuple(table), float(weights @ products @ weights) / mass * task.target.scale**2)
+    blend = Blend(task, used, tuple(table), float(weights @ products @ weights) / mass * task.target.scale**2)
+    blend.kept = next((fit.kept for fit in fits if fit.kept is not None and crossed is task), None)
+    return blend
 
 
 def _mixture(products: Floats) -> Floats:

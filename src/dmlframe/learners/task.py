@@ -33,7 +33,7 @@ class Workspace:
     sample: Sample[Batch]
     rows: int
     companions: tuple[Target, ...]  # targets whose cross-products are made in one pass
-    clustered: int  # how many clusters the first cluster column has, or 0
+    clustered: bool
     max_train_rows: int | None
     memory_limit: float
     memo: dict[Hashable, Any] = field(default_factory=dict)

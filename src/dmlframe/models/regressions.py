@@ -17,7 +17,7 @@ from dmlframe.learners.task import Fitted
 from dmlframe.models.base import Context, Equation, labels_of, treatment_targets
 from dmlframe.models.instruments import residuals
 from dmlframe.models.partially_linear import partially_linear
-from dmlframe.moments import totals
+from dmlframe.moments import check_memory, totals
 
 _NO_CONTROLS = Features(Layout((), (), (), np.empty(0)), lambda batch: Block.of(np.empty((0, batch.size))))
 
@@ -106,6 +106,7 @@ def _leverage(fitted: LinearModel, offered: Mask | None) -> tuple[int, Callable[
     features, layout = fitted.task.features, fitted.task.features.layout
     regression = Regression(fitted.task, 0)
     columns = np.append(0, 1 + np.flatnonzero(np.isfinite(regression.spread) & (True if offered is None else offered)))
+    check_memory(40.0 * len(columns) * layout.width, fitted.task.work.memory_limit, layout)
     products = totals(regression.gram, columns)[:, columns]
     size = np.sqrt(products.diagonal())
     values, vectors = np.linalg.eigh(products / np.outer(size, size))

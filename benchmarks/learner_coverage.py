@@ -1,0 +1,94 @@
+"""Bias, RMSE, coverage and time of `auto` and of single learners: python benchmarks/learner_coverage.py [design ...]"""
+
+import sys
+import time
+
+import numpy as np
+import polars as pl
+from designs import EFFECT, TUNING, UNSEEN
+from simulation import draws, markdown, records, summary
+
+import dmlframe
+
+SHARED = [
+    "auto",
+    "lasso",
+    "plugin_lasso",
+    "spline_lasso",
+]  # the last three are auto's own members, and cost nothing more
+DRAWS = {"shared": 500, "trees": 60, "econml": 10, "time": 2}
+
+
+def fit(frame, learner):
+    return dmlframe.fit(frame, "y", "d", pl.all(), learner=learner, n_jobs=1)
+
+
+def econml_default(frame):
+    from econml.dml import LinearDML
+
+    x = frame.drop("y", "d").to_dummies(pl.selectors.string()).to_numpy()
+    started, binary = time.process_time(), frame["d"].n_unique() == 2
+    model = LinearDML(discrete_treatment=binary, random_state=0).fit(frame["y"].to_numpy(), frame["d"].to_numpy(), W=x)
+    low, high = np.ravel(model.intercept__interval())
+    error, seconds = float(np.ravel(model.intercept_)[0] - EFFECT), time.process_time() - started
+    return [{"learner": "EconML", "error": error, "covers": bool(low <= EFFECT <= high), "seconds": seconds}]
+
+
+def seconds(frame):
+    found = []
+    for learner in [*SHARED, "boosting", "forest"]:
+        started = time.process_time()
+        fit(frame, learner)
+        found.append({"learner": learner, "seconds": time.process_time() - started})
+    return found
+
+
+def study(design, parts=DRAWS):
+    jobs = {
+        "shared": lambda frame: records(fit(frame, SHARED), EFFECT),
+        "trees": lambda frame: records(fit(frame, ["boosting", "forest"]), EFFECT),
+        "econml": econml_default,
+        "time": seconds,
+    }
+    found = [
+        draws(f"{design.__name__}@{part}", count, lambda rng, part=part: jobs[part](design(rng)))
+        for part, count in parts.items()
+    ]
+    return pl.concat(found, how="diagonal_relaxed")
+
+
+def cell(row):
+    return f"{row['coverage']:.0%}, {row['bias']:+.3f}, {row['rmse']:.3f}, {row['seconds']:.2g} s"
+
+
+def main(chosen):
+    for designs in (TUNING, UNSEEN):
+        headline, others = [], []
+        for design in designs:
+            if chosen and design.__name__ not in chosen:
+                continue
+            found = study(design)
+            table = summary(found, "learner").join(
+                found.group_by("learner").agg(pl.col("seconds").min()), "learner", maintain_order="left"
+            )
+            auto, *singles = table.to_dicts()
+            # Trees ran on fewer draws, so each learner is compared with auto on its own.
+            errors = found.filter(learner="auto")["error"]
+            covering = [row for row in singles if row["coverage"] >= 0.92 and row["learner"] != "EconML"]
+            ratio = max(((errors[: row["draws"]] ** 2).mean() ** 0.5 / row["rmse"] for row in covering), default=None)
+            shape = design(np.random.default_rng(0)).shape
+            figures = (
+                f"{auto['coverage']:.1%}",
+                f"{auto['bias']:+.3f}",
+                f"{auto['rmse']:.3f}",
+                f"{ratio:.2f}" if ratio else "none covers",
+            )
+            headline.append([design.__name__, f"{shape[0]:,} × {shape[1] - 2}", *figures, f"{auto['seconds']:.2g}"])
+            others.append([design.__name__, *map(cell, singles)])
+        if headline:
+            markdown(["Design", "Size", "Coverage", "Bias", "RMSE", "RMSE over best", "Seconds"], headline)
+            markdown(["Design", *(row["learner"] for row in singles)], others)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

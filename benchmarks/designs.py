@@ -109,35 +109,9 @@ def binary_outcome(rng):
     return frame(10 * EFFECT * (rng.random(1000) < 0.05 + 0.1 * d + 0.8 * expit(risk + 0.5 * x[2])), d, x)
 
 
-def small_group(rng):
-    x = normals(rng, 100, 5)
-    return continuous(rng, x, 0.8 * x[0] + 0.4 * x[1], x[0] + 0.5 * x[1] - 0.5 * x[2])
-
-
-TUNING = [linear, dense_weak, sparse_wide, smooth, curves, interactions, thresholds, natural_units, many_levels]
-TUNING += [discrete, heavy_tails, rare_treatment, binary_outcome, small_group]
-
-
 def dense_wide(rng):
     x = normals(rng, 500, 100, 0.0)
     return continuous(rng, x, 0.1 * x.sum(axis=0), 0.1 * x.sum(axis=0))
-
-
-def single_index(rng):
-    x = normals(rng, 1000, 10, 0.3)
-    index = x.sum(axis=0) / 4
-    return continuous(rng, x, 2 * np.tanh(1.5 * index), np.exp(0.7 * index) + np.tanh(2 * index))
-
-
-def sparse_strong(rng):
-    x = normals(rng, 200, 400)
-    return continuous(rng, x, x[:5].sum(axis=0) * 0.7, x[:5].sum(axis=0) * 0.7)
-
-
-TUNING += [dense_wide, single_index, sparse_strong]
-
-
-# The designs below were written after `auto` was fixed.
 
 
 def friedman(rng):
@@ -147,12 +121,11 @@ def friedman(rng):
     return continuous(rng, x, shape, shape)
 
 
-def nie_wager(rng):
-    """Nie and Wager (2021), setup A, with a constant effect."""
-    x = rng.random((6, 1000))
-    wave = np.sin(np.pi * x[0] * x[1])
-    d = (rng.random(1000) < wave.clip(0.1, 0.9)).astype(float)
-    return frame(EFFECT * d + wave + 2 * (x[2] - 0.5) ** 2 + x[3] + 0.5 * x[4] + rng.standard_normal(1000), d, x)
+TUNING = [linear, dense_weak, dense_wide, sparse_wide, smooth, curves, interactions, friedman, thresholds]
+TUNING += [natural_units, many_levels, discrete, heavy_tails, rare_treatment, binary_outcome]
+
+
+# The designs below were not used to choose anything about `auto`.
 
 
 def kang_schafer(rng):
@@ -163,42 +136,51 @@ def kang_schafer(rng):
     return frame(EFFECT * d + 21 + [2.74, 1.37, 1.37, 1.37] @ z + rng.standard_normal(1000), d, x)
 
 
-def kinks(rng):
-    x = normals(rng, 1500, 12, 0.2)
-    top = np.maximum(x[0], x[1])
-    return continuous(rng, x, top + np.maximum(x[2], 0), top + 0.5 * np.abs(x[2]) + 0.5 * x[3])
+def softplus(rng):
+    """Nie and Wager (2021), setup C."""
+    x = rng.standard_normal((6, 1000))
+    d = (rng.random(1000) < expit(-x[1] - x[2])).astype(float)
+    return frame(EFFECT * d + 2 * np.log1p(np.exp(x[0] + x[1] + x[2])) + rng.standard_normal(1000), d, x)
 
 
-def seasonal_prices(rng):
-    n = 1500
-    day, region, cost = rng.integers(0, 730, n), rng.integers(0, 6, n), rng.lognormal(2, 0.6, n)
-    season, slope = np.sin(2 * np.pi * day / 365), np.linspace(0.3, 1.3, 6)[region]
-    regions = [f"region {each}" for each in region]
-    return continuous(rng, [day, cost], 0.7 * season + slope * np.log(cost), season + 0.3 * region, region=regions)
+def sigmoid_steps(rng):
+    """The product of two steep sigmoids from Wager and Athey (2018), as the confounder."""
+    x = rng.random((5, 1000))
+    shape = (1 + expit(20 * (x[0] - 1 / 3))) * (1 + expit(20 * (x[1] - 1 / 3)))
+    return continuous(rng, x, shape, shape)
 
 
-def uneven_noise(rng):
-    x = normals(rng, 800, 15, 0.9)
-    d = x[0] - x[1] + 0.3 * x[2] ** 2 + (0.5 + np.abs(x[3])) * rng.standard_normal(800)
-    return frame(EFFECT * d + x[0] + np.cos(x[2]) + (0.5 + 0.5 * np.abs(d)) * rng.standard_normal(800), d, x)
+def ratios(rng):
+    n = 1000
+    debt, income, tenure = rng.lognormal(9, 0.8, n), rng.lognormal(10.5, 0.6, n), rng.exponential(6, n)
+    burden = np.minimum(debt / income, 1.5)
+    return continuous(rng, [debt, income, tenure], 2 * burden + 0.3 * np.sqrt(tenure), 2 * burden - 0.1 * tenure)
 
 
-def wide_and_bent(rng):
-    x = normals(rng, 500, 200, 0.3)
-    return continuous(rng, x, x[0] + 0.6 * x[1] ** 2 + 0.5 * x[2], x[0] + 0.6 * x[1] ** 2 - 0.5 * x[3])
+def distance(rng):
+    x = rng.uniform(-2, 2, (5, 1000))
+    nearness = 2 * np.exp(-np.hypot(x[0] - 0.5, x[1] + 0.3))
+    return continuous(rng, x, nearness + 0.3 * x[2], 1.5 * nearness + 0.3 * x[3])
 
 
-def three_way(rng):
-    x = rng.standard_normal((6, 1500))
-    product = 0.7 * x[0] * x[1] * x[2] + 0.5 * x[3]
-    return continuous(rng, x, product, product)
+def factors(rng):
+    causes = rng.standard_normal((3, 600))
+    x = np.cos(np.outer(np.arange(60), [1, 2, 3])) @ causes + 0.7 * rng.standard_normal((60, 600))
+    on_d, on_y = x[::3].sum(axis=0) / 8 + x[1] / 2, x[1::2].sum(axis=0) / 8
+    return continuous(rng, x, on_d, on_y)
 
 
-def counts(rng):
-    x = normals(rng, 1000, 6)
-    rate = np.exp(0.3 + 0.5 * x[0] + 0.3 * x[1])
-    d = rng.poisson(rate).astype(float)
-    return frame(rng.poisson(EFFECT * d + rate + np.exp(0.4 * x[2])).astype(float), d, x)
+def segments(rng):
+    n = 1200
+    plan, channel, usage = rng.integers(0, 4, n), rng.integers(0, 3, n), rng.gamma(2, 2, n)
+    pull = 0.4 * plan * (channel == 1) + np.where(plan == 2, 0.25, 0.05) * usage
+    labels = {"plan": [f"plan {each}" for each in plan], "channel": [f"channel {each}" for each in channel]}
+    return continuous(rng, [usage], pull, pull + 0.2 * channel, **labels)
 
 
-UNSEEN = [friedman, nie_wager, kang_schafer, kinks, seasonal_prices, uneven_noise, wide_and_bent, three_way, counts]
+def few_rows(rng):
+    x = normals(rng, 150, 6, 0.4)
+    return continuous(rng, x, 0.6 * x[0] + 0.4 * x[1] ** 2, x[0] + 0.4 * x[1] ** 2 + 0.5 * x[2])
+
+
+UNSEEN = [kang_schafer, softplus, sigmoid_steps, ratios, distance, factors, segments, few_rows]

@@ -16,7 +16,7 @@ SHARED = [
     "plugin_lasso",
     "spline_lasso",
 ]  # the last three are auto's own members, and cost nothing more
-DRAWS = {"shared": 500, "trees": 60, "econml": 10, "time": 2}
+DRAWS = {"shared": 500, "trees": 40, "econml": 5, "time": 2}
 
 
 def fit(frame, learner):

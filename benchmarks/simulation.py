@@ -1,4 +1,4 @@
-"""Running seeded draws and summarising them. Draws are kept in `.draws`, so a study resumes: delete it to start anew."""
+"""Running seeded draws and summarising them. A study resumes from `.draws`: delete that to start anew."""
 
 import json
 import warnings

@@ -11,7 +11,7 @@ from dmlframe.design import limits
 
 def rows(rng, count):
     x = normals(rng, count, 3)
-    return continuous(rng, x, 0.5 * x[0], 0.5 * x[0] + 0.5 * x[1]), {}
+    return continuous(rng, x, 0.5 * x[0], 0.5 * x[0] + 0.5 * x[1]), {"learner": "auto"}
 
 
 def clusters(rng, count):
@@ -34,22 +34,26 @@ def treated_clusters(rng, count):
 
 
 STUDIES = {
-    rows: [10, 15, 20, 30],
-    clusters: [5, 7, 10, 15],
-    treated_rows: [3, 5, 10, 15, 20],
-    treated_clusters: [2, 4, 6, 8, 10],
+    rows: [10, 20, 30, 60],
+    clusters: [5, 10, 15, 30],
+    treated_rows: [5, 10, 15, 30],
+    treated_clusters: [2, 4, 6, 10],
 }
 
 
 def main():
-    limits.FEWEST_ROWS = limits.FEWEST_CLUSTERS = limits.FEWEST_IN_ARM = limits.FEWEST_CLUSTERS_IN_ARM = 1
+    for name in dir(limits):
+        if name.startswith("FEWEST"):
+            setattr(limits, name, 1)
     table = []
     for design, counts in STUDIES.items():
         for count in counts:
 
             def one(rng, design=design, count=count):
                 data, options = design(rng, count)
-                return records(dmlframe.fit(data, "y", "d", pl.all(), learner="lasso", n_jobs=1, **options), EFFECT)
+                return records(
+                    dmlframe.fit(data, "y", "d", pl.all(), n_jobs=1, **{"learner": "lasso", **options}), EFFECT
+                )
 
             found = summary(draws(f"{design.__name__} {count}", 1000, one), "estimand")
             table.append(

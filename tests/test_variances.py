@@ -90,7 +90,7 @@ def test_clustered_hc3_is_the_jackknife_over_clusters(panel):
     found = row(frame.dml.estimate("y_resid", "d_resid", cluster="state", weights="w"))
     slope = (pl.col("w") * pl.col("y_resid") * pl.col("d_resid")).sum() / (pl.col("w") * pl.col("d_resid") ** 2).sum()
     left_out = np.array([frame.filter(pl.col("state") != state).select(slope).item() for state in range(20)])
-    assert found["std_error"] == approx(np.sqrt(((left_out - found["estimate"]) ** 2).sum()))
+    assert found["std_error"] == approx(np.sqrt(20 / 19 * ((left_out - found["estimate"]) ** 2).sum()))
     assert found["conf_high"] - found["estimate"] == approx(stats.t.ppf(0.975, 19) * found["std_error"])
 
 

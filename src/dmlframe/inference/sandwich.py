@@ -57,9 +57,7 @@ class Sandwich:
         if self.kind == "HC0":
             return total
         fewest = min(self.clusters)
-        if self.kind == "HC1":
-            return total * fewest / (fewest - 1) * (self.rows - 1) / (self.rows - parameters)
-        return total * (self.rows - 1) / (self.rows - parameters)
+        return total * fewest / (fewest - 1) * (self.rows - 1) / (self.rows - parameters)
 
     @property
     def _corrects(self) -> bool:

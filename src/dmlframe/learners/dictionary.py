@@ -1,10 +1,9 @@
-"""Nonlinear terms made from a block of features: powers, linear splines and pairwise products."""
+"""Nonlinear terms made from a block of features: powers, linear splines and products."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -19,14 +18,19 @@ _COMMON_LEVELS = 8  # of a category, which enter products
 
 @dataclass(frozen=True, eq=False)
 class Bases:
-    """What terms are built from: standardised numbers, normal scores of the skewed ones, and common levels."""
+    """What terms are built from, each on a standard scale.
+
+    In order: the numbers, normal scores of the skewed ones, common levels, linear indices, and then for each of
+    `mixed` the sum, difference and product of two earlier bases.
+    """
 
     mean: Floats
     spread: Floats
     scored: list[tuple[int, Floats, Floats]]  # a number, its quantiles, and their scores
     levels: list[tuple[int, int, float]]  # a category, a level, and its share
-    origin: Ints  # each base's variable
-    indices: Callable[[Block], Floats] | None = None  # standardised linear indices, which come last
+    origin: Ints  # the variable behind each base that comes before the indices
+    indices: Sequence[Callable[[Block], Floats]] = ()
+    mixed: Sequence[tuple[int, int]] = ()
 
     @staticmethod
     def of(block: Block, layout: Layout) -> Bases:
@@ -35,10 +39,9 @@ class Bases:
         spread[np.ptp(numbers, axis=1) == 0] = np.inf
         standard = (numbers - mean[:, None]) / spread[:, None]
         squares = standard * standard
+        skewed = (np.abs((squares * standard).mean(axis=1)) > _SKEWED) | ((squares**2).mean(axis=1) > 9)
         scored = []
-        for row in np.flatnonzero(
-            (np.abs((squares * standard).mean(axis=1)) > _SKEWED) | ((squares**2).mean(axis=1) > 9)
-        ):
+        for row in np.flatnonzero(skewed):
             quantiles = np.quantile(standard[row], special.ndtr(_SCORE_GRID), method="nearest")
             distinct, place = np.unique(quantiles, return_inverse=True)
             if len(distinct) > 4:
@@ -53,73 +56,117 @@ class Bases:
 
     def values(self, block: Block) -> Floats:
         count = len(self.mean)
-        out = np.empty((len(self.origin), block.numbers.shape[1]))
-        if self.indices is not None:
-            indices = self.indices(block)
-            out[len(out) - len(indices) :] = indices
+        out = np.empty((len(self.origin) + len(self.indices) + 3 * len(self.mixed), block.numbers.shape[1]))
         np.subtract(block.numbers, self.mean[:, None], out=out[:count])
         out[:count] /= self.spread[:, None]
-        for values, (row, quantiles, scores) in zip(out[count:], self.scored, strict=False):
-            values[:] = np.interp(out[row], quantiles, scores)
-        for values, (row, level, share) in zip(out[count + len(self.scored) :], self.levels, strict=False):
-            values[:] = ((block.codes[row] == level) - share) / (share * (1 - share)) ** 0.5
+        rest = iter(out[count:])
+        for row, quantiles, scores in self.scored:
+            next(rest)[:] = np.interp(out[row], quantiles, scores)
+        for row, level, share in self.levels:
+            next(rest)[:] = ((block.codes[row] == level) - share) / (share * (1 - share)) ** 0.5
+        for index in self.indices:
+            next(rest)[:] = index(block)
+        for left, right in self.mixed:
+            for combine in (np.add, np.subtract, np.multiply):
+                combine(out[left], out[right], out=next(rest))
         return out
 
 
 @dataclass(frozen=True, eq=False)
-class Terms:
-    """Curves of one base, and then products of two.
-
-    A curve is base^power or, for power 0, a hinge at `knot` that rises away from the base's mean.
-    """
+class Curves:
+    """base^power or, for power 0, a hinge at `knot` that rises away from the base's mean."""
 
     base: Ints
     power: Ints
     knot: Floats
-    pairs: Ints  # (2, products)
 
-    @cached_property
-    def count(self) -> int:
-        return len(self.base) + self.pairs.shape[1]
+    @staticmethod
+    def of(bases: Floats, first: int, knots: int, new: Mask) -> Curves:
+        """For each base from `first` on: itself if `new`, and its square, cube and hinges, as its values allow."""
+        ordered = np.sort(bases[first:], axis=1)
+        distinct = 1 + (np.diff(ordered, axis=1) > 1e-9).sum(axis=1)
+        shares = special.ndtr(np.linspace(-1, 1, knots) * (1.2 + 0.05 * min(knots, 20)))
+        cuts = ordered[:, (shares * (ordered.shape[1] - 1)).round().astype(int)]
+        fresh = (cuts > np.column_stack([ordered[:, 0], cuts[:, :-1]]) + 1e-9) & (cuts < ordered[:, -1:] - 1e-9)
+        base, column = np.nonzero(np.column_stack([new, distinct > 2, distinct > 3, fresh & (distinct > 3)[:, None]]))
+        knot = np.column_stack([np.zeros((len(cuts), 3)), cuts])[base, column]
+        return Curves(first + base, np.where(column < 3, column + 1, 0), knot)
 
-    def values(self, bases: Floats, out: Floats | None = None) -> Floats:
-        out = np.empty((self.count, bases.shape[1])) if out is None else out
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def only(self, kept: Mask) -> Curves:
+        return Curves(self.base[kept], self.power[kept], self.knot[kept])
+
+    def write(self, bases: Floats, out: Floats) -> None:
         for row, base, power, knot in zip(
-            out, self.base.tolist(), self.power.tolist(), self.knot.tolist(), strict=False
+            out, self.base.tolist(), self.power.tolist(), self.knot.tolist(), strict=True
         ):
             if power == 0:
                 (np.maximum if knot > -1e-9 else np.minimum)(bases[base], knot, out=row)
             else:
-                row[:] = bases[base]
-                for _ in range(power - 1):
-                    row *= bases[base]
-        for row, left, right in zip(out[len(self.base) :], *self.pairs.tolist(), strict=True):
-            np.multiply(bases[left], bases[right], out=row)
-        return out
+                _multiply(bases, [base] * power, row)
 
-    def only(self, kept: Mask) -> Terms:
-        curves = kept[: len(self.base)]
-        return Terms(self.base[curves], self.power[curves], self.knot[curves], self.pairs[:, kept[len(self.base) :]])
-
-
-def curves_of(values: Floats, knots: int, new: Mask) -> Terms:
-    """For each base: itself if it is `new`, and its square, cube and hinges at quantiles, as its values allow."""
-    numbers, ordered = len(values), np.sort(values, axis=1)
-    distinct = 1 + (ordered[:, 1:] != ordered[:, :-1]).sum(axis=1)
-    places = (
-        (special.ndtr(np.linspace(-1, 1, knots) * (1.2 + 0.05 * min(knots, 20))) * (values.shape[1] - 1))
-        .round()
-        .astype(int)
-    )
-    cuts = ordered[:, places]
-    fresh = (cuts > np.column_stack([ordered[:, 0], cuts[:, :-1]])) & (cuts < ordered[:, -1:])
-    wanted = np.column_stack([new, distinct > 2, distinct > 3, fresh & (distinct > 3)[:, None]])
-    base, column = np.nonzero(wanted)
-    knot = np.column_stack([np.zeros((numbers, 3)), cuts])[base, column]
-    return Terms(base, np.where(column < 3, column + 1, 0), knot, np.empty((2, 0), np.int64))
+    def strengths(self, bases: Floats, residual: Floats) -> Floats:
+        """Each curve gets the largest t statistic among its base's, once those are freed of the base itself."""
+        curves = np.empty((len(self), len(residual)))
+        self.write(bases, curves)
+        curves -= curves.mean(axis=1, keepdims=True)
+        own = bases[self.base]
+        own -= own.mean(axis=1, keepdims=True)
+        slopes = np.einsum("ti,ti->t", curves, own) / np.maximum(np.einsum("ti,ti->t", own, own), 1e-300)
+        own *= (slopes * (self.power != 1))[:, None]
+        curves -= own
+        best = np.zeros(len(bases))
+        np.maximum.at(best, self.base, _t(curves @ residual, np.square(curves, out=curves) @ residual**2, residual))
+        return best[self.base]
 
 
-def pairs_of(bases: Bases, among: Ints) -> Ints:
-    """Every two of the bases `among` that come from different variables."""
-    pairs = among[np.array(np.triu_indices(len(among), 1))]
-    return pairs[:, bases.origin[pairs[0]] != bases.origin[pairs[1]]]
+@dataclass(frozen=True, eq=False)
+class Products:
+    """Products of two bases, or of three."""
+
+    factors: Ints  # (2 or 3, products)
+
+    @staticmethod
+    def pairs(among: Ints, origin: Ints) -> Products:
+        pairs = among[np.array(np.triu_indices(len(among), 1))]
+        return Products(pairs[:, origin[pairs[0]] != origin[pairs[1]]])
+
+    @staticmethod
+    def triples(among: Ints, origin: Ints) -> Products:
+        """Three variables, or one squared (which comes first) times another."""
+        a, b, c = among[np.indices((len(among),) * 3).reshape(3, -1)]
+        apart = (origin[a] != origin[c]) & (origin[b] != origin[c])
+        return Products(np.array([a, b, c])[:, apart & ((a == b) | ((a < b) & (b < c) & (origin[a] != origin[b])))])
+
+    def __len__(self) -> int:
+        return self.factors.shape[1]
+
+    def only(self, kept: Mask) -> Products:
+        return replace(self, factors=self.factors[:, kept])
+
+    def write(self, bases: Floats, out: Floats) -> None:
+        for row, factors in zip(out, self.factors.T.tolist(), strict=True):
+            _multiply(bases, factors, row)
+
+    def strengths(self, bases: Floats, residual: Floats) -> Floats:
+        """Every t statistic from two matrix products: the leading factors against the last."""
+        size = len(bases)
+        keys, lead = np.unique(self.factors[0] * size + self.factors[-2], return_inverse=True)
+        used, last = np.unique(self.factors[-1], return_inverse=True)
+        left = bases[keys // size] if len(self.factors) == 2 else bases[keys // size] * bases[keys % size]
+        left, right = (side - side.mean(axis=1, keepdims=True) for side in (left, bases[used]))
+        right *= residual
+        return _t((left @ right.T)[lead, last], (left**2 @ (right**2).T)[lead, last], residual)
+
+
+def _multiply(bases: Floats, factors: list[int], out: Floats) -> None:
+    out[:] = bases[factors[0]]
+    for factor in factors[1:]:
+        out *= bases[factor]
+
+
+def _t(totals: Floats, variances: Floats, residual: Floats) -> Floats:
+    """The robust t statistic of a covariance with the residual; 0 for a term that is only rounding."""
+    return np.abs(totals) / np.sqrt(variances + 1e-12 * (residual @ residual) + 1e-300)

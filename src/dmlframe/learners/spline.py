@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from dmlframe.arrays import Codes, Floats, Mask
 from dmlframe.batches import Batch, Block, Features, Layout
 from dmlframe.errors import check_number
 from dmlframe.learners.base import Learner
-from dmlframe.learners.dictionary import Bases, Terms, curves_of, pairs_of
+from dmlframe.learners.dictionary import Bases, Curves, Products
 from dmlframe.learners.linear_model import LinearModel, Solution, index_of
 from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.regression import Penalty, Regression
@@ -19,14 +21,15 @@ from dmlframe.learners.rows import Rows, collect
 from dmlframe.learners.task import Fitted, Task
 
 _SAMPLE, _SAMPLE_VALUES = 20_000, 500_000  # the most rows, and values, that knots and screening look at
-_MOST_PAIRED = 150  # bases whose every product is screened
-_ROUNDS = 2
-_MASKING = 5  # a term with a t statistic past this may hide others, so the rest are screened again
+_IN_PAIRS, _IN_TRIPLES = 150, 14  # up to so many bases, every product is screened
+_ROUNDS = 3
+_STRONG = 4.5  # a term with a t statistic past this may hide others, so the rest are screened again
+_MOST_MIXED = 3  # pairs of columns for which a fold tries curved interactions
 
 
 @dataclass(eq=False)
 class SplineLasso(Learner):
-    """A cross-validated lasso on the columns, their squares, cubes and linear splines, and their pairwise products.
+    """A cross-validated lasso on the columns, their squares, cubes and linear splines, and their products.
 
     Each training set screens the terms against what a lasso leaves unexplained, which bounds the dictionary.
 
@@ -39,7 +42,7 @@ class SplineLasso(Learner):
     name = "spline_lasso"
 
     knots: int | None = None
-    terms: int = 150
+    terms: int = 200
     cv: int = 10
 
     def check(self) -> None:
@@ -52,126 +55,154 @@ class SplineLasso(Learner):
         return self.cv
 
     def cross_fit(self, task: Task) -> Fitted:
-        fitted = task.fit(Lasso(cv=self.cv))
-        assert isinstance(fitted, LinearModel)
+        fitted = linear = task.fit(Lasso(cv=self.cv))
+        assert isinstance(linear, LinearModel)
         if not task.features.layout.width:
             return fitted
         rows, targets = collect(task, int(np.clip(_SAMPLE_VALUES / task.features.layout.width, 2000, _SAMPLE)))
         knots = self.knots or int(np.clip(0.7 * task.rows ** (1 / 3), 5, 15)) // 2 * 2 + 1
-        bases, values, terms, offered = _dictionary(task, rows, fitted, knots)
-        chosen = np.zeros_like(offered)
-        for _ in range(_ROUNDS):
+        bases, families = _dictionary(task, rows, linear, knots)
+        values = bases.values(rows.block)
+        strongest: list[float] = [np.inf] * task.folds.count
+        tried: list[set[tuple[int, ...]]] = [set() for _ in strongest]
+        for round_ in range(_ROUNDS):
+            if round_ and (mixed := _mixed(families, bases, strongest, tried)):
+                first, bases = len(values), replace(bases, mixed=(*bases.mixed, *mixed))
+                values = bases.values(rows.block)
+                curves = Curves.of(values, first, knots, np.arange(3 * len(mixed)) % 3 == 2)
+                families.append(
+                    _Family.of(curves, np.array(list(mixed.values())).T[:, (curves.base - first) // 3], -0.3)
+                )
 
-            def screen(fold: int, fitted: Fitted = fitted) -> float:
-                training, own = rows.training(task, fold), terms.only(offered[fold])
+            def screen(fold: int, fitted: Fitted = fitted, values: Floats = values) -> float:
+                if strongest[fold] < _STRONG:
+                    return 0.0
+                training = rows.training(task, fold)
                 predicted = fitted.predict(rows.block.take(training), np.full(len(training), fold, np.int32))
                 residual = rows.weights[training] * (targets[fold % len(targets), training] - predicted)
-                strengths = _strengths(own, values.take(training, axis=1), residual)
-                chosen[fold, offered[fold]] = _admit(chosen[fold, offered[fold]], own, strengths, self.terms)
-                return strengths.max(initial=0)
+                return _admit(
+                    families, fold, values.take(training, axis=1), residual, min(self.terms, len(training) // 3)
+                )
 
-            before = chosen.sum()
-            strongest = max(task.each_fold(screen))
-            if chosen.sum() == before:
+            strongest[:] = task.each_fold(screen)
+            if not any(strongest):
                 break
-            fitted = self._fit(task, bases, terms, chosen, values)
-            if strongest < _MASKING:
-                break
+            fitted = self._fit(task, bases, families, rows)
         return fitted
 
-    def _fit(self, task: Task, bases: Bases, terms: Terms, chosen: Mask, sample: Floats) -> Fitted:
+    def _fit(self, task: Task, bases: Bases, families: list[_Family], rows: Rows) -> Fitted:
         """One set of cross-products holds every fold's terms, and each fold uses only its own."""
-        anywhere, plain, token = chosen.any(axis=0), task.features, object()
-        terms, chosen = terms.only(anywhere), chosen[:, anywhere]
-        names = tuple(f"term {index}" for index in range(terms.count))
-        layout = plain.layout.beside(Layout(names, names, (), terms.values(sample[:, :500]).mean(axis=1)))
-        numbers = len(plain.layout.names)
+        plain, token, numbers = task.features, object(), len(task.features.layout.names)
+        parts = [family.terms.only(family.chosen.any(axis=0)) for family in families]
+        chosen = np.hstack([family.chosen for family in families])
+        chosen = chosen[:, chosen.any(axis=0)]
+        ends = numbers + np.cumsum([0, *map(len, parts)])
 
         def expand(block: Block) -> Block:
-            out = np.empty((numbers + terms.count, block.numbers.shape[1]))
+            out, values = np.empty((ends[-1], block.numbers.shape[1])), bases.values(block)
             out[:numbers] = block.numbers
-            terms.values(bases.values(block), out[numbers:])
+            for part, start, stop in zip(parts, ends, ends[1:], strict=False):
+                part.write(values, out[start:stop])
             return Block(out, block.codes)
 
         def block(batch: Batch) -> Block:
-            kept = task.rows * terms.count < 1e7  # a tall dictionary is made anew for each pass
-            return batch.once(token, lambda batch: expand(plain.block(batch))) if kept else expand(plain.block(batch))
+            if task.rows * ends[-1] > 1e7:  # a tall dictionary is made anew for each pass
+                return expand(plain.block(batch))
+            return batch.once(token, lambda batch: expand(plain.block(batch)))
 
-        expanded = replace(task, features=Features(layout, block, plain.always))
+        names = tuple(f"term {index}" for index in range(chosen.shape[1]))
+        centre = expand(rows.block.take(np.arange(min(len(rows.weights), 200)))).numbers[numbers:].mean(axis=1)
+        expanded = replace(
+            task, features=Features(plain.layout.beside(Layout(names, names, (), centre)), block, plain.always)
+        )
 
         def fit(fold: int) -> Solution:
             regression = Regression(expanded, fold, task.target.binary, self.cv)
             loadings = regression.standard_loadings().copy()
-            loadings[numbers : numbers + terms.count][~chosen[fold]] = np.inf
+            loadings[numbers : ends[-1]][~chosen[fold]] = np.inf
             return regression.solve(loadings, Penalty(None))
 
         expanded.moments(self.cv)
         return _Expanded(task, LinearModel(expanded, task.each_fold(fit), task.target.binary, selects=False), expand)
 
 
-def _dictionary(task: Task, rows: Rows, linear: LinearModel, knots: int) -> tuple[Bases, Floats, Terms, Mask]:
-    """The bases, their values in `rows`, every term, and which of those each fold may choose from.
+class _Family(NamedTuple):
+    """Terms of one kind. Each array is (folds, terms): no fold learns from another's choices."""
 
-    Each fold also has its own lasso's index as a base, since a curve of many columns at once is no sum of pairs.
-    """
+    terms: Curves | Products
+    offered: Mask
+    chosen: Mask
+    strengths: Floats  # the most that each term has shown
+    margin: float  # added to the largest t statistic that noise would give
+
+    @staticmethod
+    def of(terms: Curves | Products, offered: Mask, margin: float) -> _Family:
+        return _Family(terms, offered, np.zeros_like(offered), np.zeros(offered.shape), margin)
+
+
+def _dictionary(task: Task, rows: Rows, linear: LinearModel, knots: int) -> tuple[Bases, list[_Family]]:
+    """Each fold also has its own lasso's index as a base, since a curve of many columns at once is no sum of pairs."""
     layout, folds = task.features.layout, task.folds.count
-    plain = task.work.once(("bases", rows), lambda: Bases.of(rows.block, layout))
+    bases = task.work.once(("bases", rows), lambda: Bases.of(rows.block, layout))
     raw = np.array([index_of(layout, rows.block, coefs) for coefs in linear.coefs])
-    mixed = ((linear.coefs[:, 1:] != 0).sum(axis=1) > 1) & (np.ptp(raw, axis=1) > 0)
+    several = ((linear.coefs[:, 1:] != 0).sum(axis=1) > 1) & (np.ptp(raw, axis=1) > 0)
     scaled = linear.coefs.copy()
     scaled[:, 0] -= raw.mean(axis=1)
-    scaled *= np.divide(1, raw.std(axis=1), out=np.zeros(folds), where=mixed)[:, None]
-    count = len(plain.origin)
-    bases = replace(
-        plain,
-        origin=np.append(plain.origin, np.full(folds, -1)),
-        indices=lambda block: np.array([index_of(layout, block, coefs) for coefs in scaled]),
-    )
-    values, scores = bases.values(rows.block), len(plain.mean) + np.arange(len(plain.scored))
+    scaled *= np.divide(1, raw.std(axis=1), out=np.zeros(folds), where=several)[:, None]
+    bases = replace(bases, indices=[partial(index_of, layout, coefs=coefs) for coefs in scaled])
 
-    paired = np.ones((folds, count), bool)
-    if count > _MOST_PAIRED:  # then only among the variables that the fold's lasso leans on most
-        sizes = np.abs(linear.coefs[:, 1:])
-        sizes[:, : len(plain.mean)] *= np.where(np.isfinite(plain.spread), plain.spread, 0)
-        sizes = np.maximum.reduceat(sizes, np.append(np.arange(len(plain.mean)), layout.first - 1), axis=1)[
-            :, plain.origin
-        ]
-        paired = sizes > np.sort(sizes, axis=1)[:, [-_MOST_PAIRED // 5]]
-    curves = curves_of(values, knots, np.isin(np.arange(len(values)), scores))
-    terms = replace(curves, pairs=pairs_of(bases, np.flatnonzero(paired.any(axis=0))))
+    count, numbers, values = len(bases.origin), len(bases.mean), bases.values(rows.block)
+    curves = Curves.of(values, 0, knots, np.isin(np.arange(len(values)), numbers + np.arange(len(bases.scored))))
     own = np.column_stack([np.ones((folds, count), bool), np.eye(folds, dtype=bool)])
-    return bases, values, terms, np.column_stack([own[:, terms.base], paired[:, terms.pairs].all(axis=1)])
+    families = [_Family.of(curves, own[:, curves.base], -0.6)]
+
+    sizes = np.abs(linear.coefs[:, 1:])
+    sizes[:, :numbers] *= np.where(np.isfinite(bases.spread), bases.spread, 0)
+    sizes = np.maximum.reduceat(sizes, np.append(np.arange(numbers), layout.first - 1), axis=1)[:, bases.origin]
+    for make, most, few, margin in ((Products.pairs, _IN_PAIRS, 30, -0.5), (Products.triples, _IN_TRIPLES, 8, 0.3)):
+        # Past `most`, only the few variables that the fold's lasso leans on enter products.
+        among = np.ones((folds, count), bool) if count <= most else sizes > np.sort(sizes, axis=1)[:, [-few - 1]]
+        products = make(np.flatnonzero(among.any(axis=0)), bases.origin)
+        families.append(_Family.of(products, among[:, products.factors].all(axis=1), margin))
+    return bases, families
 
 
-def _strengths(terms: Terms, bases: Floats, residual: Floats) -> Floats:
-    """For each term, the robust t statistic of its covariance with the residual; a curve is first freed of its base."""
-    centred, squared = bases - bases.mean(axis=1, keepdims=True), residual**2
-    curves = replace(terms, pairs=terms.pairs[:, :0]).values(bases)
-    curves -= curves.mean(axis=1, keepdims=True)
-    own = centred[terms.base]
-    slopes = np.einsum("ti,ti->t", curves, own) / np.maximum(np.einsum("ti,ti->t", own, own), 1e-300)
-    curves -= (slopes * (terms.power != 1))[:, None] * own
-    totals, variances = curves @ residual, np.square(curves, out=curves) @ squared
-    if terms.pairs.size:
-        used, places = np.unique(terms.pairs, return_inverse=True)
-        centred, pairs = centred[used], tuple(places.reshape(2, -1))
-        squares = centred**2
-        totals = np.append(totals, ((centred * residual) @ centred.T)[pairs])
-        variances = np.append(variances, ((squares * squared) @ squares.T)[pairs])
-    return np.abs(totals) / np.sqrt(variances + 1e-12 * squared.sum() + 1e-300)
+def _admit(families: list[_Family], fold: int, bases: Floats, residual: Floats, most: int) -> float:
+    """Let in the fold's strongest new terms, up to `most` in all, and return the largest t statistic among them."""
+    passing = []
+    for terms, offered, chosen, strengths, margin in families:
+        open_, found = offered[fold] & ~chosen[fold], np.zeros(len(terms))
+        if open_.any():
+            found[open_] = terms.only(open_).strengths(bases, residual).round(8)
+        strengths[fold] = np.maximum(strengths[fold], found)
+        passing.append(np.where(found > max(np.sqrt(2 * np.log(max(offered[fold].sum(), 2))) + margin, 2), found, 0))
+    every = np.concatenate(passing)
+    room = max(most - sum(int(family.chosen[fold].sum()) for family in families), 0)
+    every[np.argsort(-every, kind="stable")[room:]] = 0
+    for family, admitted in zip(families, np.split(every, np.cumsum([len(part) for part in passing])), strict=False):
+        family.chosen[fold] |= admitted > 0
+    return float(every.max(initial=0))
 
 
-def _admit(chosen: Mask, terms: Terms, strengths: Floats, most: int) -> Mask:
-    """Let in the strongest terms. One strong curve brings all of its base's."""
-    curves = len(terms.base)
-    best = np.zeros(terms.base.max(initial=0) + 1)
-    np.maximum.at(best, terms.base, strengths[:curves])
-    strengths = np.append(best[terms.base], strengths[curves:])
-    threshold = max(np.sqrt(2 * np.log(max(terms.count, 2))) - 0.7, 2.0)
-    order = np.argsort(-strengths.round(8), kind="stable")
-    fresh = order[(strengths[order] > threshold) & ~chosen[order]]
-    chosen[fresh[: max(most - chosen.sum(), 0)]] = True
-    return chosen
+def _mixed(
+    families: list[_Family], bases: Bases, strongest: list[float], tried: list[set[tuple[int, ...]]]
+) -> dict[tuple[int, int], Mask]:
+    """The new pairs of numbers that interact most strongly, each with the folds in which it does."""
+    found: dict[tuple[int, int], Mask] = {}
+    folds, numbers = len(families[0].chosen), len(bases.mean) + len(bases.scored)
+    for fold in np.flatnonzero(np.array(strongest) >= _STRONG):
+        strong = [
+            (-family.strengths[fold, term], tuple(sorted(set(family.terms.factors[:, term].tolist()))))
+            for family in families
+            if isinstance(family.terms, Products)
+            for term in np.flatnonzero(family.strengths[fold] > _STRONG - 1)
+        ]
+        pairs = [pair for _, pair in sorted(strong) if len(pair) == 2 and pair[1] < numbers]
+        for left, right in list(dict.fromkeys(pairs))[:_MOST_MIXED]:
+            if (left, right) not in tried[fold]:
+                tried[fold].add((left, right))
+                found.setdefault((left, right), np.zeros(folds, bool))[fold] = True
+    return found
 
 
 class _Expanded(Fitted):

@@ -194,6 +194,29 @@ def test_a_dask_worker_killed_during_a_fit_changes_nothing(cluster, data, tmp_pa
     assert int(killed.name[2:]) not in cluster.run(os.getpid).values()
 
 
+def test_ctrl_c_cancels_the_spark_job(spark):
+    endless = spark.range(10**11, numPartitions=2).selectExpr("id", "sin(id) AS y", "cos(id) AS d")
+    active = spark.sparkContext.statusTracker().getActiveJobsIds
+
+    def interrupt_once_running():
+        wait_until(active)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    thread = threading.Thread(target=interrupt_once_running)
+    thread.start()
+    with pytest.raises(KeyboardInterrupt):
+        dmlframe.fit(endless, "y", "d", [], key="id")
+    thread.join()
+    assert wait_until(lambda: not active())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return met
+
+
 def test_only_summaries_reach_the_dask_driver(cluster, data, monkeypatch):
     from dmlframe.design import raw
     from dmlframe.sources import memory, passes
@@ -204,28 +227,31 @@ def test_only_summaries_reach_the_dask_driver(cluster, data, monkeypatch):
         assert to_dask(data).dml.fit("y", "d", X, key="id", by=by, learner="ols").compute()["estimate"].notna().all()
 
 
-@pytest.mark.parametrize("kind", ["polars", "duckdb"])
+@pytest.mark.parametrize("kind", ["polars", "duckdb", "duckdb, before any row"])
 def test_ctrl_c_stops_a_fit_and_leaves_nothing_running(kind, data):
     options = {"y": "y", "d": "d", "x": names(4), "key": "id", "learner": "lasso"}
     data.lazy().dml.fit(**options)  # so that nothing is compiling when the signal comes
     columns = {name: f"sin(i * {place}.37)" for place, name in enumerate(["y", "d", *names(4)], 1)}
     select = ", ".join(f"{value} AS {name}" for name, value in columns.items())
-    if kind == "duckdb":
+    if kind != "polars":
         connection = pytest.importorskip("duckdb").connect()
         endless = connection.sql(f"SELECT i AS id, {select} FROM range(4000000000) t(i)")
+        endless = endless if kind == "duckdb" else endless.filter("hash(id) = 1")
     else:
         high, low = (pl.LazyFrame({name: np.arange(60_000)}) for name in ("high", "low"))
         numbers = high.join(low, how="cross").select(i=pl.col("high") * 60_000 + pl.col("low"))
         endless = numbers.sql(f"SELECT i AS id, {select} FROM self")
-    timer = threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])
+    timer = threading.Timer(0.5, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
     timer.start()
+    start = time.monotonic()
     with pytest.raises(KeyboardInterrupt), quiet():
         dmlframe.fit(endless, **options)
+    assert time.monotonic() - start < 5
     timer.join()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("dmlframe-")]
     time.sleep(0.2)
     before = time.process_time()
     time.sleep(0.3)
     assert time.process_time() - before < 0.1
-    if kind == "duckdb":
+    if kind != "polars":
         assert connection.sql("SELECT 1").fetchall() == [(1,)]

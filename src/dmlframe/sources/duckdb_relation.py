@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import Any
 
 import duckdb
@@ -12,6 +14,7 @@ import pyarrow as pa
 
 from dmlframe.design.roles import Name
 from dmlframe.sources.backend import LocalBackend, Make, batch_rows, dtype_of, from_arrow, named, to_arrow
+from dmlframe.sources.lockstep import PATIENCE
 
 
 class DuckDBBackend(LocalBackend):
@@ -36,12 +39,32 @@ class DuckDBBackend(LocalBackend):
         pairs = zip(batch.get_columns(), map(self.schema.get, names), strict=True)
         return named((series.cast(dtype) if dtype == pl.Duration else series for series, dtype in pairs), names)
 
+    @contextmanager
+    def _interruptible(self) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+        """DuckDB can miss Ctrl-C for a long time, so it works on another thread while this one listens."""
+
+        def call(step: Callable[[], Any]) -> Any:
+            future = thread.submit(step)
+            try:
+                while not wait([future], PATIENCE).done:
+                    pass
+                return future.result()
+            finally:
+                while not future.done():
+                    self._connection.interrupt()
+                    wait([future], PATIENCE)
+
+        with ThreadPoolExecutor(1, thread_name_prefix="dmlframe-duckdb") as thread:
+            yield call
+
     def count(self, most: int) -> int:
-        return self.frame.limit(most + 1).aggregate("count(*)").fetchall()[0][0]
+        with self._interruptible() as call:
+            return call(self.frame.limit(most + 1).aggregate("count(*)").fetchall)[0][0]
 
     def batches(self, names: Sequence[Name]) -> Generator[pl.DataFrame]:
-        with self.frame.project(", ".join(self._select(names))).to_arrow_reader(batch_rows(names)) as reader:
-            for batch in reader:
+        query = self.frame.project(", ".join(self._select(names)))
+        with self._interruptible() as call, call(lambda: query.to_arrow_reader(batch_rows(names))) as reader:
+            while (batch := call(lambda: next(reader, None))) is not None:
                 yield self._batch(batch.columns, names)
 
     def extend(self, names: Sequence[Name], make: Make, added: Mapping[str, pl.DataType]) -> Any:

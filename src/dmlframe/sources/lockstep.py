@@ -18,6 +18,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Answer = Callable[[list[Any]], list[Any]]  # one pass: for each question, its answer or `Failed`
 
+PATIENCE = 0.1  # seconds; once Polars is imported, Ctrl-C no longer ends a wait that has no time limit
 _MOST_THREADS = 128  # for one list of jobs
 _current = threading.local()
 
@@ -91,7 +92,8 @@ class _Crew:
         """Answer questions until there are none. They stay listed until answered, in case the pass is interrupted."""
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: not self._busy)
+                while self._busy:
+                    self._changed.wait(PATIENCE)
             if not self.questions:
                 break
             asked = list(self.questions)

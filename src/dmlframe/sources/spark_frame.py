@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -43,8 +44,29 @@ class SparkBackend(Backend):
     def _select(self, names: Sequence[Name]) -> DataFrame:
         return self._by_place.select(*(f"c{self.names.index(name)}" for name in names))
 
+    @contextmanager
+    def _cancellable(self) -> Iterator[None]:
+        """Ctrl-C only ends the wait for a job, so the job is tagged and cancelled by that tag."""
+        if "connect" in type(self.frame).__module__:  # Spark Connect has no context
+            yield
+            return
+        context, tag = self.frame.sparkSession.sparkContext, f"dmlframe-{uuid.uuid4().hex}"
+        context.addJobTag(tag)
+        try:
+            yield
+        except BaseException:  # an interrupted call can also surface as a Py4J error
+            context.cancelJobsWithTag(tag)
+            raise
+        finally:
+            context.removeJobTag(tag)
+
+    def _collect(self, parcels: DataFrame) -> list[Any]:
+        with self._cancellable():
+            return sorted(parcels.collect(), key=lambda parcel: parcel.place)
+
     def count(self, most: int) -> int:
-        return self.frame.count()
+        with self._cancellable():
+            return self.frame.count()
 
     @_arrow_only()
     def scan(self, names: Sequence[Name], summarise: Summarise, threads: int) -> Summaries:
@@ -65,7 +87,7 @@ class SparkBackend(Backend):
             fan_in = max(remote.FAN_IN, int((self._partitions or 0) ** 0.5))
             parcels = parcels.withColumn("set", functions.floor(functions.col("place") / fan_in))
             parcels = parcels.groupBy("set").applyInArrow(combine, _PARCEL)
-        found = sorted(parcels.collect())
+        found = self._collect(parcels)
         self._partitions = found[-1].place + 1 if found else 0
         return tally(remote.unpack(parcel.data) for parcel in found)
 
@@ -84,7 +106,8 @@ class SparkBackend(Backend):
         # An explicit count, since Spark would merge buckets that are small in bytes but long to fit.
         parcels = self._select(names).mapInArrow(on_partition, _PARCEL).repartition(count, "place")
         return (
-            remote.unpack(each.data) for each in parcels.groupBy("place").applyInArrow(on_bucket, _PARCEL).collect()
+            remote.unpack(each.data)
+            for each in self._collect(parcels.groupBy("place").applyInArrow(on_bucket, _PARCEL))
         )
 
     @_arrow_only()

@@ -57,7 +57,7 @@ def _precision(scored: Scored) -> Floats:
 def calibration(model: Flexible) -> Finding:
     """The slope of the signal on the prediction: 0 if the predicted variation is noise, and 1 if it is to scale."""
     slopes = []
-    for scored, predictions in zip(model.repeats, model.forward, strict=True):
+    for scored, predictions in zip(model.weighted, model.forward, strict=True):
         centred, instrument = np.zeros((2, len(predictions)))
         precision = _precision(scored)
         for trained, rows in enumerate(_fold_members(scored, predictions), 1):

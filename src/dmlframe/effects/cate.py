@@ -121,11 +121,10 @@ class Cate(Generic[Frame]):
         """
         level = level_of(self._results, level)
         if self.has_bands:
-            findings = self._each(
-                lambda model: [Finding(model.row, {"test": model.test()}, model.row.n_obs, model.note)]
-            )
-            statistic, p_value = np.array([each.labels.get("test", (np.nan, np.nan)) for each in findings]).T.copy()
-            numbers = {"statistic": statistic, "p_value": p_value}
+            findings = self._each(lambda model: [model.test()])
+            numbers: dict[str, Any] = {
+                name: [each.labels.get(name, np.nan) for each in findings] for name in ("statistic", "p_value")
+            }
         else:
             findings = self._each(lambda model: [calibration.calibration(model)])
             slope, error, dof = np.array([(each.estimate, each.std_error, each.dof) for each in findings]).T.copy()

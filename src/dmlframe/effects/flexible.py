@@ -51,6 +51,7 @@ class Flexible:
     modifiers: Modifiers
     learner: Learner
     repeats: Sequence[Scored]
+    weighted: Sequence[Scored]  # the same, with the weights that the learner was given
     fits: Sequence[Fitted]
     held_out: Floats  # each fitted row's effect, from models that did not train on it
     note: str | None
@@ -70,7 +71,7 @@ class Flexible:
         Out-of-fold values cannot test themselves: every fold both trains and tests, so a chance pattern counts
         twice, and a stack has weighed its members on the rows that it predicts (Wager's sequential validation).
         """
-        return [self._forward(scored, trial) for scored, trial in zip(self.repeats, self.evidence.trials, strict=True)]
+        return [self._forward(*pair) for pair in zip(self.weighted, self.evidence.trials, strict=True)]
 
     def _forward(self, scored: Scored, trial: Trial) -> Floats:
         block, out = self.modifiers.block, np.full(scored.batch.size, np.nan)
@@ -85,19 +86,25 @@ class Flexible:
 
 def learn(row: Row, evidence: Evidence, modifiers: Modifiers, learner: Learner) -> Flexible:
     check_split(evidence)
-    repeats, fits, held_out, block = [], [], [], modifiers.block
+    repeats, weighted, fits, held_out, block = [], [], [], [], modifiers.block
     for trial in evidence.trials:
         scored = _signal(row, evidence, trial)
         folds, seed = scored.folds(trial.equation.folds), salt(trial.context.seed, _PURPOSE)
-        task = _task(evidence, scored, folds, modifiers.layout, block, seed)
-        fit = task.fit(learner)
+        weighted.append(_for_training(row, evidence, trial, scored, modifiers, learner))
+        task = _task(evidence, weighted[-1], folds, modifiers.layout, block, seed)
+        try:
+            fit = task.fit(learner)
+        except DMLError as error:
+            if row.request.estimand == "coef" and "weights" in str(error):
+                raise DMLError(f"The R-learner always weights its rows, even without weights=. {error}") from None
+            raise
         held_out.append(task.sample.reduce(fit.held_out))
         task.work.release()
         repeats.append(scored)
         fits.append(fit)
     notes = [*(note for fit in fits for note in fit.notes), absorbed_note(evidence, [*block.numbers, *block.codes])]
     note = " ".join(dict.fromkeys(filter(None, notes))) or None
-    return Flexible(row, evidence, modifiers, learner, repeats, fits, np.median(held_out, axis=0), note)
+    return Flexible(row, evidence, modifiers, learner, repeats, weighted, fits, np.median(held_out, axis=0), note)
 
 
 def _signal(row: Row, evidence: Evidence, trial: Trial) -> Scored:
@@ -111,6 +118,24 @@ def _signal(row: Row, evidence: Evidence, trial: Trial) -> Scored:
     return replace(scored, terms=Terms(joined(evidence, fits["y"][0].residual), treatment, treatment))
 
 
+def _for_training(
+    row: Row, evidence: Evidence, trial: Trial, scored: Scored, modifiers: Modifiers, learner: Learner
+) -> Scored:
+    """Weigh doubly robust signals by their precision, so that a few extreme propensities do not steer the fit.
+
+    That leaves the target as it is only if the weights are a function of `on`, and the learner can take any shape.
+    """
+    design, propensity = evidence.prepared.design, trial.equation.propensity
+    if propensity is None or learner.name != "auto":
+        return scored
+    roles = design.schema.roles
+    if roles.propensity or not set(roles.x) <= set(modifiers.schema.roles.x):
+        return scored
+    chances, arm = joined(evidence, propensity.values), 1 + design.treatments[0].contrasts.index(row.contrast)
+    weights = scored.batch.weights / (1 / chances[0] + 1 / chances[arm])
+    return replace(scored, batch=replace(scored.batch, weights=weights))
+
+
 def _task(evidence: Evidence, scored: Scored, folds: Folds, layout: Layout, block: Block, seed: int) -> Task:
     """Σ(u − θ(x)v)² is the squared error of θ(x) for u/v, with weights v². The DR-learner is the case v = 1."""
     outcome, (treatment,), _ = scored.terms
@@ -120,7 +145,7 @@ def _task(evidence: Evidence, scored: Scored, folds: Folds, layout: Layout, bloc
     weights, values = rows.weights * treatment**2, (outcome / treatment)[None]
     batch = bare_batch(weights / weights.mean(), rows.ids, rows.clusters, rows.positions)
     target = Target("the effect", lambda batch: values, float(np.average(values[0], weights=weights)))
-    sample, clustered = Resident([batch], Workers(plan.threads)), sum(scored.sandwich.clusters[:1])
+    sample, clustered = Resident([batch], Workers(plan.threads)), len(rows.clusters) > 0
     work = Workspace(sample, batch.size, (target,), clustered, plan.max_train_rows, plan.bytes_allowed)
     return Task(work, folds, Features(layout, lambda batch: block), target, seed, keep_models=True)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -102,10 +101,13 @@ def _keys(source: MemorySource, by: Sequence[Name]) -> Hashes:
     return state
 
 
-def column_stems(rows: Sequence[Row], stem: str, contrasts: bool = True) -> list[str]:
+def column_stems(rows: Sequence[Row], stem: str) -> list[str]:
     """A name for each row's column: the stem, and then those of its labels that tell the rows of one group apart."""
-    labels: list[tuple[Any, ...]] = [
-        (row.term, *row.request[:3], row.outcome, row.contrast if contrasts else None) for row in rows
-    ]
+    labels = [(row.term, *row.request[:3], row.outcome, _arm(row)) for row in rows]
     varying = [place for place, values in enumerate(zip(*labels, strict=True)) if len(set(values)) > 1]
     return ["_".join([stem, *(str(each[place]) for place in varying if each[place] is not None)]) for each in labels]
+
+
+def _arm(row: Row) -> str | None:
+    """The "B" of the contrast "B - A"."""
+    return row.contrast and row.contrast.rsplit(" - ", 1)[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 import numpy as np
@@ -13,9 +13,10 @@ from dmlframe.effects import together
 from dmlframe.effects.basis import Basis, basis_of
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.questions import Finding
-from dmlframe.effects.scored import Scored, Support, absorbed_note
+from dmlframe.effects.scored import Scored, Support
 from dmlframe.engine.rows import Evidence, Row
 from dmlframe.errors import DMLError
+from dmlframe.inference.scores import Terms
 from dmlframe.inference.weak import STRONG
 
 _ROWS_FOR_EACH = 10  # coefficient
@@ -49,11 +50,14 @@ class Projection:
             for name, estimate, std_error in triples
         ]
 
-    def test(self) -> tuple[float, float]:
-        """The F statistic and p-value for a constant effect: their medians over repeats."""
+    def test(self) -> Finding:
+        """The F `statistic` and `p_value` for a constant effect: their medians over repeats."""
         pairs = zip(self.estimates, self.covariances, strict=True)
         statistic, p_value = np.median([together.wald(b[1:], v[1:, 1:], self.dof) for b, v in pairs], axis=0)
-        return statistic, p_value
+        note = self.note
+        if np.isnan(p_value) and len(self.basis.names) > 1:
+            note = f"Too few clusters to test {len(self.basis.names) - 1} coefficients at once."
+        return Finding(self.row, {"statistic": statistic, "p_value": p_value}, self.row.n_obs, note)
 
 
 def project(row: Row, evidence: Evidence, modifiers: Modifiers, knots: int | None) -> Projection:
@@ -77,12 +81,21 @@ def project(row: Row, evidence: Evidence, modifiers: Modifiers, knots: int | Non
     estimates, covariances, strengths = [], [], []
     for scored, trial in zip(repeats, evidence.trials, strict=True):
         expanded = scored.times(values)
-        solution = expanded.solve()
+        if within := evidence.prepared.within:  # a product with the basis is no longer free of the absorbed effects
+            outcome, *products = expanded.terms
+            expanded = replace(expanded, terms=Terms(outcome, *map(within.effects.sweep_all, products)))
+        try:
+            solution = expanded.solve()
+        except DMLError:
+            raise DMLError(
+                "The treatment, less what the controls and any absorbed effects explain, does not vary along all of "
+                "on=: not identified. Put fewer columns in on=."
+            ) from None
         estimates.append(solution.estimate[own])
         covariances.append(solution.covariance[own, own])
         if instrument := trial.equation.instrument:
             strengths.append(min(test.first_stage_f for test in expanded.first_stage(solution, instrument)[own]))
-    notes = [basis.note, absorbed_note(evidence, [*block.numbers, *block.codes])]
+    notes = [basis.note]
     if strengths and median(strengths) < STRONG:
         notes.append(f"Weak instrument (least first-stage F = {median(strengths):.3g}): the intervals may not cover.")
     note = " ".join(filter(None, notes)) or None

@@ -131,7 +131,7 @@ class Support:
         self.arms = []
         for part in design.treatments + design.instruments:
             if part.arms:
-                paired = row.request.estimand in ("ate", "att")
+                paired = row.request.estimand in ("ate", "att") and part.name == row.term
                 needed = (0, 1 + part.contrasts.index(row.contrast)) if paired else range(len(part.arms))
                 self.arms.append(_Arms(part, joined(evidence, part.arm), needed))
         # Under fixed effects these are the swept values, so that a treatment has to vary within the effects.
@@ -177,7 +177,7 @@ def absorbed_note(evidence: Evidence, columns: Sequence[np.ndarray]) -> str | No
         pull = len(example) / len(place)
         if pull > _SLIGHT_PULL and any((values[example[place]] != values).any() for values in columns):
             return (
-                f"These columns vary inside {name!r}, which is absorbed, so differences between effects come out "
-                f"about {pull:.0%} too small. Fit the groups with by=, or add products with the treatment to d=."
+                f"These columns vary inside {name!r}, which is absorbed, so differences between effects come out about "
+                f"{pull:.0%} too small, or worse. The projection of cate(on) has no such bias."
             )
     return None

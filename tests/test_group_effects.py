@@ -1,0 +1,194 @@
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import statsmodels.api as sm
+from helpers import assert_same, names, polars_of, quiet
+from pytest import approx
+from scipy import stats
+from statsmodels.stats.oneway import anova_generic
+
+import dmlframe
+from dmlframe import DMLError, DMLWarning, datasets
+
+X = names(5)
+PENSION = ["age", "inc", "educ", "fsize", "marr", "twoearn", "db", "pira", "hown"]
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng, index = np.random.default_rng(0), np.arange(1200)
+    frame = datasets.heterogeneous(1200)
+    offered = rng.integers(0, 2, 1200)
+    return frame.with_columns(
+        tier=pl.Series(np.array(["low", "mid", "high"])[np.searchsorted([-0.5, 0.5], frame["x1"])]),
+        site=index % 40,
+        week=index // 40,
+        fold=index % 40 % 4,
+        w=rng.uniform(0.5, 2, 1200),
+        offered=offered,
+        taken=offered * frame["d"].to_numpy(),
+        everyone=1,
+    )
+
+
+def analyze(frame, y="y", d="d", x=X, **options):
+    return dmlframe.analyze(frame, y, d, x, **{"learner": "linear", "n_jobs": 1, **options})
+
+
+@pytest.mark.parametrize(
+    ("estimand", "estimates", "errors"),
+    [
+        ("coef", [5679.9593831497905, 6366.472723220959], [1716.3471777283376, 2062.3056725985157]),
+        ("ate", [3984.892978811067, 630.628068069702], [1418.6056129724811, 5766.206039713811]),
+    ],
+)
+def test_pension_matches_doubleml(reference, kind, estimand, estimates, errors):
+    with quiet():
+        fit = analyze(
+            kind(reference("pension")), "net_tfa", "e401", PENSION, folds="fold", vcov="HC0", estimand=estimand
+        )
+    found = fit.group_effects("marr")
+    assert list(found["marr"]) == [0, 1]
+    assert [*found["estimate"], *found["std_error"]] == approx(estimates + errors, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"cluster": "site", "weights": "w", "repeats": 3, "estimand": ["coef", "ate", "att"]},
+        {"cluster": ["site", "week"], "vcov": "HC1", "folds": 3},
+        {"method": ["ols", "partialling_out", "double_selection", "debiased_lasso", "dml1"], "learner": "plugin_lasso"},
+        {"d": "taken", "z": "offered", "estimand": ["coef", "late"], "cluster": "site"},
+        {"absorb": "site", "cluster": [], "vcov": "HC1"},
+        {"absorb": ["site", "week"]},
+        {"score": "iv_type", "y": ["y", "x5"], "x": X[:4]},
+    ],
+)
+def test_one_level_is_the_overall_result(data, options):
+    with quiet():
+        fit = analyze(data, **options)
+    assert_same(fit.group_effects("everyone"), fit.tidy())
+
+
+@pytest.mark.parametrize("options", [{"vcov": "HC3"}, {"vcov": "HC0", "cluster": "site"}])
+def test_against_one_interacted_regression(data, options):
+    shared = {"folds": "fold", "weights": "w", "learner": "linear"}
+    residuals = data.dml.with_residuals("y", "d", X, **shared)
+    levels = np.array([residuals["tier"] == level for level in ("high", "low", "mid")]).T
+    model = sm.WLS(residuals["y_resid"].to_numpy(), levels * residuals["d_resid"].to_numpy()[:, None], data["w"])
+    clustered = {"cov_type": "cluster", "cov_kwds": {"groups": data["site"].to_numpy(), "use_correction": False}}
+    expected = model.fit(**(clustered if "cluster" in options else {"cov_type": "HC3"}))
+    found = analyze(data, **shared, **options).group_effects("tier")
+    assert [*found["estimate"], *found["std_error"]] == approx([*expected.params, *expected.bse], rel=1e-8)
+    if "cluster" in options:
+        wald = expected.wald_test(np.array([[1, -1, 0], [1, 0, -1]]), use_f=False, scalar=True).statistic
+        p_value = stats.f.sf(wald * 38 / (2 * 39), 2, 38)
+    else:
+        sizes = found["n_obs"].to_numpy()
+        p_value = anova_generic(expected.params, expected.bse**2 * sizes, sizes).pvalue
+    assert found["p_equal"].to_list() == approx([p_value] * 3, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("cluster", [None, "site"])
+def test_joint_intervals_are_near_sidak(data, cluster):
+    fit = analyze(data, cluster=cluster)
+    joint, sidak = fit.group_effects("tier", joint=True), fit.group_effects("tier", level=0.95 ** (1 / 3))
+    assert (joint["conf_high"] - joint["estimate"]).to_list() == approx(
+        sidak["conf_high"] - sidak["estimate"], rel=0.02
+    )
+
+
+def test_row_order_and_kind_change_nothing(data, kind):
+    shuffled = kind(data.sample(fraction=1, shuffle=True, seed=1))
+    if isinstance(shuffled, pd.DataFrame):
+        shuffled.index = shuffled.index[::-1] % 7
+    assert_same(analyze(shuffled).group_effects("tier"), analyze(data).group_effects("tier"))
+
+
+def test_the_column_keeps_its_type_and_null_is_last(data, kind):
+    order = pl.Enum(["low", "mid", "high"])
+    frame = kind(data.with_columns(tier=pl.when(pl.col("site") > 4).then(pl.col("tier")).cast(order)))
+    found = analyze(frame).group_effects("tier")
+    assert found["tier"].dtype == frame["tier"].dtype
+    assert polars_of(found)["tier"].to_list() == ["low", "mid", "high", None]
+    assert found["n_obs"].sum() == 1200
+
+
+def test_groups_equal_fits_alone_and_failures_are_null(data, kind):
+    frame = data.with_columns(
+        part=pl.when(pl.col("site") < 20).then(0).when(pl.int_range(1200) > 25).then(1).otherwise(2)
+    )
+    with quiet():
+        found = polars_of(analyze(kind(frame), by="part").group_effects("tier"))
+    assert found.columns[:3] == ["part", "tier", "term"]
+    assert_same(found.filter(part=1), analyze(frame.filter(part=1)).group_effects("tier"))
+    assert found.filter(part=2)["estimate"].is_null().all()
+    assert "Too few rows" in found.filter(part=2)["note"][0]
+
+
+@pytest.mark.parametrize(
+    ("members", "options", "cause"),
+    [
+        (pl.int_range(1200) < 12, {}, "Too few rows: 12"),
+        (pl.col("site") < 3, {"cluster": "site"}, "Too few clusters in 'site': 3"),
+        ((pl.col("site") < 9) & (pl.col("d") == 0), {"estimand": "ate"}, "Too few rows with 'd' = 1: 0"),
+    ],
+)
+def test_a_thin_level_is_null(data, members, options, cause):
+    fit = analyze(data.with_columns(thin=members), **options)
+    with pytest.warns(DMLWarning, match=cause):
+        found = fit.group_effects("thin")
+    assert found["estimate"].is_null().to_list() == [False, True]
+    assert cause in found["note"][1]
+
+
+def test_a_weak_level_gets_a_robust_interval():
+    strong, weak = (datasets.instrumented(600, strength=each, seed=each) for each in (2, 0))
+    frame = pl.concat([strong.with_columns(moved=True), weak.with_columns(moved=False)])
+    with pytest.warns(DMLWarning, match="Weak instrument"):
+        found = analyze(frame, z="z1", x=[*X, "moved"]).group_effects("moved")
+    assert found["conf_high"][0] == np.inf
+    assert found["conf_low"][1] < 0.5 < found["conf_high"][1] < 0.7
+
+
+@pytest.mark.parametrize("estimand", ["coef", "ate", "att"])
+def test_arms(estimand):
+    fit = analyze(
+        datasets.experiment().with_columns(loyal=pl.col("x1") > 0),
+        "spend",
+        "arm",
+        names(3),
+        reference="control",
+        estimand=estimand,
+    )
+    found = fit.group_effects("loyal")
+    assert found["contrast"].to_list() == ["coupon - control"] * 2 + ["email - control"] * 2
+    assert ((found["estimate"] - np.array([3, 3, 1, 1])).abs() < 3.5 * found["std_error"]).all()
+
+
+def test_levels_inside_absorbed_units_get_a_note():
+    fit = analyze(
+        datasets.panel().with_columns(late=pl.col("period") > 2, odd=pl.col("unit") % 2), x=names(3), absorb="unit"
+    )
+    assert fit.group_effects("odd")["note"].is_null().all()
+    with pytest.warns(DMLWarning, match="17% too small"):
+        fit.group_effects("late")
+
+
+def test_what_is_refused(data):
+    fit = analyze(data, cluster="site")
+    for column, cause in [
+        ("teir", "Did you mean 'tier'"),
+        ("y", "both y="),
+        ("x1", "bins"),
+        ("site", "Too few clusters"),
+    ]:
+        with pytest.raises(DMLError, match=cause):
+            fit.group_effects(column)
+    with pytest.raises(DMLError, match="unadjusted"):
+        analyze(data, method="unadjusted").group_effects("tier")
+    assert set(analyze(data, method=["unadjusted", "ols"]).group_effects("tier")["method"]) == {"ols"}
+    with pytest.raises(DMLError, match="in memory"):
+        analyze(data.lazy(), cluster="site", learner="ols").group_effects("tier")

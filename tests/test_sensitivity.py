@@ -1,0 +1,168 @@
+import warnings
+
+import numpy as np
+import polars as pl
+import pytest
+from helpers import names, polars_of, quiet, row
+from pytest import approx
+from scipy import stats
+
+import dmlframe
+from dmlframe import DMLError, datasets
+
+X = names(5)
+PENSION = ["age", "inc", "educ", "fsize", "marr", "twoearn", "db", "pira", "hown"]
+BOUNDS = ["bound_low", "bound_high", "conf_low", "conf_high", "robustness_value", "robustness_value_conf"]
+
+
+@pytest.fixture(scope="module")
+def data():
+    index = np.arange(1000)
+    return datasets.heterogeneous(1000).with_columns(id=index, fold=index % 4, site=index % 40, w=1.0 + index % 3)
+
+
+def analyze(frame, y="y", d="d", x=X, **options):
+    return dmlframe.analyze(frame, y, d, x, **{"learner": "linear", "n_jobs": 1, **options})
+
+
+def numbers(table):
+    return polars_of(table).select(BOUNDS).to_numpy()
+
+
+@pytest.mark.parametrize(
+    ("estimand", "bounds", "limits", "value"),
+    [
+        ("coef", [1742.2917833995589, 10506.9699011626], [-626.1098075144168, 13075.541759336204], 0.0479632418161996),
+        ("ate", [-2541.2098445846414, 6453.400911694226], [-8205.241942634028, 12456.665908140942], 0.01518287481362),
+    ],
+)
+def test_pension_matches_doubleml(reference, kind, estimand, bounds, limits, value):
+    """DoubleML 0.11.4 gives each bound the other's standard error; the jackknife below shows which is whose."""
+    with quiet():
+        fit = analyze(
+            kind(reference("pension")), "net_tfa", "e401", PENSION, folds="fold", vcov="HC0", estimand=estimand
+        )
+    found = row(fit.sensitivity(0.04, 0.03))
+    assert [found["bound_low"], found["bound_high"]] == approx(bounds, rel=1e-6)
+    assert found["robustness_value"] == approx(value, rel=1e-3)
+    ours = np.array([found["bound_low"] - found["conf_low"], found["conf_high"] - found["bound_high"]])
+    theirs = np.abs(np.subtract(limits, bounds))
+    assert ours / stats.t.ppf(0.95, 9914) == approx(theirs[::-1] / stats.norm.ppf(0.95), rel=1e-6)
+
+
+@pytest.mark.parametrize("unit", ["id", "site"])
+def test_limits_against_a_jackknife(data, unit):
+    rng = np.random.default_rng(0)
+    frame = data.with_columns(y=pl.col("y") + pl.col("d") * 4 * (rng.exponential(size=1000) - 1))
+    options = {"folds": "fold", "weights": "w", "learner": "linear", "cluster": "site" if unit == "site" else None}
+    residuals = frame.with_columns(fold=pl.col("site") % 4).dml.with_residuals("y", "d", X, **options)
+    u, v, w, units = (residuals[name].to_numpy() for name in ("y_resid", "d_resid", "w", unit))
+
+    def bounds(weights):
+        slope = weights @ (u * v) / (weights @ v**2)
+        bias = 0.8 * np.sqrt(0.5 * 0.4 / 0.6 * (weights @ (u - slope * v) ** 2) / (weights @ v**2))
+        return np.array([slope - bias, slope + bias])
+
+    # The infinitesimal jackknife: how each bound moves with each unit's weight.
+    moves = np.array([(bounds(w * (1 + 1e-6 * (units == each))) - bounds(w)) / 1e-6 for each in np.unique(units)])
+    margins = np.sqrt((moves**2).sum(axis=0)) * stats.t.ppf(0.9, len(moves) - 1)
+    assert margins[1] > 1.2 * margins[0]
+    found = analyze(residuals, vcov="HC0", **options).sensitivity(0.5, 0.4, rho=-0.8, level=0.9)
+    assert numbers(found)[0, :4] == approx([*bounds(w), *(bounds(w) + margins * [-1, 1])], rel=1e-4)
+
+
+@pytest.mark.parametrize("estimand", ["coef", "ate", "att"])
+def test_bounds_and_benchmark_against_doubleml(data, estimand):
+    with warnings.catch_warnings(action="ignore"):
+        doubleml = pytest.importorskip("doubleml")
+        from sklearn.linear_model import LinearRegression, LogisticRegression
+
+        def theirs(controls):
+            table = doubleml.DoubleMLData(data.to_pandas(), "y", "d", controls)
+            learners = LinearRegression(), LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12)
+            if estimand == "coef":
+                model = doubleml.DoubleMLPLR(table, *learners)
+            else:
+                model = doubleml.DoubleMLIRM(table, *learners, score="ATE" if estimand == "ate" else "ATTE")
+            fold = data["fold"].to_numpy()
+            model.set_sample_splitting([(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in range(4)])
+            return model.fit()
+
+        full, short = theirs(X), theirs([name for name in X if name != "x2"])
+        expected = full.sensitivity_analysis(0.04, 0.03).sensitivity_params["theta"]
+        gains = doubleml.utils.gain_statistics(full, short)
+    plain, marked = analyze(data, folds="fold", estimand=estimand).sensitivity(0.04, 0.03, benchmark="x2").to_dicts()
+    assert [plain["bound_low"], plain["bound_high"]] == approx([expected["lower"][0], expected["upper"][0]], rel=1e-6)
+    assert [marked["cf_y"], marked["cf_d"], marked["shift"]] == approx(
+        [gains[name][0] for name in ("cf_y", "cf_d", "delta_theta")], rel=1e-5
+    )
+
+
+def test_robustness_values_are_where_zero_is_reached(data):
+    fit = analyze(data, repeats=3, cluster="site", estimand="ate")
+    found = row(fit.sensitivity())
+    value, conf = found["robustness_value"], found["robustness_value_conf"]
+    assert 0 < conf < value < 1
+    assert row(fit.sensitivity(value, value))["bound_low"] == approx(0, abs=1e-9)
+    assert row(fit.sensitivity(conf, conf))["conf_low"] == approx(0, abs=1e-9)
+    assert row(fit.sensitivity(rho=0))["robustness_value"] == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"method": "all", "learner": "plugin_lasso"}, {"absorb": "site"}, {"estimand": "att"}]
+)
+def test_no_confounding_is_the_result_itself(data, options):
+    fit = analyze(data, **options)
+    found, expected = fit.sensitivity(0, 0), fit.tidy(level=0.9)
+    assert numbers(found)[:, :4] == approx(
+        expected.select("estimate", pl.col("estimate").alias("e"), "conf_low", "conf_high").to_numpy()
+    )
+
+
+def test_the_bound_is_the_omitted_variable_bias():
+    """With least squares, a confounder's true partial R² values give back the long regression."""
+    frame = datasets.partially_linear(500, 5)
+    hidden = frame.dml.with_residuals("y", "d", X[1:], learner="ols", folds=1)
+    seen = frame.dml.with_residuals("y", "d", X, learner="ols", folds=1)
+    left = [np.linalg.lstsq(each[["d_resid"]].to_numpy(), each["y_resid"].to_numpy())[1][0] for each in (seen, hidden)]
+    cf_y, cf_d = 1 - left[0] / left[1], 1 - seen["d_resid"].var() / hidden["d_resid"].var()
+    found = row(analyze(frame, x=X[1:], method="ols").sensitivity(cf_y, cf_d))
+    assert found["bound_low"] == approx(row(analyze(frame, method="ols").tidy())["estimate"])
+
+
+def test_grid_groups_and_failures(data, kind):
+    frame = data.with_columns(part=(pl.col("id") + 490) // 500)
+    with quiet():
+        found = polars_of(analyze(kind(frame), by="part").sensitivity(np.linspace(0, 0.1, 3), [0.02, 0.05]))
+    assert found.filter(part=1).select("cf_y", "cf_d").rows()[:3] == [(0, 0.02), (0, 0.05), (0.05, 0.02)]
+    assert found.filter(part=0)["bound_low"].null_count() == 6
+    assert numbers(found.filter(part=1)[-1]) == approx(numbers(analyze(frame.filter(part=1)).sensitivity(0.1, 0.05)))
+
+
+@pytest.mark.parametrize("options", [{"estimand": ["coef", "ate"]}, {"absorb": "site", "learner": "tree"}])
+def test_benchmarks_with_arms_outcomes_and_categories(options):
+    frame = datasets.experiment(1500).with_columns(
+        site=pl.int_range(1500) % 30, tier=pl.col("x1").round().clip(-1, 1).cast(pl.String).cast(pl.Categorical)
+    )
+    with quiet():
+        fit = analyze(frame, ["spend", "visits"], "arm", ["tier", "x2", "x3"], reference="control", **options)
+    found = fit.sensitivity(benchmark=["tier", ["tier", "x2"]])
+    assert found["benchmark"].to_list() == [None, "tier", "tier + x2"] * len(fit.tidy())
+    assert (found.filter(benchmark="tier + x2")["cf_y"] > found.filter(benchmark="tier")["cf_y"]).all()
+    assert found.filter(benchmark="tier")["cf_y"].min() > 0.1
+
+
+def test_a_stream_gives_the_same(data):
+    options = {"key": "id", "estimand": ["coef", "ate", "att"]}
+    streamed, resident = (analyze(frame, **options).sensitivity(benchmark="x2") for frame in (data.lazy(), data))
+    streamed = streamed.collect() if isinstance(streamed, pl.LazyFrame) else streamed
+    assert numbers(streamed) == approx(numbers(resident), rel=1e-6)
+
+
+def test_what_is_refused(data):
+    fit = analyze(data)
+    for options in ({"cf_y": 1}, {"cf_d": -0.1}, {"cf_y": []}, {"rho": 2}, {"benchmark": "w"}, {"level": 95}):
+        with pytest.raises(DMLError, match=f"{next(iter(options))}="):
+            fit.sensitivity(**options)
+    with pytest.raises(DMLError, match="z="):
+        analyze(datasets.instrumented(300), z="z1").sensitivity()

@@ -16,6 +16,12 @@ def library(name: str) -> Any:
     """The module. Some draw from `random` as they load, and a fit must leave that as it was."""
     with _lock:
         state = random.getstate()
-        module = importlib.import_module(name)
+        try:
+            module = importlib.import_module(name)
+        except OSError as error:
+            raise ImportError(
+                f"{name} could not load ({error}). LightGBM needs the system's OpenMP library: "
+                "`apt install libgomp1` on a minimal Linux, or `brew install libomp` on macOS."
+            ) from error
         random.setstate(state)
     return module

@@ -19,15 +19,20 @@ from dmlframe.sparse import Entries, level_products
 
 MANY_LEVELS = 150  # past this, most products are between levels that never meet
 _SMALL = 150e6  # bytes of cells that are always worth summing in advance
-_NO_ROWS: tuple[Any, ...] = (
-    np.empty((0, 0)),
-    np.empty((0, 0), np.int32),
-    np.empty((0, 0)),
-    np.empty(0),
-    *np.empty((2, 0), np.int32),
-)
-_NO_SPARSE = np.empty(0, np.int64), np.empty(0, np.int64), np.empty((0, 0))
 _NO_COLUMNS = np.empty(0, np.int64), np.empty((0, 0))
+_NOTHING = Source(
+    cells=np.empty((0, 0, 0, 0)),
+    rows=np.empty((0, 0)),
+    others=np.empty((0, 0), np.int32),
+    values=np.empty((0, 0)),
+    weights=np.empty(0),
+    block=np.empty(0, np.int32),
+    inner=np.empty(0, np.int32),
+    squares=np.empty((0, 0, 0)),
+    starts=np.empty(0, np.int64),
+    partners=np.empty(0, np.int64),
+    nonzero=np.empty((0, 0)),
+)
 
 # glibc returns freed memory to the system until it has seen a block this large freed. Without this, every fit of a few
 # megabytes spends a third of its time faulting the same pages back in. The block is never touched.
@@ -60,7 +65,8 @@ class Moments:
     def gram(self, training: Mask) -> Gram:
         view = self.blank()
         if self.entries is not None:
-            view = view._replace(source=Source(*self.source[:8], *self.entries.of(training)))
+            starts, partners, nonzero = self.entries.of(training)
+            view = view._replace(source=self.source._replace(starts=starts, partners=partners, nonzero=nonzero))
         summarise(view, training, *_NO_COLUMNS)
         return view
 
@@ -83,6 +89,11 @@ class _Cells:
         self.values += other.values
         return self
 
+    def symmetric(self) -> Floats:
+        values = np.require(self.values, requirements="W")
+        products.mirror(values)
+        return values
+
 
 def measure(
     sample: Sample[Batch],
@@ -94,82 +105,88 @@ def measure(
     memory_limit: float,
 ) -> Moments:
     """One pass over `size` rows, for `shape` = (blocks, inner folds) and targets near `centres`."""
-    layout = features.layout
+    layout, count = features.layout, shape[0] * shape[1]
     used = 1 + layout.width + len(centres)
-    columns, centre = padded(used), np.zeros(padded(used))
     dense = np.array([*range(1 + len(layout.centre)), *range(1 + layout.width, used)])
-    centre[1 : 1 + len(layout.centre)], centre[1 + layout.width : used] = layout.centre, centres
-    cell_bytes, row_bytes = 8.0 * shape[0] * shape[1] * columns**2, 8.0 * size * len(layout.sources)
-    sparse = layout.sizes.sum() > MANY_LEVELS and len(dense) < size / 4 if layout.levels else False
+    job = _Pass(sample, features, rows, shape, padded(used), dense, np.concatenate([[0.0], layout.centre, centres]))
+    if layout.levels and layout.sizes.sum() > MANY_LEVELS and len(dense) < size / 4:
+        ones = size * len(layout.levels)
+        stored = min(ones, count * layout.width) * len(dense) + min(ones * (len(layout.levels) - 1), count * used**2)
+        check_memory(100.0 * stored, memory_limit, layout)
+        entries = job.nonzero()
+        return Moments(_NOTHING._replace(squares=entries.squares), layout.width, memory_limit, entries)
+    cell_bytes, row_bytes = 8.0 * count * job.size**2, 8.0 * size * len(layout.sources)
     too_wide = used > max(size, 100) or cell_bytes > min(max(_SMALL, row_bytes / 4), memory_limit / 4)
-    if sample.resident is not None and too_wide and not sparse:
-        return Moments(_kept_rows(sample.resident, features, centre, rows, shape), layout.width, memory_limit)
-    count, inside, at, middle = shape[0] * shape[1], columns, dense, centre
-    if sparse:  # the dense columns are summed among themselves, and the levels apart
-        inside, at, middle = padded(len(dense)), np.arange(len(dense)), centre[dense]
-        pairs = len(layout.levels) * size * len(layout.levels) if len(layout.levels) > 1 else 0
-        cell_bytes = 32.0 * (
-            min(size * len(layout.levels), count * layout.width) * len(dense) + min(pairs, count * used**2)
-        )
+    if sample.resident is not None and too_wide:
+        return Moments(job.kept(sample.resident), layout.width, memory_limit)
     check_memory(3 * cell_bytes, memory_limit, layout)
+    return Moments(job.summed(), layout.width, memory_limit)
 
-    def add_up(batch: Batch) -> tuple[_Cells, Any]:
-        targets, weights, block, inner = rows(batch)
-        values = features.block(batch)
-        cells = np.empty((count, inside, inside))
+
+@dataclass(frozen=True)
+class _Pass:
+    """The three ways to hold the same products: summed, as the rows themselves, or only where they are not zero."""
+
+    sample: Sample[Batch]
+    features: Features
+    rows: Rows
+    shape: tuple[int, int]
+    size: int  # columns, padded
+    dense: Ints  # the columns of the constant, the numbers and the targets
+    centre: Floats  # of those
+
+    def summed(self) -> Source:
+        cells = self.sample.reduce(lambda batch: self._add_up(batch, with_levels=True)[0]).symmetric()
+        cells = cells.reshape(*self.shape, self.size, self.size)
+        return _NOTHING._replace(cells=cells, squares=cells.diagonal(0, 2, 3).copy())
+
+    def nonzero(self) -> Entries:
+        count = len(self.dense)
+        cells, levels = self.sample.reduce(lambda batch: self._add_up(batch, with_levels=False))
+        return Entries.join(cells.symmetric()[:, :count, :count], self.dense, levels, self.shape)
+
+    def _add_up(self, batch: Batch, with_levels: bool) -> tuple[_Cells, Any]:
+        """Cells of every column, or cells of the dense columns and apart from them the levels' products."""
+        (targets, weights, block, inner), values, first = (
+            self.rows(batch),
+            self.features.block(batch),
+            self.features.layout.first,
+        )
+        numbers, count = np.ascontiguousarray(values.numbers), self.shape[0] * self.shape[1]
+        cell = inner if self.shape[0] == 1 else block * np.int32(self.shape[1]) + inner
+        size = self.size if with_levels else padded(len(self.dense))
+        cells = np.empty((count, size, size))
         cells.fill(0)  # pages from np.zeros would each fault twice, once read and once written
-        cell = inner if shape[0] == 1 else block * np.int32(shape[1]) + inner
-        numbers, codes = np.ascontiguousarray(values.numbers), values.codes[:0] if sparse else values.codes
-        products.cell_products(numbers, codes, layout.first, targets, at, middle, weights, cell, cells)
-        if not sparse:
+        codes = values.codes if with_levels else values.codes[:0]
+        products.cell_products(numbers, codes, first, targets, self.dense, self.centre, weights, cell, cells)
+        if with_levels:
             return _Cells(cells), None
-        centred = np.concatenate([np.ones((1, batch.size)), numbers, targets]) - middle[:, None]
+        centred = np.concatenate([np.ones((1, batch.size)), numbers, targets]) - self.centre[:, None]
         return _Cells(cells), level_products(
-            centred, dense, values.codes, layout.first, weights, cell, (count, columns)
+            centred, self.dense, values.codes, first, weights, cell, (count, self.size)
         )
 
-    summed, levels = sample.reduce(add_up)
-    cells = np.require(summed.values, requirements="W")
-    products.mirror(cells)
-    if sparse:
-        entries = Entries.join(cells[:, : len(dense), : len(dense)], dense, levels, shape)
-        source = Source(np.empty((*shape, 0, 0)), *_NO_ROWS, entries.squares, *_NO_SPARSE)
-        return Moments(source, layout.width, memory_limit, entries)
-    cells = cells.reshape(*shape, columns, columns)
-    return Moments(Source(cells, *_NO_ROWS, cells.diagonal(0, 2, 3).copy(), *_NO_SPARSE), layout.width, memory_limit)
+    def kept(self, batches: Sequence[Batch]) -> Source:
+        layout, leading = self.features.layout, 1 + len(self.features.layout.names)
+        values = Block.join([self.features.block(batch) for batch in batches])
+        parts = zip(*map(self.rows, batches), strict=True)
+        targets, weights, block, inner = (np.concatenate(part, axis=-1) for part in parts)
+        rows = np.zeros((len(weights), padded(leading)))
+        rows[:, 0] = 1
+        np.subtract(values.numbers.T, layout.centre, out=rows[:, 1:leading])
+        levels = np.where(values.codes >= 0, values.codes + layout.first[:, None], -1)
+        others = np.concatenate([levels, np.broadcast_to(self.dense[leading:, None], targets.shape)]).T.astype(
+            np.int32, order="C"
+        )
+        amounts = np.concatenate([levels >= 0, targets - self.centre[leading:, None]]).T.astype(float, order="C")
 
-
-def _kept_rows(
-    batches: Sequence[Batch], features: Features, centre: Floats, rows: Rows, shape: tuple[int, int]
-) -> Source:
-    layout, leading = features.layout, 1 + len(features.layout.names)
-    values = Block.join([features.block(batch) for batch in batches])
-    targets, weights, block, inner = (np.concatenate(part, axis=-1) for part in zip(*map(rows, batches), strict=True))
-    dense = np.zeros((len(weights), padded(leading)))
-    dense[:, 0] = 1
-    np.subtract(values.numbers.T, layout.centre, out=dense[:, 1:leading])
-    last = 1 + layout.width + np.arange(len(targets))[:, None]
-    levels = np.where(values.codes >= 0, values.codes + layout.first[:, None], -1)
-    others = np.concatenate([levels, np.broadcast_to(last, targets.shape)]).T.astype(np.int32, order="C")
-    amounts = np.concatenate([levels >= 0, targets - centre[last]]).T.copy()
-
-    cell, count = block.astype(np.int64) * shape[1] + inner, shape[0] * shape[1]
-    places = (cell[:, None] * len(centre) + others.clip(0)).ravel()
-    squares = np.bincount(places, (amounts**2 * weights[:, None]).ravel(), count * len(centre)).reshape(count, -1)
-    for index, out in enumerate(squares):
-        members = cell == index
-        out[: dense.shape[1]] += weights[members] @ dense[members] ** 2
-    return Source(
-        np.empty((*shape, 0, 0)),
-        dense,
-        others,
-        amounts,
-        weights,
-        block,
-        inner,
-        squares.reshape(*shape, -1),
-        *_NO_SPARSE,
-    )
+        cell, count = block.astype(np.int64) * self.shape[1] + inner, self.shape[0] * self.shape[1]
+        places, terms = (cell[:, None] * self.size + others.clip(0)).ravel(), (amounts**2 * weights[:, None]).ravel()
+        squares = np.bincount(places, terms, count * self.size).astype(float).reshape(count, -1)
+        for index, out in enumerate(squares):
+            out[: rows.shape[1]] += weights[cell == index] @ rows[cell == index] ** 2
+        cells = {"weights": weights, "block": block, "inner": inner, "squares": squares.reshape(*self.shape, -1)}
+        return _NOTHING._replace(rows=rows, others=others, values=amounts, **cells)
 
 
 def check_memory(needed: float, limit: float, layout: Layout) -> None:

@@ -95,7 +95,7 @@ def within(design: Design, memory_limit: float) -> Within:
     def swept(old: Features) -> Features:
         check_memory(16.0 * old.layout.width * batch.size, memory_limit, old.layout)
         values = effects.sweep_all(old.layout.dense(old.block(batch)))
-        kept = values.any(axis=1)
+        kept = np.count_nonzero(values, axis=1) > 0
         columns = [column for column, keep in zip(old.layout.columns, kept, strict=True) if keep]
         layout = Layout(
             tuple(name for name, _ in columns), tuple(source for _, source in columns), (), np.zeros(len(columns))

@@ -16,7 +16,8 @@ from dmlframe.errors import DMLError
 FEWEST_ROWS = 20
 FEWEST_CLUSTERS = 10
 FEWEST_IN_ARM = 10
-FEWEST_CLUSTERS_IN_ARM = 4
+FEWEST_IN_ARM_FOR_AVERAGES = 15
+FEWEST_CLUSTERS_IN_ARM = 6
 _LARGEST = 1e60  # fourth powers must stay finite
 
 
@@ -85,7 +86,7 @@ def check_members(design: Design) -> None:
     """Each arm needs enough rows, and with clusters there must be enough of those, in all and in each arm."""
     roles = design.schema.roles
     for part in design.treatments + design.instruments:
-        _check_arms(part, part.counts, "rows", FEWEST_IN_ARM)
+        check_arms(part, part.counts, "rows", FEWEST_IN_ARM)
     if roles.weights and design.discrete:
         _check_weighted_arms(design)
     for name, keyed in zip(roles.cluster, design.clusters, strict=True):
@@ -96,7 +97,7 @@ def check_members(design: Design) -> None:
                 + hint * (name in roles.absorb)
             )
         for part in design.discrete[-1:]:
-            _check_arms(part, (keyed.sums > 0).sum(axis=1).tolist(), f"clusters of {name!r}", FEWEST_CLUSTERS_IN_ARM)
+            check_arms(part, (keyed.sums > 0).sum(axis=1).tolist(), f"clusters of {name!r}", FEWEST_CLUSTERS_IN_ARM)
 
 
 def _check_weighted_arms(design: Design) -> None:
@@ -112,10 +113,10 @@ def _check_weighted_arms(design: Design) -> None:
     unit = f"rows' worth of weight in {design.schema.roles.weights[0]!r}"
     for part, (mass, squares) in zip(design.discrete, design.sample.reduce(summarise), strict=True):
         effective = mass**2 / np.maximum(squares, np.finfo(float).tiny)
-        _check_arms(part, [round(count) for count in effective], unit, FEWEST_IN_ARM)
+        check_arms(part, [round(count) for count in effective], unit, FEWEST_IN_ARM)
 
 
-def _check_arms(part: Treatment, counts: Sequence[int], unit: str, fewest: int) -> None:
+def check_arms(part: Treatment, counts: Sequence[int], unit: str, fewest: int) -> None:
     if min(counts, default=fewest) < fewest:
         sizes = ", ".join(f"{count:,} with {label!r}" for label, count in zip(part.arms, counts, strict=True))
         raise DMLError(

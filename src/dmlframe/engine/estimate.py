@@ -127,9 +127,8 @@ def _loss(fit: Fitted, batch: Batch) -> Loss:
     weights, observed, scale = task.weights(batch), task.observed(batch), task.target.scale
     centred, error = observed - task.target.centre, observed - fit.held_out(batch)
     weighted = weights * centred
-    return Loss(
-        weights.sum(), scale * weighted.sum(), scale**2 * (weighted @ centred), scale**2 * ((weights * error) @ error)
-    )
+    squares, errors = float(weighted @ centred), float((weights * error) @ error)
+    return Loss(weights.sum(), scale * weighted.sum(), scale**2 * squares, scale**2 * errors)
 
 
 def _is_void(equation: Equation, sums: Sums, losses: dict[Fitted, Loss]) -> bool:

@@ -98,7 +98,7 @@ def product(matrix: Floats, rows: Floats) -> Floats:
 
 
 def inverse(matrix: Floats) -> Floats:
-    return 1 / matrix if matrix.size == 1 else np.linalg.inv(matrix)
+    return 1 / matrix if matrix.size == 1 else np.asarray(np.linalg.inv(matrix), float)
 
 
 def is_singular(jacobian: Floats) -> bool:

@@ -16,7 +16,7 @@ COLLINEAR = 1e-11  # a column with less than this share of its sum of squares le
 class Source(NamedTuple):
     """What the columns are made from: summed cells, the rows themselves, or one training set's nonzero products."""
 
-    cells: Floats  # (blocks, inner folds, columns, columns); the last two are 0 where rows are given
+    cells: Floats  # (blocks, inner folds, columns, columns); empty where the products come another way
     rows: Floats  # (n, the constant and the numbers), centred
     others: Codes  # (n, categories + targets): each row's further columns, or -1
     values: Floats  # of those

@@ -24,7 +24,7 @@ def cell_products(
 ) -> None:  # fmt: skip
     """Add the weighted cross-products of each cell's rows to the upper triangle of `out[cell]`.
 
-    `columns` gives the column of the constant, of each number and of each target.
+    `columns` and `centre` are those of the constant, each number and each target. With no `codes`, these come in order.
     """
     cells, dense, leading, n = len(out), len(columns), 1 + len(numbers), len(cell)
     width, chunk = -(-dense // WIDTH) * WIDTH, min(max(_CHUNK // dense, 50 * cells), n + 1)
@@ -49,7 +49,7 @@ def cell_products(
                     count += 1
             for j in range(1, dense):
                 values, at = (numbers, (j - 1) * n) if j < leading else (targets, (j - leading) * n)
-                shift = centre[columns[j]]
+                shift = centre[j]
                 for i in range(count):
                     put(tile, strip[1, i] + j, (item(values, at + strip[0, i]) - shift) * item(tile, strip[1, i]))
         for c in range(cells):

@@ -41,11 +41,11 @@ class Bases:
         squares = standard * standard
         skewed = (np.abs((squares * standard).mean(axis=1)) > _SKEWED) | ((squares**2).mean(axis=1) > 9)
         scored = []
-        for row in np.flatnonzero(skewed):
+        for row in np.flatnonzero(skewed).tolist():
             quantiles = np.quantile(standard[row], special.ndtr(_SCORE_GRID), method="nearest")
             distinct, place = np.unique(quantiles, return_inverse=True)
             if len(distinct) > 4:
-                scored.append((int(row), distinct, np.bincount(place, _SCORE_GRID) / np.bincount(place)))
+                scored.append((row, distinct, np.bincount(place, _SCORE_GRID) / np.bincount(place)))
         levels = []
         for row, (codes, size) in enumerate(zip(block.codes, layout.sizes, strict=True)):
             shares = np.bincount(codes, minlength=size) / len(codes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +11,7 @@ from dmlframe.batches import Block
 from dmlframe.errors import check_number
 from dmlframe.folds import salt
 from dmlframe.learners.base import Learner
+from dmlframe.learners.binning import MOST_BINS
 from dmlframe.learners.grove import Grove, grow
 from dmlframe.learners.rows import Predictor, Rows, binned, fit_rows
 from dmlframe.learners.task import Fitted, Task
@@ -19,16 +19,18 @@ from dmlframe.learners.task import Fitted, Task
 _TREES_AT_ONCE = 25
 
 
-def _cross_fit(task: Task, trees: int, share: Callable[[int], int], **settings: object) -> Fitted:
+def _cross_fit(task: Task, learner: Tree | Forest, trees: int, share: float, prune: float) -> Fitted:
     def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
-        bins, values = binned(task, rows)
+        bins, values = binned(task, rows, learner.bins)
         weights, seed = rows.weights if rows.weighted else None, salt(task.seed, fold)
         chunks = [range(start, min(start + _TREES_AT_ONCE, trees)) for start in range(0, trees, _TREES_AT_ONCE)]
 
         def grove(chunk: range) -> Grove:
             return grow(
-                values, bins, training, target, weights, trees=chunk, seed=seed, features=share(len(values)), **settings
-            )  # type: ignore[arg-type]
+                values, bins, training, target, weights, trees=chunk, seed=seed, min_leaf=learner.min_leaf,
+                max_depth=learner.max_depth, features=max(int(len(values) * share + 1e-9), 1),
+                bootstrap=isinstance(learner, Forest), prune=prune,
+            )  # fmt: skip
 
         # Where the predictor is used once, each few trees are grown, asked and dropped, so memory stays small.
         groves = task.sample.each(grove, chunks) if task.stores_models else None
@@ -52,6 +54,7 @@ class Tree(Learner):
         min_leaf: The fewest rows in a leaf, as scikit-learn's `min_samples_leaf`.
         prune: The share of the root's error that a split must remove, as rpart's `cp`.
         max_depth: By default no limit.
+        bins: The most for each column. By default a sixteenth of the rows, from 512 to 16,384.
     """
 
     name = "tree"
@@ -59,16 +62,16 @@ class Tree(Learner):
     min_leaf: int = 10
     prune: float = 0.001
     max_depth: int | None = None
+    bins: int | None = None
 
     def check(self) -> None:
         check_number("min_leaf", self.min_leaf, 1, whole=True)
         check_number("prune", self.prune, 0, 1)
         check_number("max_depth", self.max_depth, 1, whole=True, optional=True)
+        check_number("bins", self.bins, 2, MOST_BINS, whole=True, optional=True)
 
     def cross_fit(self, task: Task) -> Fitted:
-        return _cross_fit(
-            task, 1, int, min_leaf=self.min_leaf, max_depth=self.max_depth, bootstrap=False, prune=self.prune
-        )
+        return _cross_fit(task, self, 1, 1.0, self.prune)
 
 
 @dataclass(eq=False)
@@ -80,6 +83,7 @@ class Forest(Learner):
         min_leaf: The fewest distinct rows in a leaf, as scikit-learn's `min_samples_leaf`.
         max_features: The share of the columns tried at each split.
         max_depth: By default no limit.
+        bins: The most for each column. By default a sixteenth of the rows, from 512 to 16,384.
     """
 
     name = "forest"
@@ -88,14 +92,14 @@ class Forest(Learner):
     min_leaf: int = 5
     max_features: float = 1 / 3
     max_depth: int | None = None
+    bins: int | None = None
 
     def check(self) -> None:
         check_number("trees", self.trees, 1, whole=True)
         check_number("min_leaf", self.min_leaf, 1, whole=True)
         check_number("max_features", self.max_features, 1e-9, 1)
         check_number("max_depth", self.max_depth, 1, whole=True, optional=True)
+        check_number("bins", self.bins, 2, MOST_BINS, whole=True, optional=True)
 
     def cross_fit(self, task: Task) -> Fitted:
-        share = self.max_features
-        settings = {"min_leaf": self.min_leaf, "max_depth": self.max_depth, "bootstrap": True, "prune": 0.0}
-        return _cross_fit(task, self.trees, lambda columns: max(int(columns * share + 1e-9), 1), **settings)
+        return _cross_fit(task, self, self.trees, self.max_features, 0.0)

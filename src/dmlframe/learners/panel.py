@@ -35,8 +35,8 @@ class Panel:
             fitted = replace(task, features=self.within.levels, target=target).fit(self.learner)
             predicted = fitted.held_out(batch)
             left = self.within.effects.sweep(predicted)
-            size = batch.weights @ left**2
-            gain = min(max(batch.weights @ (left * swept) / size, 0.0), 2.0) if size > 0 else 0.0
+            size, shared = float(batch.weights @ left**2), float(batch.weights @ (left * swept))
+            gain = min(max(shared / size, 0.0), 2.0) if size > 0 else 0.0
             restored = (swept + gain * (predicted - left))[None]
             target = Target(target.name, lambda batch, values=restored: values, float(restored.mean()))  # type: ignore[misc]
         result = Known(task, lambda batch: left)

@@ -12,7 +12,8 @@ from dmlframe.batches import Layout
 from dmlframe.errors import InapplicableError, check_number, one_of
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution
-from dmlframe.learners.regression import Penalty, Regression, plain_lasso
+from dmlframe.learners.regression import Regression
+from dmlframe.learners.solver import Penalty, plain_lasso
 from dmlframe.learners.task import Task
 
 

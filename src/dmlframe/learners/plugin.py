@@ -15,7 +15,8 @@ from dmlframe.errors import check_number
 from dmlframe.kernels.products import weighted_squares
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution, expit, index_of
-from dmlframe.learners.regression import Penalty, Regression
+from dmlframe.learners.regression import Regression
+from dmlframe.learners.solver import Penalty
 from dmlframe.learners.task import Task
 from dmlframe.moments import totals
 from dmlframe.samples import Keyed

@@ -16,8 +16,9 @@ from dmlframe.learners.base import Learner
 from dmlframe.learners.dictionary import Bases, Curves, Products
 from dmlframe.learners.linear_model import LinearModel, Solution, index_of
 from dmlframe.learners.penalised import Lasso
-from dmlframe.learners.regression import Penalty, Regression
+from dmlframe.learners.regression import Regression
 from dmlframe.learners.rows import Rows, collect
+from dmlframe.learners.solver import Penalty
 from dmlframe.learners.task import Fitted, Task
 
 _SAMPLE, _SAMPLE_VALUES = 20_000, 500_000  # the most rows, and values, that knots and screening look at
@@ -93,7 +94,7 @@ class SplineLasso(Learner):
     def _fit(self, task: Task, bases: Bases, families: list[_Family], rows: Rows) -> Fitted:
         """One set of cross-products holds every fold's terms, and each fold uses only its own."""
         plain, token, numbers = task.features, object(), len(task.features.layout.names)
-        parts = [family.terms.only(family.chosen.any(axis=0)) for family in families]
+        parts = [family.terms.only(family.chosen.max(axis=0)) for family in families]
         chosen = np.hstack([family.chosen for family in families])
         chosen = chosen[:, chosen.any(axis=0)]
         ends = numbers + np.cumsum([0, *map(len, parts)])
@@ -163,7 +164,7 @@ def _dictionary(task: Task, rows: Rows, linear: LinearModel, knots: int) -> tupl
         # Past `most`, only the few variables that the fold's lasso leans on enter products.
         among = np.ones((folds, count), bool) if count <= most else sizes > np.sort(sizes, axis=1)[:, [-few - 1]]
         products = make(np.flatnonzero(among.any(axis=0)), bases.origin)
-        families.append(_Family.of(products, among[:, products.factors].all(axis=1), margin))
+        families.append(_Family.of(products, among[:, products.factors].min(axis=1), margin))
     return bases, families
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from dmlframe.errors import check_number
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution
-from dmlframe.learners.regression import Penalty, Regression
+from dmlframe.learners.regression import Regression
+from dmlframe.learners.solver import Penalty
 from dmlframe.learners.task import Task
 from dmlframe.moments import check_memory, totals
 

@@ -24,7 +24,8 @@ def partially_linear(
     """An equation for each outcome. `others` and `leverage` describe controls that were fitted on these same rows."""
     design = context.design
     jobs: list[Any] = [partial(context.fit, "y", outcome) for outcome in design.outcomes]
-    *outcomes, stage = context.work.sample.each(lambda job: job(), [*jobs, partial(_treatment_stage, context)])
+    done: list[Any] = context.work.sample.each(lambda job: job(), [*jobs, partial(_treatment_stage, context)])
+    stage: FirstStage = done.pop()
 
     def equation(outcome: Fitted) -> Equation:
         def terms(batch: Batch) -> Terms:
@@ -38,7 +39,7 @@ def partially_linear(
         plain = Equation(outcome.task.target, labels_of(design), score, context.folds, fits, stage.instrument)
         return _iv_type(context, plain) if context.score == "iv_type" else plain
 
-    return [equation(outcome) for outcome in outcomes]
+    return [equation(outcome) for outcome in done]
 
 
 def _treatment_stage(context: Context) -> FirstStage:
@@ -63,7 +64,7 @@ def _iv_type(context: Context, plain: Equation) -> Equation:
         return outcome.scale * outcome.versions(batch) - first @ centred(batch)
 
     shift = first @ [target.scale * (target.centre - _origin(target)) for target in targets]
-    baseline = context.fit("y", Target(outcome.name, remainder, outcome.scale * outcome.centre - shift))
+    baseline = context.fit("y", Target(outcome.name, remainder, outcome.scale * outcome.centre - float(shift)))
 
     def terms(batch: Batch) -> Terms:
         left = outcome.scale * outcome.values(batch) - baseline.held_out(batch)

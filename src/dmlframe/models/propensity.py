@@ -11,6 +11,7 @@ import numpy as np
 
 from dmlframe.arrays import Floats
 from dmlframe.batches import Batch, Target
+from dmlframe.design import limits
 from dmlframe.design.build import Treatment
 from dmlframe.errors import DMLError
 from dmlframe.learners.task import Fitted, Known
@@ -106,6 +107,7 @@ def _given(batch: Batch) -> Floats:
 
 
 def propensity_of(context: Context, role: str, part: Treatment, treated_only: bool = False) -> Propensity:
+    limits.check_arms(part, part.counts, "rows", limits.FEWEST_IN_ARM_FOR_AVERAGES)
     targets = part.targets if part.untreated is None else (part.untreated, *part.targets)
     clip = context.clip if context.propensity is None else 0.0
     return Propensity(part, assignment(context, role, part, targets), clip, treated_only)

@@ -47,7 +47,7 @@ def double_selection(context: Context) -> list[Equation]:
     """Least squares on the controls that either lasso keeps."""
     context, equations = _whole(context), []
     for lassos in partially_linear(context):
-        kept = np.any([fit.kept for fit in (*lassos.fits["y"], *lassos.fits["d"])], axis=(0, 1))
+        kept = np.array([fit.kept for fit in (*lassos.fits["y"], *lassos.fits["d"])]).max(axis=(0, 1))
         alone = replace(context, design=replace(context.design, outcomes=(lassos.outcome,)))
         equations.append(replace(ols(alone, kept | context.design.controls.unpenalised)[0], fits=lassos.fits))
     return equations

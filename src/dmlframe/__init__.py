@@ -4,6 +4,9 @@ from dmlframe import accessor, datasets, learners
 from dmlframe.analysis import Analysis
 from dmlframe.effects.verb import with_effects
 from dmlframe.errors import DMLError, DMLWarning
+from dmlframe.report.forest import plot
+from dmlframe.report.models import etable, to_models
+from dmlframe.report.table import table
 from dmlframe.verbs import analyze, estimate, fit, with_folds, with_residuals
 
 __version__ = "0.1.0"
@@ -16,8 +19,12 @@ __all__ = [
     "analyze",
     "datasets",
     "estimate",
+    "etable",
     "fit",
     "learners",
+    "plot",
+    "table",
+    "to_models",
     "with_effects",
     "with_folds",
     "with_residuals",

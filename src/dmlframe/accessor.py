@@ -12,6 +12,9 @@ import wrapt
 
 from dmlframe import verbs
 from dmlframe.effects.verb import with_effects
+from dmlframe.report.forest import plot
+from dmlframe.report.models import to_models
+from dmlframe.report.table import table
 
 P = ParamSpec("P")
 
@@ -36,6 +39,9 @@ class DML:
     with_effects = _method(with_effects)
     with_folds = _method(verbs.with_folds)
     with_residuals = _method(verbs.with_residuals)
+    plot = _method(plot)
+    table = _method(table)
+    to_models = _method(to_models)
 
 
 pl.api.register_dataframe_namespace("dml")(DML)

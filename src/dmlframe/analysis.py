@@ -9,13 +9,19 @@ from typing import Any, Generic, Literal, TypeVar
 import polars as pl
 
 from dmlframe.design.roles import Columns, Name
-from dmlframe.effects.cate import Cate, cate
+from dmlframe.effects.cate import cate
 from dmlframe.effects.groups import group_effects
 from dmlframe.effects.policy import Policy, policy
 from dmlframe.effects.questions import level_of
 from dmlframe.effects.sensitivity import sensitivity
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import check_report
+from dmlframe.report import summary
+from dmlframe.report.charts import Chart, Rows
+from dmlframe.report.curve import Cate
+from dmlframe.report.overlap import plot_overlap
+from dmlframe.report.residuals import plot_residuals
+from dmlframe.report.sensitivity import plot_sensitivity
 from dmlframe.results import details
 from dmlframe.results.tidy import tidy
 
@@ -27,6 +33,12 @@ class Analysis(Generic[Frame]):
     """What `analyze` returns. Every table inherits the fit's clusters, weights, repeats and groups."""
 
     _results: Results
+
+    def __repr__(self) -> str:
+        return summary.as_text(self._results)
+
+    def _repr_html_(self) -> str:
+        return summary.as_notebook(self._results)
 
     def tidy(self, level: float | None = None, adjust: str | None = None, joint: bool = False) -> Frame:
         """The result, as `fit` gives it.
@@ -83,7 +95,7 @@ class Analysis(Generic[Frame]):
             knots: Of each spline. By default 5.
             learner: Such as `"auto"`, in place of a basis. It is the DR-learner for `ate` and the R-learner for `coef`.
         """
-        return cate(self._results, on, basis, knots, learner)
+        return Cate(**vars(cate(self._results, on, basis, knots, learner)))
 
     def policy(
         self,
@@ -126,3 +138,35 @@ class Analysis(Generic[Frame]):
             level: Of each one-sided limit. By default the fit's.
         """
         return sensitivity(self._results, cf_y, cf_d, rho, benchmark, level_of(self._results, level))
+
+    def plot_overlap(self, rows: Rows = None) -> Chart:
+        """Weighted histograms of the propensity in each arm, before clipping. For `late`, the arms are those of `z`.
+
+        Args:
+            rows: Which fits get a panel, as positions in `tidy()`. By default the first 12.
+        """
+        return plot_overlap(self._results, rows)
+
+    def plot_residuals(self, rows: Rows = None, bins: int = 20) -> Chart:
+        """The outcome's residual against the treatment's, as weighted means in bins, with the estimate as a line.
+
+        If no row is a `coef`, it shows the errors of each arm's outcome model against its predictions.
+
+        Args:
+            rows: Which fits get a panel, as positions in `tidy()`. By default the first 12.
+            bins: The most points in a panel, or for each arm.
+        """
+        return plot_residuals(self._results, rows, bins)
+
+    def plot_sensitivity(
+        self, rows: Rows = None, rho: float = 1.0, benchmark: Any = None, level: float | None = None
+    ) -> Chart:
+        """The bounds of `sensitivity` as `cf_y` = `cf_d` grows, with the robustness value and any benchmarks marked.
+
+        Args:
+            rows: Which fits get a panel, as positions in `tidy()`. By default the first 12.
+            rho: As in `sensitivity`.
+            benchmark: As in `sensitivity`. Each is drawn at the equal share that gives the same bias.
+            level: As in `sensitivity`.
+        """
+        return plot_sensitivity(self._results, rows, rho, benchmark, level_of(self._results, level))

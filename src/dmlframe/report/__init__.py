@@ -1,0 +1,1 @@
+"""Charts, tables and summaries. Their libraries are imported only when they are used."""

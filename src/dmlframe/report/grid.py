@@ -1,0 +1,145 @@
+"""A publication table as plain text: which estimate goes in which cell, and what stands beneath it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from string import ascii_lowercase
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlframe.report.estimates import EFFECT, ESTIMATOR, Estimates, distinct
+from dmlframe.report.formats import STARS, count_text, number_formats, p_text, stars
+
+_MOST_COLUMNS = 6  # what fits across a page
+_MOST_NOTES = 12
+
+
+class Cell(NamedTuple):
+    text: str = ""
+    raised: str = ""  # stars, and the letter of a note
+
+
+class Column(NamedTuple):
+    spanner: str
+    heading: str
+    cells: list[Cell]
+    is_label: bool = False
+
+
+class Grid(NamedTuple):
+    columns: list[Column]
+    notes: list[str]
+
+
+def arrange(
+    estimates: Estimates, across: list[Hashable] | None, beneath: str, digits: int | None, starred: bool
+) -> Grid:
+    across = _across(estimates) if across is None else across
+    down = estimates.varying(key for key in estimates.keys if key not in across)
+    down = down or [key for key in EFFECT if key not in across and any(estimates.texts(key))]
+    row_of, column_of = (
+        list(zip([""] * estimates.height, *map(estimates.texts, keys), strict=True)) for keys in (down, across)
+    )
+    members: dict[tuple[str, ...], dict[tuple[str, ...], int]] = defaultdict(dict)
+    for i, (row, column) in enumerate(zip(row_of, column_of, strict=True)):
+        members[row][column] = i
+    spanned = "outcome" in across and len(across) > 1
+    spanners = estimates.texts("outcome") if spanned else [""] * estimates.height
+    inner = [key for key in across if not (spanned and key == "outcome")]
+    headings = estimates.joined(inner, named=True)
+    first = {column: column_of.index(column) for column in distinct(column_of)}
+    order = sorted(first, key=lambda column: spanners.index(spanners[first[column]]))
+
+    counts = list(map(count_text, estimates.numbers("n_obs")))
+    by_column, by_row = _one_each(column_of, counts), _one_each(row_of, counts)
+    marks = dict(zip(distinct(filter(None, estimates.notes)), ascii_lowercase[:_MOST_NOTES], strict=False))
+    stacks, robust = _stacks(estimates, beneath, digits, starred, marks)
+    if by_column is None and by_row is None:
+        stacks = [[*stack, Cell(count and f"N = {count}")] for stack, count in zip(stacks, counts, strict=True)]
+
+    labels = [Column("", estimates.title([key]), [], True) for key in down] or [Column("", "", [], True)]
+    fallback = estimates.constant("estimand") or "Estimate"
+    values = [Column(spanners[first[each]], headings[first[each]] or fallback, []) for each in order]
+    sizes = [Column("", "N", [])] if by_column is None and by_row is not None else []
+    columns = [*labels, *values, *sizes]
+
+    def add(stacked: list[list[Cell]]) -> None:
+        depth = max(map(len, stacked))
+        for column, stack in zip(columns, stacked, strict=True):
+            column.cells.extend(stack + [Cell()] * (depth - len(stack)))
+
+    for row, found in members.items():
+        cells = [stacks[found[column]] if column in found else [] for column in order]
+        size = [[Cell(by_row[row])]] if sizes and by_row else []
+        add([*([Cell(text)] for text in row[1:] or ("",)), *cells, *size])
+    equal = _one_each(column_of, list(map(p_text, estimates.numbers("p_equal"))))
+    for name, totals in (("Observations", by_column), ("Equal effects (p)", equal)):
+        if totals and any(totals.values()):
+            add(
+                [[Cell(name)], *[[]] * (len(labels) - 1), *([Cell(totals[each])] for each in order), *[[]] * len(sizes)]
+            )
+    return Grid(columns, _notes(estimates, [*across, *down], beneath, starred, robust, marks))
+
+
+def _across(estimates: Estimates) -> list[Hashable]:
+    across: list[Hashable] = []
+    for kind in (["outcome"], ESTIMATOR, ["estimand"] * bool(estimates.varying([*estimates.groups, *EFFECT]))):
+        if estimates.count([*across, *kind]) <= _MOST_COLUMNS:
+            across += estimates.varying(kind)
+    return across
+
+
+def _one_each(places: list[tuple[str, ...]], texts: list[str]) -> dict[tuple[str, ...], str] | None:
+    """The one text of each place, or None if some place has two."""
+    found = dict.fromkeys(places, "")
+    for place, text in zip(places, texts, strict=True):
+        if text and found[place] not in ("", text):
+            return None
+        found[place] = text or found[place]
+    return found
+
+
+def _stacks(
+    estimates: Estimates, beneath: str, digits: int | None, starred: bool, marks: dict[str, str]
+) -> tuple[list[list[Cell]], bool]:
+    """The lines of each estimate's cell, and whether any has a weak-instrument interval beside its standard error."""
+    estimate, error, low, high = map(estimates.numbers, ("estimate", "std_error", "conf_low", "conf_high"))
+    # Where instruments are weak the interval is not the estimate ± a margin, and a standard error alone would mislead.
+    with np.errstate(invalid="ignore"):
+        weak = np.isinf(low) | np.isinf(high) | (np.abs(low + high - 2 * estimate) > 0.02 * (high - low))
+    weak &= np.isinf(high - low) | np.array([bool(note) for note in estimates.notes])
+    p_values, notes, stacks = estimates.p_values, estimates.notes, []
+    for i, show in enumerate(number_formats(estimates, digits)):
+        mark = marks.get(notes[i], "+") if notes[i] else ""
+        stack = [Cell(show(estimate[i]) or "—", (stars(p_values[i]) if starred else "") + mark)]
+        if beneath == "std_error" and not math.isnan(error[i]):
+            stack.append(Cell(f"({show(error[i])})"))
+        if (beneath == "interval" or weak[i]) and not math.isnan(high[i] - low[i]):
+            stack.append(Cell(f"[{show(low[i])}, {show(high[i])}]"))
+        stacks.append(stack)
+    return stacks, bool(weak.any())
+
+
+def _notes(
+    estimates: Estimates, shown: list[Hashable], beneath: str, starred: bool, robust: bool, marks: dict[str, str]
+) -> list[str]:
+    constants = [
+        f"{'Treatment' if key == 'term' else estimates.title([key])}: {text}."
+        for key in estimates.keys
+        if key not in shown and (text := estimates.constant(key))
+    ]
+    key = []
+    if beneath == "std_error":
+        key += ["Standard errors in parentheses.", "Weak-instrument intervals in brackets." * robust]
+    elif "conf_low" in estimates.columns:
+        key.append("Confidence intervals in brackets.")
+    if starred and not np.isnan(estimates.p_values).all():
+        key.append(", ".join(f"{'*' * count} p < {cutoff}" for count, cutoff in enumerate(STARS, 1)))
+        key[-1] += ", adjusted for multiple testing." if "p_adjusted" in estimates.columns else "."
+    notes = [" ".join(constants), " ".join(filter(None, key)), *(f"{mark}: {note}" for note, mark in marks.items())]
+    if unmarked := len(set(filter(None, estimates.notes)) - set(marks)):
+        notes.append(f"+: One of {unmarked:,} further notes. See the note column of the result.")
+    return list(filter(None, notes))

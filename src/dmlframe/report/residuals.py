@@ -1,0 +1,100 @@
+"""The charts of what the learners leave unexplained."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from dmlframe.arrays import Floats
+from dmlframe.batches import Batch
+from dmlframe.design.roles import as_list
+from dmlframe.engine.calls import Results
+from dmlframe.errors import check_number
+from dmlframe.inference.scores import Root
+from dmlframe.learners.task import Fitted
+from dmlframe.report import charts
+from dmlframe.report.binning import binned_means
+from dmlframe.report.charts import COLOURS, GREY, Chart, Record, Rows, layer
+from dmlframe.report.estimates import distinct, printable
+from dmlframe.report.fits import Fits, choose
+
+
+def plot_residuals(results: Results, rows: Rows, bins: int) -> Chart:
+    check_number("bins", bins, 2, 200, whole=True)
+    rows = None if rows is None else as_list(rows)
+    # The two pictures have different axes, so one chart holds only one of them.
+    linear = any(
+        row.request.estimand == "coef" and row.evidence is not None
+        for place, row in enumerate(results.rows)
+        if rows is None or place in rows
+    )
+    refusal = "None of these rows has an estimate."
+    fits = choose(results, rows, lambda row, _: (row.request.estimand == "coef") == linear, refusal)
+    return (_partialled if linear else _by_arm)(results, fits, bins)
+
+
+def _partial_residuals(root: Root, coefficient: int, batch: Batch) -> Floats:
+    """Other treatments' parts come off the outcome. Binning on the instrument makes the slope that of IV."""
+    outcome, regressors, instruments = root.score.terms(batch)
+    others = np.delete(root.estimate, coefficient) @ np.delete(regressors, coefficient, axis=0)
+    return np.array([np.ones(batch.size), instruments[coefficient], regressors[coefficient], outcome - others])
+
+
+def _partialled(results: Results, fits: Fits, bins: int) -> Chart:
+    records: list[Record] = []
+    for panel, _, evidence in fits:
+        root, j = evidence.trials[0].solution.root, evidence.coefficient
+        shares, x, y = binned_means(evidence.prepared.design.sample, partial(_partial_residuals, root, j), bins)
+        records += [{"panel": panel, "share": s, "x": a, "y": b} for s, a, b in zip(shares, x, y, strict=True)]
+        records += [{"panel": panel, "x": end, "line": root.estimate[j] * end} for end in (x.min(), x.max())]
+    term, outcome = fits.labels.constant("term") or "Treatment", fits.labels.constant("outcome") or "Outcome"
+    across = charts.quantity("x", f"{term}, residual", padding=10, nice=False)
+    layers = [
+        layer("line", "line", color=COLOURS[1]).encode(x=across, y=charts.quantity("line", f"{outcome}, residual")),
+        layer("circle", "y", color=COLOURS[0], opacity=0.9, size=45).encode(
+            x=across, y=charts.quantity("y", f"{outcome}, residual")
+        ),
+    ]
+    order = "the instrument's residual" if results.plan.roles.z else "equal weight"
+    captions = fits.captions(
+        f"Means in bins of {order}. The slope of the line is the estimate.",
+        "The first repeat." * (results.plan.repeats > 1),
+    )
+    independent = "xy" * bool(fits.labels.varying(["outcome", "term"]))
+    return charts.assemble(layers, records, charts.effect_title(fits.labels), captions, None, independent)
+
+
+def _errors(fit: Fitted, batch: Batch) -> Floats:
+    target, arm = fit.task.target, fit.task.arm
+    assert arm is not None
+    predicted = target.offset + target.scale * fit.held_out(batch)
+    return np.array([arm.mask(batch), predicted, predicted, fit.residual(batch)])
+
+
+def _by_arm(results: Results, fits: Fits, bins: int) -> Chart:
+    """An average effect has no slope to show. It rests on each arm's outcome model, so this shows their errors."""
+    records: list[Record] = []
+    for panel, _, evidence in fits:
+        equation = evidence.trials[0].equation
+        for fit in reversed(equation.fits["y"]):
+            assert fit.task.arm is not None and equation.propensity is not None
+            arm = printable(f"{equation.propensity.part.name} = {fit.task.arm.label}")
+            means = binned_means(evidence.prepared.design.sample, partial(_errors, fit), bins)
+            records += [{"panel": panel, "arm": arm, "share": s, "x": x, "y": y} for s, x, y in means.T]
+        records.append({"panel": panel, "zero": 0.0})
+    outcome = fits.labels.constant("outcome") or "Outcome"
+    layers = [
+        layer("rule", "zero", color=GREY, strokeDash=[4, 3]).encode(y=charts.quantity("zero", "Mean residual")),
+        layer("circle", "y", opacity=0.9, size=45).encode(
+            x=charts.quantity("x", f"{outcome}, predicted", padding=10, nice=False),
+            y=charts.quantity("y", "Mean residual"),
+            color=charts.colour("arm", None, distinct(record["arm"] for record in records if "arm" in record)),
+        ),
+    ]
+    captions = fits.captions(
+        "Means in bins of equal weight. A good model's points scatter around zero.",
+        "The first repeat." * (results.plan.repeats > 1),
+    )
+    independent = "xy" * bool(fits.labels.varying(["outcome"]))
+    return charts.assemble(layers, records, "Errors of each arm's outcome model", captions, None, independent)

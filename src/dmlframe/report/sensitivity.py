@@ -1,0 +1,89 @@
+"""The chart of the bounds on an effect, as an unobserved confounder grows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dmlframe.arrays import Floats
+from dmlframe.effects.sensitivity import sensitivity
+from dmlframe.engine.calls import Results
+from dmlframe.report import charts
+from dmlframe.report.charts import COLOURS, GREY, Chart, Record, Rows, layer
+from dmlframe.report.estimates import read
+from dmlframe.report.fits import choose
+
+# Wide enough for any robustness value, so that one call to `sensitivity` serves. The bounds are nearly straight.
+_SHARES = np.array([0, *np.geomspace(0.002, 0.25, 18), *np.linspace(0.3, 0.95, 14)])
+_CURVES = ("estimate", "bound_low", "bound_high", "conf_low", "conf_high")
+
+
+def equal_share(cf_y: Floats, cf_d: Floats) -> Floats:
+    """The s for which cf_y = cf_d = s gives the same bias: the root of s²/(1 − s) = cf_y·cf_d/(1 − cf_d)."""
+    squared = cf_y * cf_d / (1 - cf_d)
+    return (np.sqrt(squared**2 + 4 * squared) - squared) / 2
+
+
+def plot_sensitivity(results: Results, rows: Rows, rho: float, benchmark: Any, level: float) -> Chart:
+    fits = choose(
+        results,
+        rows,
+        lambda row, _: benchmark is None or row.request.method != "unadjusted",
+        "None of these rows has an estimate, and controls to benchmark against.",
+    )
+    shares = _SHARES.tolist()
+    table = read(sensitivity(replace(results, rows=fits.rows), shares, shares, rho, benchmark, level), keyed=False)
+    numbers = {
+        name: table.numbers(name).reshape(len(fits.rows), -1) for name in (*_CURVES, "cf_y", "cf_d", "robustness_value")
+    }
+    scenarios = len(shares) ** 2
+    names = table.texts("benchmark")[scenarios : table.height // len(fits.rows)]
+    records: list[Record] = []
+    for i, (panel, _, _) in enumerate(fits):
+        value = numbers["robustness_value"][i, 0]
+        marks = equal_share(numbers["cf_y"][i, scenarios:], numbers["cf_d"][i, scenarios:])
+        reach = 1.3 * np.nanmax([value, *marks, 0.01])
+        for step in range(min(int(_SHARES.searchsorted(reach)) + 1, len(shares))):
+            diagonal = step * (len(shares) + 1)
+            records.append(
+                {"panel": panel, "x": shares[step], **{name: numbers[name][i, diagonal] for name in _CURVES}}
+            )
+        records.append({"panel": panel, "zero": 0.0})
+        if value < 1:
+            records.append({"panel": panel, "x": value, "crossing": 0.0, "text": f"{value:.1%}"})
+        records += [{"panel": panel, "x": mark, "benchmark": name} for mark, name in zip(marks, names, strict=True)]
+    captions = fits.captions(
+        f"Dark: the bounds, with rho = {rho:g}. Light: their one-sided {100 * level:g}% limits.",
+        "The point is the robustness value, where the bounds reach zero.",
+        "Upright lines mark confounders as strong as the controls named." * bool(names),
+    )
+    independent = "xy" if fits.labels.varying(["outcome", "term"]) else "x"
+    return charts.assemble(_layers(), records, charts.effect_title(fits.labels), captions, None, independent)
+
+
+def _layers() -> list[Any]:
+    x = charts.quantity("x", "Confounder's share of residual variance", {"format": "~%"}, nice=False)
+
+    def y(field: str) -> dict[str, Any]:
+        return charts.quantity(field, "Effect")
+
+    def area(stem: str, opacity: float) -> Any:
+        marks = layer("area", f"{stem}_low", color=COLOURS[0], opacity=opacity)
+        return marks.encode(x=x, y=y(f"{stem}_low"), y2={"field": f"{stem}_high"})
+
+    return [
+        area("conf", 0.15),
+        area("bound", 0.25),
+        layer("line", "estimate", color=COLOURS[0]).encode(x=x, y=y("estimate")),
+        layer("rule", "zero", color=GREY, strokeDash=[4, 3]).encode(y=y("zero")),
+        layer("rule", "benchmark", color=GREY).encode(x=x),
+        layer("text", "benchmark", angle=270, align="right", dx=-4, dy=8, limit=120).encode(
+            x=x, y={"value": 0}, text={"field": "benchmark", "type": "nominal"}
+        ),
+        layer("circle", "crossing", color=COLOURS[1], size=60, opacity=1).encode(x=x, y=y("crossing")),
+        layer("text", "crossing", color=COLOURS[1], align="left", dx=5, dy=-8, fontWeight="bold").encode(
+            x=x, y=y("crossing"), text={"field": "text", "type": "nominal"}
+        ),
+    ]

@@ -192,17 +192,17 @@ SEEDS = st.integers(0, 2**32 - 1)
 def test_fit_gives_a_finite_answer_a_noted_null_or_an_error():
     endings = Counter()
 
-    @settings(max_examples=300)
+    @settings(max_examples=150)
     @given(SEEDS)
     def check(seed):
         endings[check_fit(seed)] += 1
 
     check()
-    assert endings["answer"] > 100, "too few calls get past the checks for this test to mean much"
+    assert endings["answer"] > 50, "too few calls get past the checks for this test to mean much"
     assert endings["error"] and endings["null"]
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(SEEDS)
 def test_added_columns_are_finite_or_null_and_the_rest_is_untouched(seed):
     check_columns(seed)

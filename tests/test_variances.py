@@ -268,3 +268,17 @@ def test_romano_wolf_equals_a_slow_multiplier_bootstrap(outcomes, cluster):
         targets, "d", X, method="ols", cluster=cluster, vcov="HC0", adjust="romano_wolf"
     )
     np.testing.assert_allclose(shuffled["p_adjusted"], result["p_adjusted"], rtol=1e-8)
+
+
+@pytest.mark.parametrize("learner", ["lasso", "auto"])
+def test_an_estimate_that_would_rest_on_one_wild_value_is_refused(learner):
+    frame = datasets.partially_linear(400, 3).with_columns(x1=pl.when(pl.int_range(400) == 3).then(1e6).otherwise("x1"))
+    with pytest.raises(DMLError, match="One row holds over 90%"):
+        frame.dml.fit("y", "d", X, learner=learner)
+
+
+@pytest.mark.parametrize("options", [{"d": "twin"}, {"d": "d", "z": "twin"}])
+@pytest.mark.parametrize("x", [X, []])
+def test_a_treatment_or_instrument_that_copies_the_outcome_is_refused(outcomes, options, x):
+    with pytest.raises(DMLError, match="'twin' is a copy of the outcome 'y'"):
+        outcomes.dml.fit("y", x=x, learner="lasso", **options)

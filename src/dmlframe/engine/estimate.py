@@ -91,6 +91,7 @@ def _solve(prepared: Prepared, built: Sequence[tuple[Context, Equation]]) -> lis
             notes.check_variation(equation, losses)
         if not _is_void(equation, sums, losses):
             roots[equation] = root_of(equation.score, sums)
+            notes.check_spread(equation, sums)
 
     def second_pass(batch: Batch) -> tuple[Any, ...]:
         return tuple(

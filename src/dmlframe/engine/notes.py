@@ -9,6 +9,7 @@ import numpy as np
 
 from dmlframe.engine.rows import Loss, Trial
 from dmlframe.errors import DMLError
+from dmlframe.inference.scores import Sums
 from dmlframe.inference.weak import STRONG
 from dmlframe.learners.task import Fitted, Known
 from dmlframe.models.base import Equation
@@ -20,11 +21,21 @@ _WORSE_THAN_MEAN = -0.25  # out-of-fold R²
 def check_variation(equation: Equation, losses: Mapping[Fitted, Loss]) -> None:
     """A treatment that a learner predicts all but perfectly leaves only the learner's own error to estimate from."""
     for fit in equation.fits["d"]:
-        if losses[fit].r2 > (0.98 if fit.task.target.binary else 1 - 1e-9):
+        if losses[fit].r2 > (0.98 if fit.task.target.binary else 1 - 1e-7):
             raise DMLError(
                 f"{fit.task.target.name!r} is all but fully explained by the controls (R² = {losses[fit].r2:.4f}): "
                 "no effect is identified. Look for a control that decides it or follows from it."
             )
+
+
+def check_spread(equation: Equation, sums: Sums) -> None:
+    """An estimate that rests on one row fits it exactly, and its standard error then means nothing."""
+    if (rows := sums.effective_rows).min() < 1.2:
+        what = "the instrument for " * (equation.instrument is not None) + repr(equation.labels[int(rows.argmin())][0])
+        raise DMLError(
+            f"One row holds over 90% of what the controls leave of {what}, so the estimate would rest on it alone. "
+            "Look for a wild value, such as a code for missing, there or in a control."
+        )
 
 
 def alerts(trials: Sequence[Trial], first_stage_f: float, given: bool) -> tuple[str, ...]:

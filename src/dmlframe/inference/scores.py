@@ -26,6 +26,12 @@ class Sums(NamedTuple):
     moment: Floats  # instruments · outcome
     jacobian: Floats  # instruments · regressors
     squares: Floats  # instruments · instruments
+    fourths: Floats  # the squares of the terms in that diagonal
+
+    @property
+    def effective_rows(self) -> Floats:
+        """For each coefficient, how many equal rows would be as concentrated."""
+        return self.squares.diagonal() ** 2 / self.fourths
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +44,9 @@ class Score:
         outcome, regressors, instruments = self.terms(batch)
         weighted = instruments * batch.weights
         jacobian = weighted @ regressors.T
-        return Sums(weighted @ outcome, jacobian, jacobian if instruments is regressors else weighted @ instruments.T)
+        moment, squares = weighted @ outcome, jacobian if instruments is regressors else weighted @ instruments.T
+        weighted *= instruments
+        return Sums(moment, jacobian, squares, np.einsum("ki,ki->k", weighted, weighted))
 
     def fold_sums(self, batch: Batch, folds: Folds) -> Floats:
         """(folds, coefficients, 1 + coefficients): the moment beside the jacobian."""

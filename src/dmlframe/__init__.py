@@ -2,6 +2,8 @@
 
 from dmlframe import accessor, datasets, learners
 from dmlframe.analysis import Analysis
+from dmlframe.effects.cate import Cate
+from dmlframe.effects.policy import Policy
 from dmlframe.effects.verb import with_effects
 from dmlframe.errors import DMLError, DMLWarning
 from dmlframe.report.forest import plot
@@ -13,8 +15,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Analysis",
+    "Cate",
     "DMLError",
     "DMLWarning",
+    "Policy",
     "accessor",
     "analyze",
     "datasets",

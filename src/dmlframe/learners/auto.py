@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from dmlframe.learners.base import Learner
 from dmlframe.learners.boosting import Boosting, across_folds
+from dmlframe.learners.linear_model import LinearModel
 from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.plugin import PluginLasso
+from dmlframe.learners.regression import Regression
 from dmlframe.learners.spline import SplineLasso
 from dmlframe.learners.stack import Blend, stack, with_held_out_rows
 from dmlframe.learners.task import CrossFitter, Fitted, Member, Task
@@ -44,7 +46,7 @@ class Auto(Learner):
 def _lassos(task: Task) -> dict[str, CrossFitter]:
     members: dict[str, CrossFitter] = {"lasso": Lasso()}
     if task.features.layout.width:
-        members["plugin_lasso"] = PluginLasso()
+        members["plugin_lasso"] = _Refitted() if task.target.binary else PluginLasso()
         if task.rows >= FEWEST_FOR_CURVES:
             members["spline_lasso"] = SplineLasso()
     return members
@@ -55,6 +57,17 @@ class _Member:
     @property
     def identity(self) -> Hashable:
         return self
+
+
+@dataclass(frozen=True)
+class _Refitted(_Member):
+    """A logistic fit on what the linear plug-in lasso keeps. Its own line would reach 0 and 1 on ordinary rows."""
+
+    def cross_fit(self, task: Task) -> Fitted:
+        kept = task.fit(PluginLasso()).kept
+        assert kept is not None
+        solutions = task.each_fold(lambda fold: Regression(task, fold, logistic=True).refit(kept[fold]))
+        return LinearModel(task, solutions, logistic=True, selects=True)
 
 
 @dataclass(frozen=True)

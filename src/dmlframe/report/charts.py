@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -23,6 +24,10 @@ Record: TypeAlias = dict[str, Any]
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333", "#8C7F00")
 GREY = "#666666"
 MOST_PANELS = 12
+# Where an invisible space must go: in text that would end the page's script, and after the name of a JavaScript
+# object's built-in member, which Vega fails on as a colour's level.
+_BUILT_IN = r"constructor|to(?:Locale)?String|valueOf|hasOwnProperty|isPrototypeOf|propertyIsEnumerable|__\w+__"
+_MISREAD = re.compile(rf"(?i:<(?=/script|!--))|^(?:{_BUILT_IN})$")
 
 
 def layer(mark: str, where: str | None = None, **style: Any) -> Any:
@@ -33,14 +38,14 @@ def layer(mark: str, where: str | None = None, **style: Any) -> Any:
 
 
 def quantity(field: str, title: str | None, axis: Mapping[str, Any] | None = None, **scale: Any) -> dict[str, Any]:
-    guide = {"title": title, "tickCount": 5, "labelSeparation": 8, "gridColor": "#eeeeee", **(axis or {})}
+    guide = {"title": safe(title), "tickCount": 5, "labelSeparation": 8, "gridColor": "#eeeeee", **(axis or {})}
     return {"field": field, "type": "quantitative", "axis": guide, "scale": {"zero": False, **scale}}
 
 
 def colour(field: str, title: str | None, levels: Sequence[str]) -> dict[str, Any]:
     palette = {"range": list(COLOURS)} if len(levels) <= len(COLOURS) else {"scheme": "tableau20"}
-    legend = {"title": title, "labelLimit": 300, "symbolOpacity": 1}
-    return {"field": field, "type": "nominal", "scale": {"domain": list(levels), **palette}, "legend": legend}
+    legend = {"title": safe(title), "labelLimit": 300, "symbolOpacity": 1}
+    return {"field": field, "type": "nominal", "scale": {"domain": safe(list(levels)), **palette}, "legend": legend}
 
 
 def assemble(
@@ -54,10 +59,7 @@ def assemble(
     """The layers, with a panel for each value of the records' `panel`."""
     alt = optional("altair")
     panels = {panel: place for place, panel in enumerate(distinct(record["panel"] for record in records))}
-    values = [
-        {**{name: _plain(value) for name, value in record.items()}, "place": panels[record["panel"]]}
-        for record in records
-    ]
+    values = [{**safe(record), "place": panels[record["panel"]]} for record in records]
     several = len(panels) > 1
     width, usual_height = (240, 170) if several else (420, 260)
     chart = alt.layer(*layers).properties(width=width, height=height or usual_height)
@@ -68,16 +70,20 @@ def assemble(
         chart = chart.resolve_scale(**dict.fromkeys(independent, "independent"))
     # Plain values, unlike a frame, are not subject to Altair's limit of 5,000 rows.
     chart.data = {"values": values}
-    lines = [caption for caption in captions if caption]
+    title, lines = safe(title), [safe(caption) for caption in captions if caption]
     heading = {"text": title, "subtitle": lines, "anchor": "start", "subtitleColor": GREY, "offset": 10}
     return chart.properties(title=alt.Title(**heading), description=" ".join([title, *lines]))
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN."""
+def safe(value: Any) -> Any:
+    """Fit for the JSON that Altair pastes into a page as it is. That has no NaN, and misreads some text."""
+    if isinstance(value, dict):
+        return {name: safe(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(safe, value))
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
-    return value
+    return _MISREAD.sub("\\g<0>\N{ZERO WIDTH SPACE}", value) if isinstance(value, str) else value
 
 
 def effect_title(estimates: Estimates) -> str:

@@ -57,6 +57,7 @@ def _chart(curve: Any, column: Hashable, level: float, left_out: str) -> Chart:
         places, continuous = texts, False
         guide = {"title": title, "labelAngle": 0 if sum(map(len, set(texts))) < 30 else -40, "labelOverlap": True}
         x = {"field": "x", "type": "nominal", "axis": guide, "scale": {"domain": distinct(texts)}}
+    x = charts.safe(x)
     numbers = {name: estimates.numbers(name) for name in _NUMBERS}
     panels = estimates.joined(estimates.varying(others), named=True)
     records = [

@@ -87,6 +87,10 @@ class Estimates:
         """Of the distinct combinations."""
         return len(set(zip([""] * self.height, *map(self.texts, names), strict=True)))
 
+    def crossed(self, first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
+        """Whether most pairs of their values occur, so that a grid of one against the other is not mostly blank."""
+        return self.count([*first, *second]) > 0.7 * self.count(first) * self.count(second)
+
     def varying(self, names: Iterable[Hashable]) -> list[Hashable]:
         return [name for name in names if self.count([name]) > 1]
 

@@ -87,7 +87,7 @@ def _layout(
             continue
         if names and colour is None and estimates.count(names) <= len(COLOURS):
             colour = take(names)
-        elif names and own_panels and estimates.count([*panels, *names]) <= MOST_PANELS:
+        elif names and own_panels and estimates.crossed(axis, names) and estimates.count(panels + names) <= MOST_PANELS:
             panels = panels + take(names)
         else:
             axis = axis + take(names)
@@ -108,13 +108,16 @@ def _scales_differ(estimates: Estimates) -> bool:
 
 
 def _edges(estimate: Floats, low: Floats, high: Floats) -> tuple[float, float]:
-    """The range of one scale. It holds zero and every estimate, but not an interval that would dwarf the rest."""
+    """The range of one scale. It holds zero, and leaves out what a row too vague to read would stretch it to."""
     widths = high - low
-    finite, points = np.isfinite(widths), np.append(estimate[np.isfinite(estimate)], 0)
-    limit = max(_TOO_WIDE * np.median(widths[finite]), 2 * np.ptp(points)) if finite.any() else 0
-    ends = np.concatenate(
-        [points, *(bound[np.isfinite(bound) & ~(finite & (widths > limit))] for bound in (low, high))]
-    )
+    vague = np.isinf(widths)
+    if (finite := np.isfinite(widths)).any():
+        vague = widths > _TOO_WIDE * np.quantile(widths[finite], 0.5, method="lower")
+        vague &= widths > 2 * np.ptp(np.append(estimate[~vague & np.isfinite(estimate)], 0))
+    values = np.array([estimate, low, high])
+    ends = np.append(values[np.isfinite(values) & (~vague | vague.all())], 0)
+    near = (values >= ends.min() - np.ptp(ends)) & (values <= ends.max() + np.ptp(ends))
+    ends = np.append(ends, values[near])
     margin = 0.08 * np.ptp(ends) or 1.0
     return ends.min() - margin, ends.max() + margin
 
@@ -137,15 +140,16 @@ def _records(estimates: Estimates, layout: Layout, independent: bool) -> list[Re
             count_text(count[i]) and f"N {count_text(count[i])}",
         ]
         hollow = adjusted and not p_values[i] < 0.05
+        point = estimate[i] if left <= estimate[i] <= right else None
         records.append(
             {
                 "row": rows[i] or " ",
                 "colour": colours[i] or "(none)",
                 "panel": panel,
-                "estimate": estimate[i],
-                "hollow": estimate[i] if hollow else None,
-                "low": max(low[i], left) if bounded else None,
-                "high": min(high[i], right) if bounded else None,
+                "estimate": point,
+                "hollow": point if hollow else None,
+                "low": min(max(low[i], left), right) if bounded else None,
+                "high": max(min(high[i], right), left) if bounded else None,
                 "open_low": left if low[i] < left else None,
                 "open_high": right if high[i] > right else None,
                 "failed": 0.0 if np.isnan(estimate[i]) and not bounded else None,
@@ -180,6 +184,7 @@ def _layers(estimates: Estimates, layout: Layout, records: list[Record]) -> tupl
         shared["color"] = charts.colour("colour", estimates.title(layout.colour), colours)
     if dodged:
         shared["yOffset"] = {"field": "colour", "type": "nominal", "scale": {"domain": colours}}
+    shared = charts.safe(shared)
     measure = estimates.constant("estimand") or "Estimate"
 
     def x(field: str) -> dict[str, Any]:

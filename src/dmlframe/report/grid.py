@@ -86,7 +86,8 @@ def arrange(
 
 def _across(estimates: Estimates) -> list[Hashable]:
     across: list[Hashable] = []
-    for kind in (["outcome"], ESTIMATOR, ["estimand"] * bool(estimates.varying([*estimates.groups, *EFFECT]))):
+    down = estimates.varying([*estimates.groups, *EFFECT])
+    for kind in (["outcome"], ESTIMATOR, ["estimand"] if down and estimates.crossed(down, ["estimand"]) else []):
         if estimates.count([*across, *kind]) <= _MOST_COLUMNS:
             across += estimates.varying(kind)
     return across

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
@@ -108,8 +109,17 @@ def _escaping_table() -> Any:
     def escape(value: Any) -> Any:
         return as_latex(value) if isinstance(value, str) else value
 
+    def part_braces(value: Any) -> Any:
+        """Great Tables would read `{{ }}` as units."""
+        return re.sub("{(?={)", "{\N{ZERO WIDTH SPACE}", value) if isinstance(value, str) else value
+
     class EscapingTable(base):
-        """maketables escapes HTML and Typst, but not LaTeX. Every route to LaTeX passes through this method."""
+        """maketables does not escape LaTeX, or braces in HTML headings. Every route to either passes through here."""
+
+        def _output_gt(self, *args: Any, **kwargs: Any) -> Any:
+            escaped = copy.copy(self)
+            escaped.df, escaped.notes = self.df.rename(columns=part_braces), part_braces(self.notes)
+            return base._output_gt(escaped, *args, **kwargs)
 
         def _output_tex(self, *args: Any, **kwargs: Any) -> str:
             escaped = copy.copy(self)

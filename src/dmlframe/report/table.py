@@ -88,7 +88,7 @@ def _html_cell(cell: str) -> str:
 
 def _latex_cell(cell: str) -> str:
     text, _, raised = cell.partition(_RAISE)
-    return as_latex(text) + (raised and rf"\rlap{{\textsuperscript{{{raised}}}}}")
+    return as_latex(text) + (raised and rf"\textsuperscript{{{raised}}}")
 
 
 @cache

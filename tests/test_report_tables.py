@@ -1,0 +1,169 @@
+"""Great Tables, maketables, and the views of an analysis."""
+
+from math import inf
+
+import maketables
+import numpy as np
+import polars as pl
+import pytest
+from test_report_support import AWKWARD, AWKWARD_LATEX, X, cells, result
+
+import dmlframe
+from dmlframe import DMLWarning
+
+
+def rows(frame, **options):
+    return cells(dmlframe.table(frame, **options).as_raw_html())
+
+
+@pytest.fixture(scope="module")
+def data():
+    return dmlframe.datasets.heterogeneous(600, 3).with_columns(g=pl.col("x1") > 0)
+
+
+def test_learners_go_across_with_errors_beneath_and_the_sample_size(kind):
+    frame = result([1.23456, -0.5], learner=["lasso", "forest"], p_value=[0.001, 0.5])
+    assert rows(kind(frame)) == [
+        ["Term", "lasso", "forest"],
+        ["d", "1.235***", "−0.500"],
+        ["", "(0.100)", "(0.100)"],
+        ["Observations", "1,200", "1,200"],
+        ["Method: dml2. Outcome: y. Estimand: Coefficient."],
+        ["Standard errors in parentheses. * p < 0.1, ** p < 0.05, *** p < 0.01."],
+    ]
+    assert r"d & 1.235\textsuperscript{***} & $-$0.500 \\" in frame.dml.table().as_latex()
+
+
+def test_options():
+    frame = result([1.0, 2.0], learner=["lasso", "forest"])
+    found = rows(frame, columns=[], beneath="interval", digits=1, stars=False, labels={"lasso": "L1"}, title="Title")
+    assert found[:4] == [["Title"], ["Learner", "Coefficient"], ["L1", "1.0"], ["", "[0.8, 1.2]"]]
+
+
+def test_each_outcome_has_its_own_decimals_and_spans_its_learners():
+    frame = result(
+        [0.00012, 45678.9, 0.00013, 45000.0],
+        outcome=["small", "big"] * 2,
+        learner=[*"aabb"],
+        std_error=[1e-4, 900.0] * 2,
+        p_value=0.5,
+    )
+    assert rows(frame)[:3] == [["Term", "small", "big"], [*"abab"], ["d", "0.000120", "0.000130", "45,679", "45,000"]]
+    assert rows(result([3e-12], std_error=1e-12))[1] == ["d", "3.00e-12**"]
+
+
+def test_failed_and_unbounded_rows_carry_their_notes(kind):
+    frame = result(
+        [1.0, None, 9.0],
+        {"g": ["b", None, "a"]},
+        n_obs=[100, 3, 50],
+        std_error=[0.1, None, 5.0],
+        note=[None, "Too few rows.", "Weak instrument."],
+        p_adjusted=[0.07, None, 1.0],
+        conf_low=[0.8, None, -inf],
+        conf_high=[1.2, None, inf],
+    )
+    found = rows(kind(frame))
+    assert found[1:7] == [
+        ["b", "1.00*", "100"],
+        ["", "(0.10)", ""],
+        ["(missing)", "—a", "3"],
+        ["a", "9.00b", "50"],
+        ["", "(5.00)", ""],
+        ["", "[−∞, ∞]", ""],
+    ]
+    assert "adjusted for multiple testing" in found[-3][0]
+    assert found[-2:] == [["a: Too few rows."], ["b: Weak instrument."]]
+    assert frame.dml.table().as_latex().isascii()
+
+
+def test_sizes_that_differ_in_every_cell_stand_beneath_it():
+    frame = result([1.0] * 4, {"g": [1, 1, 2, 2]}, outcome=["y", "z"] * 2, n_obs=[10, 20, 30, 40])
+    assert rows(frame)[3] == ["", "N = 10", "N = 20"]
+
+
+def test_every_estimate_is_shown_whatever_is_dropped():
+    frame = result([1.0, 2.0, 3.0, 4.0], {"g": [1, 1, 2, 2]}, learner=["a", "b"] * 2)
+    for kept in (frame.drop("g"), frame.drop("learner"), frame.drop("std_error", "n_obs"), frame.select("estimate")):
+        assert all(f"{value}.00" in str(rows(kept)) for value in range(1, 5))
+
+
+def test_many_groups_keep_their_order_and_have_few_notes():
+    frame = result(np.arange(200.0), {"g": range(200)}, note=[f"Note {i}." for i in range(200)]).reverse()
+    found = rows(frame)
+    assert [row[0] for row in found[1:401:2]] == [str(i) for i in range(199, -1, -1)]
+    assert found[-1] == ["+: One of 188 further notes. See the note column of the result."]
+
+
+def test_text_stays_text():
+    frame = result(
+        [1.0] * 4,
+        {AWKWARD: [AWKWARD, AWKWARD, "*a", "[b]"]},
+        outcome=[AWKWARD, "y"] * 2,
+        learner=[AWKWARD, "l"] * 2,
+        note=AWKWARD,
+    )
+    table = frame.dml.table(title=AWKWARD)
+    # The title, a spanner, two headings, a row's label and the note.
+    assert sum(AWKWARD in cell for row in cells(table.as_raw_html()) for cell in row) == 6
+    latex = table.as_latex()
+    assert latex.count(AWKWARD_LATEX) == 6
+    assert "\n{}*a & " in latex
+    assert "\n{}[b] & " in latex
+
+
+def test_group_effects_show_the_test_of_equality(data):
+    effects = data.dml.analyze("y", "d", X, learner="lasso").group_effects("g")
+    found = rows(effects)
+    assert [row[0] for row in found[:6]] == ["g", "False", "", "True", "", "Equal effects (p)"]
+    assert float(found[3][1].rstrip("*")) == pytest.approx(effects["estimate"][1], abs=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:The inplace keyword")  # from pyfixest
+def test_results_stand_beside_other_models(data):
+    import pyfixest
+    import statsmodels.formula.api as smf
+
+    frame = data.to_pandas()
+    fitted = frame.dml.fit("y", "d", X, method=["ols", "dml2"], learner="lasso")
+    others = [pyfixest.feols("y ~ d + x1 + x2 + x3", frame, vcov="HC3"), smf.ols("y ~ d", frame).fit()]
+    for table in (maketables.ETable([*others, *fitted.dml.to_models()]), dmlframe.etable([*others, fitted])):
+        found = table.df.droplevel(0)
+        assert found.loc["d"].iloc[0] == found.loc["d"].iloc[2]
+        assert found.loc["d"].iloc[3].startswith(f"{fitted['estimate'][1]:.3f}***")
+        assert list(found.loc["Observations"]) == ["600"] * 4
+        assert list(found.loc["Learner"]) == ["-", "-", "-", "lasso"]
+
+
+def test_etable_keeps_text_and_takes_labels(tmp_path):
+    frame = result([1.0, None, 2.0], {"g_1": AWKWARD}, term=[AWKWARD, "a:b", "c[1]"], outcome=AWKWARD)
+    table = dmlframe.etable(frame, caption="5% & co")
+    found = cells(table.make("html"))
+    assert sum(row.count(AWKWARD) for row in found) == 3
+    assert {"a:b", "c[1]"} <= {row[0] for row in found}
+    table.save("tex", str(tmp_path / "table.tex"), show=False)
+    for latex in (table.make("tex"), (tmp_path / "table.tex").read_text()):
+        assert latex.count(AWKWARD_LATEX) == 3
+        assert r"\caption{5\% \& co}" in latex
+        assert r"By g\_1" in latex
+    assert list(dmlframe.etable(frame, labels={"a:b": "Both"}).df.loc["coef"].index) == [AWKWARD, "Both", "c[1]"]
+
+
+def test_the_views_of_an_analysis(kind, data):
+    analysis = kind(data.rename({"g": AWKWARD})).dml.analyze("y", "d", X, by=AWKWARD, learner="lasso", adjust="holm")
+    text, found = repr(analysis), cells(analysis._repr_html_())
+    assert text.startswith(f"Analysis: the effect of d on y\nControls: x1, x2, x3\nBy: {AWKWARD}\nSettings: 5 folds")
+    assert (found[0][0], found[0][-1], found[2][0]) == (AWKWARD, "p_adjusted", "True")
+    estimate = found[2][found[0].index("estimate")]
+    assert float(estimate) == pytest.approx(analysis.tidy()["estimate"][1], abs=1e-3)
+    assert estimate in text.splitlines()[-1]
+    assert "<b>" not in analysis._repr_html_()
+
+
+def test_the_view_of_many_groups_is_short(data):
+    groups = data.with_columns(k=(pl.int_range(pl.len()) - 2) // 23)
+    with pytest.warns(DMLWarning):
+        text = repr(groups.dml.analyze("y", "d", ["x1"], by="k", method="ols"))
+    assert "7 more in tidy()" in text
+    assert "\n[1] Too few rows: 2." in text
+    assert len(text.splitlines()) < 35

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from dmlframe.learners.base import Learner
-from dmlframe.learners.boosting import Boosting, across_folds
+from dmlframe.learners.boosting import Boosted, Boosting, across_folds
 from dmlframe.learners.linear_model import LinearModel
 from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.plugin import PluginLasso
@@ -34,13 +34,17 @@ class Auto(Learner):
         smooth = task.fit(_Smooth())
         if task.rows < FEWEST_FOR_TREES or not task.features.layout.width:
             return smooth
-        # Trees first try what the lassos left. Alone they cost far more, so they grow only if that finds something.
+        # Trees first try what the lassos left. Alone they cost far more, so they grow only if that finds much.
         crossed, on_residuals = with_held_out_rows(task), _Trees(on_residuals=True)
-        if crossed.fit(on_residuals) is crossed.fit(_Smooth()):
+        probe = crossed.fit(on_residuals)
+        if not isinstance(probe, Boosted):
             assert isinstance(smooth, Blend)
             smooth.members += (Member("boosted_residuals", smooth.loss, 0.0),)
             return smooth
-        return stack(task, {**_lassos(task), "boosted_residuals": on_residuals, "boosting": _Trees(on_residuals=False)})
+        members = {**_lassos(task), "boosted_residuals": on_residuals}
+        if probe.gain > 0.01 + 20 / task.rows:
+            members["boosting"] = _Trees(on_residuals=False)
+        return stack(task, members)
 
 
 def _lassos(task: Task) -> dict[str, CrossFitter]:
@@ -85,5 +89,6 @@ class _Trees(_Member):
     def cross_fit(self, task: Task) -> Fitted:
         smooth = task.fit(_Smooth())
         # Fine bins place a jump exactly, which matters where the trees do all the work.
-        settings, start = (Boosting(bins=63), smooth) if self.on_residuals else (Boosting(bins=1023), None)
+        bins = 63 if self.on_residuals else min(max(20_000 // len(task.features.layout.sources), 63), 1023)
+        settings, start = Boosting(bins=bins), smooth if self.on_residuals else None
         return across_folds(task, settings, MOST_FOR_TREES, start) or smooth

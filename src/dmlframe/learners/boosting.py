@@ -69,7 +69,11 @@ class Boosting(Learner):
         return fit_rows(task, train)
 
 
-def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None = None) -> Fitted | None:
+class Boosted(RowModel):
+    gain = 0.0  # the share of the starting loss that the trees removed
+
+
+def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None = None) -> Boosted | None:
     """Boost every fold in step, to the one number of trees with the least loss over the outer folds.
 
     It trains on at most `most` rows, and on what `start` leaves unexplained. None if trees add nothing.
@@ -111,14 +115,16 @@ def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None
 
         return predict
 
-    return RowModel(task, predictor)
+    boosted = Boosted(task, predictor)
+    boosted.gain = 1 - losses[strides] / losses[0]
+    return boosted
 
 
 def gaining(losses: list[float], rows: int) -> bool:
     """Whether the last few looks still found a gain worth having."""
-    if len(losses) > 1 and min(losses[1:]) > losses[0]:
-        return len(losses) < 3  # nothing from the start
-    patience = 2 if rows > 5000 else 3
+    if len(losses) == 2 and losses[1] > losses[0]:
+        return False  # nothing from the start
+    patience = 2 if rows > 5000 or min(losses) > 0.99 * losses[0] else 3
     return len(losses) <= patience or min(losses[-patience:]) < min(losses[:-patience]) * (1 - 1e-3)
 
 

@@ -1,4 +1,4 @@
-"""Several estimates at once: over repeats, in one test, and in one band."""
+"""Several estimates at once: in one test, and in one band."""
 
 from __future__ import annotations
 
@@ -13,14 +13,6 @@ from dmlframe.inference import multiple
 from dmlframe.samples import Keyed
 
 _MOST_POINTS = 500
-
-
-def each_over_repeats(estimates: Floats, std_errors: Floats) -> tuple[Floats, Floats]:
-    """`over_repeats` for each column of (repeats, estimates)."""
-    if len(estimates) == 1:
-        return estimates[0], std_errors[0]
-    middle = np.median(estimates, axis=0)
-    return middle, np.median(np.hypot(std_errors, estimates - middle), axis=0)
 
 
 def wald(estimates: Floats, covariance: Floats, dof: float) -> tuple[float, float]:

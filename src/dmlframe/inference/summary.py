@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from statistics import median
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -12,12 +10,12 @@ from scipy import special
 from dmlframe.arrays import Floats
 
 
-def over_repeats(estimates: Sequence[float], std_errors: Sequence[float]) -> tuple[float, float]:
-    """The median estimate, with an error that counts how far the splits disagree."""
+def over_repeats(estimates: Any, std_errors: Any) -> tuple[Any, Any]:
+    """The median estimate, with an error that counts how far the splits disagree. Repeats are the first axis."""
     if len(estimates) == 1:
         return estimates[0], std_errors[0]
-    middle = median(estimates)
-    return middle, median(math.hypot(error, value - middle) for value, error in zip(estimates, std_errors, strict=True))
+    middle = np.median(estimates, axis=0)
+    return middle, np.median(np.hypot(std_errors, estimates - middle), axis=0)
 
 
 def t_columns(estimate: Floats, std_error: Floats, dof: Floats, level: float | Floats) -> dict[str, Floats]:

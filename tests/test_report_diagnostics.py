@@ -28,14 +28,15 @@ def residuals(data):
 
 
 def test_overlap_is_the_weighted_histogram_of_each_arm(analysis, residuals):
+    chart = analysis.plot_overlap()
     for panel in ("Coefficient", "ATE"):
         for arm, sign in ((1, 1), (0, -1)):
             own = residuals.filter(pl.col("d") == arm)
             mass = np.histogram(own["d_hat"], 40, (0, 1), weights=own["w"])[0]
-            bars = [each for each in records(analysis.plot_overlap(), "share") if each["panel"] == panel]
+            bars = [each for each in records(chart, "share") if each["panel"] == panel]
             shares = [sign * each["share"] for each in bars if each["arm"] == f"d = {arm}"]
             assert shares == pytest.approx(mass[mass > 0] / mass.sum())
-    assert [each["clip"] for each in records(analysis.plot_overlap(), "clip")] == [0.01, 0.99]
+    assert [each["clip"] for each in records(chart, "clip")] == [0.01, 0.99]
 
 
 def test_overlap_of_several_arms_and_of_an_instrument(data):

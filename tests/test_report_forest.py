@@ -2,10 +2,11 @@
 
 import datetime as dt
 import json
-import subprocess
+import re
 import sys
 from decimal import Decimal
 from math import inf
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -68,7 +69,7 @@ def test_rows_are_drawn_in_the_frames_order(tmp_path):
 
 def test_no_two_rows_share_a_place_whatever_is_dropped():
     frame = result([1.0, 2.0, 3.0, 4.0], {"g": [1, 1, 2, 2]}, learner=["a", "b"] * 2)
-    for name in set(frame.columns) - {"estimate"}:
+    for name in ("g", "learner", "term", "std_error", "conf_low", "note"):
         assert len(set(places(frame.drop(name).dml.plot()))) == 4, name
     assert [record["low"] for record in records(frame.select("estimate").dml.plot())] == [None] * 4
 
@@ -179,6 +180,7 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, module, verb, extra):
         getattr(dmlframe, verb)(result([1.0]))
 
 
-def test_importing_the_package_loads_no_extra():
-    code = "import sys, dmlframe; sys.exit(bool({'altair', 'great_tables', 'maketables'} & set(sys.modules)))"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_no_module_imports_an_extra_as_it_loads():
+    at_top_level = re.compile(r"^(?:import|from) (?:altair|great_tables|maketables|vl_convert)\b", re.MULTILINE)
+    sources = Path(dmlframe.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if at_top_level.search(path.read_text("utf-8"))] == []

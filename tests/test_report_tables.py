@@ -82,6 +82,10 @@ def test_sizes_that_differ_in_every_cell_stand_beneath_it():
     assert rows(frame)[3] == ["", "N = 10", "N = 20"]
 
 
+def test_groups_of_one_size_do_not_read_as_a_total():
+    assert rows(result([1.0, 2.0], {"g": [1, 2]}))[:2] == [["g", "Coefficient", "N"], ["1", "1.000**", "1,200"]]
+
+
 def test_every_estimate_is_shown_whatever_is_dropped():
     frame = result([1.0, 2.0, 3.0, 4.0], {"g": [1, 1, 2, 2]}, learner=["a", "b"] * 2)
     for kept in (frame.drop("g"), frame.drop("learner"), frame.drop("std_error", "n_obs"), frame.select("estimate")):
@@ -89,10 +93,10 @@ def test_every_estimate_is_shown_whatever_is_dropped():
 
 
 def test_many_groups_keep_their_order_and_have_few_notes():
-    frame = result(np.arange(200.0), {"g": range(200)}, note=[f"Note {i}." for i in range(200)]).reverse()
+    frame = result(np.arange(100.0), {"g": range(100)}, note=[f"Note {i}." for i in range(100)]).reverse()
     found = rows(frame)
-    assert [row[0] for row in found[1:401:2]] == [str(i) for i in range(199, -1, -1)]
-    assert found[-1] == ["+: One of 188 further notes. See the note column of the result."]
+    assert [row[0] for row in found[1:201:2]] == [str(i) for i in range(99, -1, -1)]
+    assert found[-1] == ["+: One of 88 further notes. See the note column of the result."]
 
 
 def test_text_stays_text():

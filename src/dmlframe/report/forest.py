@@ -172,7 +172,11 @@ def _layers(estimates: Estimates, layout: Layout, records: list[Record]) -> tupl
     size, thickness = float(np.clip(7 * room, 6, 55)), float(np.clip(room / 3, 0.5, 1.8))
 
     named = [name for name in layout.axis if name in estimates.groups]
-    guide = {"title": estimates.title(layout.axis) if named else None, "labelLimit": 280, "ticks": packed}
+    guide: dict[str, Any] = {
+        "title": estimates.title(layout.axis) if named else None,
+        "labelLimit": 280,
+        "ticks": packed,
+    }
     if packed:
         guide["values"] = [rows[round(place)] for place in np.linspace(0, len(rows) - 1, 30)]
     scale = {"type": "band", "domain": rows, "paddingInner": 0.3 * dodged, "paddingOuter": 0.15 * dodged}

@@ -27,8 +27,8 @@ def as_latex(text: str) -> str:
 
 
 def as_html(text: str) -> str:
-    """Great Tables reads double braces as units, even in HTML."""
-    return html.escape(text).replace("{", "&#123;").replace("}", "&#125;")
+    """Great Tables reads double braces as units, and a notebook reads two dollar signs in one run of text as maths."""
+    return html.escape(text).replace("{", "&#123;").replace("}", "&#125;").replace("$", "<span>$</span>")
 
 
 def stars(p_value: float) -> str:

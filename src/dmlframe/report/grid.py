@@ -55,6 +55,8 @@ def arrange(
 
     counts = list(map(count_text, estimates.numbers("n_obs")))
     by_column, by_row = _one_each(column_of, counts), _one_each(row_of, counts)
+    if set(down) & set(estimates.groups):  # beneath groups of one size, that size would read as the total
+        by_column = None
     marks = dict(zip(distinct(filter(None, estimates.notes)), ascii_lowercase[:_MOST_NOTES], strict=False))
     stacks, robust = _stacks(estimates, beneath, digits, starred, marks)
     if by_column is None and by_row is None:
@@ -63,7 +65,7 @@ def arrange(
     labels = [Column("", estimates.title([key]), [], True) for key in down] or [Column("", "", [], True)]
     fallback = estimates.constant("estimand") or "Estimate"
     values = [Column(spanners[first[each]], headings[first[each]] or fallback, []) for each in order]
-    sizes = [Column("", "N", [])] if by_column is None and by_row is not None else []
+    sizes = [Column("", "N", [])] if by_column is None and by_row and any(counts) else []
     columns = [*labels, *values, *sizes]
 
     def add(stacked: list[list[Cell]]) -> None:

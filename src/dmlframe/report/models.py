@@ -78,7 +78,7 @@ def to_models(frame: Any) -> list[Model]:
         return Model(
             pd.DataFrame({name: values[own] for name, values in numbers.items()}, index),
             outcomes[own[0]],
-            {name: value for name, value in found.items() if value},
+            {name: value or None for name, value in found.items() if value or any(facts.get(name, ()))},
             {keys[i]: terms[i] for i in own if keys[i] != terms[i]},
         )
 
@@ -92,7 +92,8 @@ def etable(models: Any, **options: Any) -> ETable:
         models: A list of tidy results and of any models that maketables knows, such as pyfixest's and statsmodels'.
         options: Those of `maketables.ETable`.
     """
-    kind, columns = _escaping_table(), []
+    kind = _escaping_table()
+    columns: list[Any] = []
     for model in models if isinstance(models, (list, tuple)) else [models]:
         is_frame = any(hasattr(type(model), name) for name in ("columns", "collect_schema"))
         columns += to_models(model) if is_frame else [model]

@@ -108,7 +108,9 @@ def as_notebook(results: Results) -> str:
         pairs = zip(sides, cells, strict=True)
         return (
             "<tr>"
-            + "".join(f'<{tag} style="text-align:{side}">{escape(cell)}</{tag}>' for side, cell in pairs)
+            + "".join(
+                f'<{tag} style="text-align:{side};padding:2px 8px">{escape(cell)}</{tag}>' for side, cell in pairs
+            )
             + "</tr>"
         )
 

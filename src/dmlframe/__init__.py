@@ -2,10 +2,10 @@
 
 from dmlframe import accessor, datasets, learners
 from dmlframe.analysis import Analysis
-from dmlframe.effects.cate import Cate
 from dmlframe.effects.policy import Policy
 from dmlframe.effects.verb import with_effects
 from dmlframe.errors import DMLError, DMLWarning
+from dmlframe.report.curve import Cate
 from dmlframe.report.forest import plot
 from dmlframe.report.models import etable, to_models
 from dmlframe.report.table import table

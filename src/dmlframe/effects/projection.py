@@ -17,6 +17,7 @@ from dmlframe.effects.scored import Scored, Support
 from dmlframe.engine.rows import Evidence, Row
 from dmlframe.errors import DMLError
 from dmlframe.inference.scores import Terms
+from dmlframe.inference.summary import over_repeats
 from dmlframe.inference.weak import STRONG
 
 _ROWS_FOR_EACH = 10  # coefficient
@@ -35,7 +36,7 @@ class Projection:
     def at(self, points: Floats) -> tuple[Floats, Floats]:
         """The effect and its standard error at each column of `points`, which are values of the basis."""
         variances = np.array([((covariance @ points) * points).sum(axis=0) for covariance in self.covariances])
-        return together.each_over_repeats(self.estimates @ points, np.sqrt(np.maximum(variances, 0)))
+        return over_repeats(self.estimates @ points, np.sqrt(np.maximum(variances, 0)))
 
     def predict(self, block: Block) -> Floats:
         return np.median(self.estimates @ self.basis.values(block), axis=0)

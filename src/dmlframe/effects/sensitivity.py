@@ -22,13 +22,13 @@ from dmlframe.batches import Batch, Block, Features, Layout
 from dmlframe.design.absorb import within
 from dmlframe.design.roles import Name, as_list
 from dmlframe.effects.questions import answer_each, applicable
-from dmlframe.effects.together import each_over_repeats
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request
 from dmlframe.engine.rows import Evidence, Row
 from dmlframe.errors import DMLError, check_number, unknown
 from dmlframe.inference.sandwich import Influence
 from dmlframe.inference.scores import Root, inverse, root_of
+from dmlframe.inference.summary import over_repeats
 from dmlframe.models.average import arms_of
 from dmlframe.models.base import Context, Equation
 from dmlframe.results.tidy import counts, floats, frame, text
@@ -67,7 +67,7 @@ class Exposure(NamedTuple):
         for sign in (-1, 1):
             signed = sign * strengths
             errors = np.sqrt(np.maximum(own + 2 * signed * cross + signed**2 * other, 0))
-            bound, error = each_over_repeats(self.estimates[:, None] + signed * self.sizes[:, None], errors)
+            bound, error = over_repeats(self.estimates[:, None] + signed * self.sizes[:, None], errors)
             bounds.append(bound)
             limits.append(bound + sign * special.stdtrit(self.dof, level) * error)
         return np.array(bounds + limits)

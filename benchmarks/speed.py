@@ -30,11 +30,12 @@ CONTENDERS = {
 
 def best_times(jobs, seconds=3.0):
     """For each job, its least time and its last answer. Rounds alternate, so that a slow spell hits all alike."""
-    times, answers, started = dict.fromkeys(jobs, np.inf), {}, time.perf_counter()
-    while not answers or time.perf_counter() - started < seconds:
+    times, answers, started, rounds = dict.fromkeys(jobs, np.inf), {}, time.perf_counter(), 0
+    while rounds < 2 or time.perf_counter() - started < seconds:  # the first round pays for imports
+        rounds += 1
         for name, job in jobs.items():
             spell, runs = time.perf_counter(), 0
-            while not runs or time.perf_counter() - spell < 0.4 or (runs < 2 and times[name] < 2.5):
+            while not runs or time.perf_counter() - spell < 0.4:
                 before = time.perf_counter()
                 answers[name], runs = job(), runs + 1
                 times[name] = min(times[name], time.perf_counter() - before)

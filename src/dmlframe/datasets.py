@@ -117,7 +117,7 @@ def store_sales(stores: int = 200, weeks: int = 104, *, seed: int = 0, backend: 
 
 
 def experiment(rows: int = 6000, *, seed: int = 0, backend: Backend = "polars") -> Any:
-    """A random `arm`: against control, email and coupon add 1 and 3 to `spend`, 0.5 and 0 to `visits`, 0 to `rating`."""
+    """A random `arm`: over control, email and coupon add 1 and 3 to `spend`, 0.5 and 0 to `visits`, 0 to `rating`."""
     rng = np.random.default_rng(seed)
     x, arm = _controls(rng, rows, 3), rng.integers(0, 3, rows)
     loyalty = x[0] + 0.5 * x[1] + 0.5 * rng.standard_normal(rows)

@@ -82,7 +82,7 @@ class Folds:
 def distinguish(ids: Hashes, tiebreak: Callable[[Ints], Sequence[np.ndarray]]) -> tuple[Hashes, Ints]:
     """Make equal ids distinct by counting their rows; otherwise a whole cell of discrete data lands in one fold.
 
-    `tiebreak(rows)` gives the values that order rows of equal id. Also returns the rows that equal another in those too.
+    `tiebreak(rows)` gives the values that order rows of equal id. Also returns the rows that are equal in those too.
     """
     ordered = np.sort(ids)
     if not (ordered[1:] == ordered[:-1]).any():

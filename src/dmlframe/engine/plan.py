@@ -85,7 +85,7 @@ class Plan:
                 raise DMLError("method='dml1' averages over folds, so it needs folds= with at least two.")
             if not all(learner.linear for learner in request.learners):
                 raise DMLError(
-                    f"One fold is no splitting, which only linear learners can do without, and {request.learner} is not one. "
+                    f"One fold is no splitting. Only linear learners can do without it, not {request.learner}. "
                     "Use two or more folds, or a learner such as 'plugin_lasso'."
                 )
 

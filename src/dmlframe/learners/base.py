@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 from dmlframe.arrays import Floats
@@ -57,8 +57,7 @@ class Learner(ABC):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit on all the rows of an array, or of a Polars or pandas frame with columns of any type."""
-        self.check()
-        self.model_ = alone.fit(self, X, y, sample_weight)
+        self.model_ = alone.fit(replace(self), X, y, sample_weight)
         self.n_features_in_ = len(self.model_.schema.roles.x)
         self.__dict__.update(self.model_.coefficients())
         return self

@@ -92,7 +92,7 @@ def etable(models: Any, **options: Any) -> ETable:
         models: A list of tidy results and of any models that maketables knows, such as pyfixest's and statsmodels'.
         options: Those of `maketables.ETable`.
     """
-    kind = _escaping_table()
+    kind = _escaping_table(optional("maketables").ETable)
     columns: list[Any] = []
     for model in models if isinstance(models, (list, tuple)) else [models]:
         is_frame = any(hasattr(type(model), name) for name in ("columns", "collect_schema"))
@@ -104,9 +104,7 @@ def etable(models: Any, **options: Any) -> ETable:
 
 
 @cache
-def _escaping_table() -> Any:
-    base: Any = optional("maketables").ETable
-
+def _escaping_table(base: Any) -> Any:
     def escape(value: Any) -> Any:
         return as_latex(value) if isinstance(value, str) else value
 

@@ -271,3 +271,26 @@ def test_what_is_refused(data):
         with quiet():
             weak = analyze(datasets.instrumented(300, strength=0.05), z="z1")
         weak.cate("x1")
+
+
+@pytest.mark.parametrize("change", [pl.col("fold").cast(pl.String), pl.col("day").cast(pl.Int32)])
+def test_a_column_of_another_kind_is_refused_in_new_rows(data, kind, change):
+    frame = data.with_columns(day=pl.col("site").cast(pl.Date))
+    fit = analyze(frame, by="fold", estimand="ate")
+    for model in (fit.cate("day"), fit.policy("day")):
+        with pytest.raises(DMLError, match="in the fit, but has type"):
+            model.predict(kind(frame.with_columns(change)))
+    same = frame.with_columns(pl.col("fold").cast(float), pl.col("day").cast(pl.Datetime))
+    assert list(fit.cate("day").predict(kind(same))["effect"]) == approx(list(fit.cate("day").predict(frame)["effect"]))
+
+
+def test_one_arm_cannot_overwrite_the_limit_of_another():
+    frame = datasets.experiment(1000).with_columns(pl.col("arm").cast(pl.String).replace("coupon", "email_high"))
+    with pytest.raises(DMLError, match="share a name"):
+        analyze(frame, "spend", "arm", names(3), reference="control").cate("x1").predict(frame)
+
+
+def test_a_collected_lazy_frame_is_refused(data):
+    """A selector would see only the columns that the fit collected."""
+    with pytest.raises(DMLError, match="in memory"):
+        analyze(data.lazy(), x="x1").cate(cs.starts_with("x"))

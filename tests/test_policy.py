@@ -153,3 +153,57 @@ def test_what_is_refused(data):
             fit.policy(**options)
     with pytest.raises(DMLError, match="estimand='ate'"):
         analyze(data, estimand="coef").policy(X)
+
+
+def test_a_gap_is_null_in_a_rule_on_every_kind_of_frame(data, kind):
+    frame = data.with_columns(score=pl.when(pl.col("site") > 9).then("x1").otherwise(np.nan))
+    fit, rule = analyze(kind(frame)), pl.col("score") > 0
+    with pytest.raises(DMLError, match="null for 500"):
+        fit.policy(rule=rule)
+    share = polars_of(fit.policy(rule=rule.fill_null(False)).tidy())["share_treated"][0]
+    assert share == approx(((data["x1"] > 0) & (data["site"] > 9)).mean())
+
+
+@pytest.mark.parametrize("part", [pl.nth(0), pl.col("^x1$"), pl.sum_horizontal(pl.selectors.starts_with("x"))])
+def test_a_selector_in_a_rule_is_refused(data, part):
+    with pytest.raises(DMLError, match="selector"):
+        analyze(data).policy(rule=(part > 0) & (pl.col("x2") > 0))
+
+
+def test_a_rule_may_differ_between_groups(data):
+    frame = data.with_columns(odd=pl.col("site") % 2 == 1)
+    value = analyze(frame, by="odd").policy(rule=pl.col("odd") & (pl.col("x1") > 0)).tidy().filter(versus="none")
+    assert value["share_treated"].to_list() == approx([0, (frame.filter("odd")["x1"] > 0).mean()])
+
+
+@pytest.mark.parametrize("labels", [("basic", "vip"), ("vip", "basic"), (False, True), (True, False), (0, 1)])
+def test_of_two_values_a_gap_goes_with_the_commoner(labels):
+    common, rare = labels
+    frame = trial(4 * (pl.col("tier") == rare) - 2, tier=[rare if i % 10 == 0 else common for i in range(2000)])
+    new = [common, rare, None, *["new"] * isinstance(rare, str)]
+    found = analyze(frame, x=[]).policy("tier").predict(pl.DataFrame({"tier": new}))["treat"]
+    assert found.to_list() == [value == rare for value in new]
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted", "words"),
+    [
+        ("age", pl.col("age").fill_null(99) > 5, {"(age > 5 or missing)", "age <= 5"}),
+        ("member", pl.col("member").fill_null(True), {"member in (true, missing)", "member is false"}),
+        ("flag", pl.col("flag") == 1, {"flag is 1", "flag is 0"}),
+        ("seen", pl.col("age_full") > 5, {"seen > 1970-01-06 00:00:00 UTC", "seen <= 1970-01-06 00:00:00 UTC"}),
+    ],
+)
+def test_the_words_are_the_rule(name, wanted, words):
+    index = pl.int_range(2000, eager=True)
+    gaps, days = index % 7 == 0, index // 100
+    seen = (days * 86_400_000).cast(pl.Datetime("ms", "UTC")).dt.convert_time_zone("Asia/Tokyo")
+    columns = {"age": days.set(gaps, None), "member": (index % 2).set(gaps, None) == 0, "flag": index % 2}
+    frame = trial(2 * wanted.cast(int) - 1, **columns, age_full=days, seen=seen)
+    assert set(analyze(frame, x=[]).policy(name).rules()["rule"]) == words
+
+
+def test_a_group_that_lacks_an_arm_names_the_one_it_has():
+    frame = datasets.experiment().filter((pl.col("x1") > 0) | (pl.col("arm") != "email"))
+    fit = analyze(frame.with_columns(high=pl.col("x1") > 0), "spend", "arm", names(3), reference="control", by="high")
+    assert fit.policy("x2").tidy().filter(high=False)["versus"].to_list() == ["none", "all coupon"]

@@ -15,7 +15,7 @@ from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import calibration, curves, flexible
 from dmlframe.effects.flexible import Flexible
 from dmlframe.effects.groups import unadjusted
-from dmlframe.effects.modifiers import check_present, column_stems, encoder, matched
+from dmlframe.effects.modifiers import check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.projection import Projection, project
 from dmlframe.effects.questions import (
     Finding,
@@ -73,10 +73,12 @@ class Cate(Generic[Frame]):
         source, level, seed = open_memory(frame), level_of(self._results, level), self._results.plan.seed
         if joint and not self.has_bands:
             raise DMLError("A learner's effects have no intervals. For a band, use cate(on, basis='spline').")
-        check_present(source, self.on)
+        check_like_fit(self._results, source, self.on)
         ends = ("", "_std_error", "_low", "_high") if self.has_bands else ("",)
         stems = column_stems(self._rows, "effect")
         columns = {stem + end: np.full(len(source.frame), np.nan) for stem in dict.fromkeys(stems) for end in ends}
+        if len(columns) < len(set(stems)) * len(ends):
+            raise DMLError(f"The columns of {listed(list(dict.fromkeys(stems)))} would share a name. Rename a label.")
         check_free(columns, source.names)
         for stem, model, rows in zip(stems, self._models, matched(self._results, self._rows, source), strict=True):
             if isinstance(model, str) or not len(rows):

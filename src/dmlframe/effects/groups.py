@@ -32,6 +32,7 @@ from dmlframe.inference.summary import over_repeats
 from dmlframe.inference.weak import STRONG, AndersonRubin
 from dmlframe.kernels.hashing import scramble
 from dmlframe.samples import Keyed, merge
+from dmlframe.sources.passes import rows_of_each
 
 
 class _Part(NamedTuple):
@@ -100,7 +101,7 @@ def level_effects(
 ) -> list[Finding]:
     """A finding for each level, labelled `level` and `p_equal`. A row's level may differ by repeat; -1 is none."""
     support = Support(row, evidence, repeats[0].batch)
-    members = [_members(codes) for codes in levels]
+    members = [{code: rows for code, rows in rows_of_each(codes) if code >= 0} for codes in levels]
     findings: list[Finding] = []
     solved = {}
     for code, first in members[0].items():
@@ -121,12 +122,6 @@ def level_effects(
     dof = evidence.trials[0].solution.dof
     p_value, joint_level = _compare(estimated, list(solved.values()), dof, joint, evidence.prepared.plan.seed)
     return [replace(each, labels={**each.labels, "p_equal": p_value}, joint_level=joint_level) for each in findings]
-
-
-def _members(codes: Ints) -> dict[int, Ints]:
-    order = codes.argsort(kind="stable")
-    runs = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
-    return {int(codes[run[0]]): run for run in runs if codes[run[0]] >= 0}
 
 
 def _solve(row: Row, evidence: Evidence, scored: Scored, trial: Trial) -> _Part:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import polars as pl
 
-from dmlframe.arrays import Hashes, Ints
+from dmlframe.arrays import Ints
 from dmlframe.batches import Block, Layout
-from dmlframe.design.columns import hash_labels
+from dmlframe.design.columns import is_text
 from dmlframe.design.encoding import Encoding, encoding_of
 from dmlframe.design.limits import check_values
 from dmlframe.design.profile import profile
@@ -22,10 +23,10 @@ from dmlframe.effects.scored import joined
 from dmlframe.engine.calls import Results
 from dmlframe.engine.rows import Evidence, Row
 from dmlframe.errors import DMLError, listed, unknown, warn
-from dmlframe.kernels.hashing import scramble
 from dmlframe.samples import Resident
 from dmlframe.sources import open_memory
-from dmlframe.sources.memory import MemorySource
+from dmlframe.sources.memory import MemorySource, blank_to_null
+from dmlframe.sources.passes import joint_hash
 from dmlframe.workers import SERIAL
 
 
@@ -74,31 +75,33 @@ def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Row, Evidence],
     return encode
 
 
-def check_present(source: MemorySource, names: Sequence[Name]) -> None:
-    for name in names:
+def check_like_fit(results: Results, source: MemorySource, names: Sequence[Name]) -> None:
+    """In a new frame, a column of another kind would match no group, or be read in other units."""
+    for name in (*names, *results.groups.by):
         if name not in source.names:
             raise unknown("column, which the fit used:", name, source.names)
+        kind, series = _kind(in_memory(results, "predict").series(name).dtype), source.series(name)
+        if _kind(series.dtype) != kind and blank_to_null(series).count():
+            raise DMLError(f"Column {name!r} held {kind} in the fit, but has type {series.dtype} here. Cast it.")
+
+
+def _kind(dtype: pl.DataType) -> str:
+    if dtype.is_temporal():
+        return "dates" if isinstance(dtype, (pl.Date, pl.Datetime)) else "times"
+    return "labels" if is_text(dtype) else "numbers"
 
 
 def matched(results: Results, rows: Sequence[Row], source: MemorySource) -> Iterator[Ints]:
     """For each row of the result, the rows of a new frame that have its group's keys."""
     by, height = results.groups.by, len(source.frame)
-    check_present(source, by)
     if not by or not height:
         yield from (np.arange(height) for _ in rows)
         return
-    hashes = _keys(source, by)
+    hashes, fitted = (joint_hash(list(map(each.series, by))) for each in (source, in_memory(results, "predict")))
     order = hashes.argsort(kind="stable")
-    ordered, wanted = hashes[order], _keys(in_memory(results, "predict"), by)[results.groups.keys]
+    ordered, wanted = hashes[order], fitted[results.groups.keys]
     for row in rows:
         yield order[ordered.searchsorted(wanted[row.group]) : ordered.searchsorted(wanted[row.group], "right")]
-
-
-def _keys(source: MemorySource, by: Sequence[Name]) -> Hashes:
-    state = np.zeros(len(source.frame), np.uint64)
-    for name in by:
-        state = scramble(state ^ hash_labels(source.series(name)), 0)
-    return state
 
 
 def column_stems(rows: Sequence[Row], stem: str) -> list[str]:

@@ -14,7 +14,7 @@ from dmlframe.arrays import Floats, Ints, Mask
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import policy_inputs, policy_tree
 from dmlframe.effects.flexible import check_split
-from dmlframe.effects.modifiers import Modifiers, check_present, column_stems, encoder, matched
+from dmlframe.effects.modifiers import Modifiers, check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.policy_text import describe
 from dmlframe.effects.questions import Finding, answer_each, applicable, further_columns, in_memory, level_of, report
 from dmlframe.effects.scored import Scored
@@ -39,18 +39,19 @@ class _Problem:
 
     row: Row
     arms: tuple[str, ...]
-    actions: tuple[str, ...]  # how the rules name each arm
+    several: bool  # whether the treatment has more than two arms, though this group may not
     repeats: Sequence[Scored]
     rewards: Floats  # (repeats, arms, rows), net of cost and of no treatment
 
     def leaf(self, words: str, arm: int, rows: Mask) -> dict[str, Any]:
         share = np.average(rows, weights=self.repeats[0].batch.weights)
-        return {"n_obs": int(rows.sum()), "share": share, "rule": words, "action": self.actions[arm]}
+        actions = self.arms if self.several else ("do not treat", "treat")
+        return {"n_obs": int(rows.sum()), "share": share, "rule": words, "action": actions[arm]}
 
     def values(self, chosen: Sequence[Ints]) -> list[Finding]:
         """The mean reward of the chosen arms, less that of one arm for all. An arm of -1 leaves a row out."""
         findings = []
-        names = ["none", *(["all"] if len(self.arms) == 2 else (f"all {arm}" for arm in self.arms[1:]))]
+        names = ["none", *(f"all {arm}" if self.several else "all" for arm in self.arms[1:])]
         for baseline, name in enumerate(names):
             gains, shares = [], []
             for scored, rewards, arms in zip(self.repeats, self.rewards, chosen, strict=True):
@@ -122,7 +123,7 @@ class Policy(Generic[Frame]):
         Unseen levels and gaps count as average, and a row of a group with no rule gets null.
         """
         source = open_memory(frame)
-        check_present(source, self.on)
+        check_like_fit(self._results, source, self.on)
         stems = column_stems(self._rows, "treat")
         columns = {stem: np.full(len(source.frame), None, object) for stem in dict.fromkeys(stems)}
         check_free(columns, source.names)
@@ -169,7 +170,7 @@ def policy(
             assert each.evidence is not None
             signals = np.array([Scored.of(each.evidence, trial).terms.outcome for trial in each.evidence.trials])
             rewards[:, arm] = (-signals if minimize else signals) - costs(labels[arm], repeats[0].batch.positions)
-        problem = _Problem(row, labels, labels if several else ("do not treat", "treat"), repeats, rewards)
+        problem = _Problem(row, labels, several, repeats, rewards)
         if encode is not None:
             return _learned(problem, evidence, encode(row, evidence), source, depth, min_share)
         assert given is not None

@@ -51,18 +51,24 @@ def costs(results: Results, cost: Any, arms: Collection[str]) -> Callable[[str, 
 
 def rule_columns(results: Results, rule: Any) -> tuple[Name, ...]:
     if isinstance(rule, pl.Expr):
+        if rule.meta.has_multiple_outputs():  # `root_names` would not find its columns
+            raise DMLError("rule= must name each of its columns, as pl.col('age') does. It cannot hold a selector.")
         names = rule.meta.root_names()
-        return further_columns(results, names, "rule") if names else ()
-    if not isinstance(rule, Hashable) or isinstance(rule, tuple) or callable(rule):
+    elif not isinstance(rule, Hashable) or isinstance(rule, tuple) or callable(rule):
         raise DMLError(f"rule= takes a column's name or a Polars expression, not a {type(rule).__name__}.")
-    return further_columns(results, [rule], "rule")
+    else:
+        names = [rule]
+    if others := [name for name in names if name not in results.groups.by]:  # a rule may differ between groups
+        further_columns(results, others, "rule")
+    return tuple(dict.fromkeys(names))
 
 
 def rule_values(source: MemorySource, rule: Any) -> pl.Series:
     if not isinstance(rule, pl.Expr):
         return source.series(rule)
     height = pl.int_range(len(source.frame), eager=True)  # gives a constant rule its length
-    frame = pl.DataFrame({"": height, **{name: source.series(name) for name in rule.meta.root_names()}})
+    # Polars puts NaN above every number, so a gap would pass a threshold.
+    frame = pl.DataFrame({"": height, **{name: blank_to_null(source.series(name)) for name in rule.meta.root_names()}})
     try:
         return frame.with_columns(rule.alias("")).get_column("")
     except pl.exceptions.PolarsError as error:

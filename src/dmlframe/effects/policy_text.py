@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from itertools import compress
 
 import numpy as np
 import polars as pl
 
+from dmlframe.batches import Block, Layout
+from dmlframe.design.roles import Name
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.policy_tree import Cut
 from dmlframe.sources.memory import MemorySource
@@ -15,31 +18,46 @@ from dmlframe.sources.memory import MemorySource
 
 def describe(path: Sequence[tuple[Cut, bool]], modifiers: Modifiers, source: MemorySource) -> str:
     """One condition for each column, however often the path cuts it."""
-    layout, conditions = modifiers.layout, []
-    for column in dict.fromkeys(cut.column for cut, _ in path):
-        steps, name = [step for step in path if step[0].column == column], layout.sources[column]
+    layout, block, conditions = modifiers.layout, modifiers.block, []
+    for name in dict.fromkeys(layout.sources[cut.column] for cut, _ in path):
+        steps = [step for step in path if layout.sources[step[0].column] == name]
+        column, left = steps[0][0].column, steps[0][1]
         if column >= len(layout.names):
             reached = np.logical_and.reduce([cut.levels == left for cut, left in steps])
-            labels = [
-                label for label, kept in zip(layout.levels[column - len(layout.names)], reached, strict=False) if kept
-            ]
-            conditions.append(f"{name} is {labels[0]}" if len(labels) == 1 else f"{name} in ({', '.join(labels)})")
-        elif layout.names[column] != str(name):  # a flag, named like "region[south]" or "age[missing]"
-            label = layout.names[column][len(str(name)) + 1 : -1]
-            conditions.append(f"{name} is {'not ' * steps[0][1]}{label}")
-        elif (dtype := source.series(name).dtype) == pl.Boolean and len(steps) == 1 and steps[0][0].threshold == 0:
-            conditions.append(f"{name} is {'false' if steps[0][1] else 'true'}")
+            conditions.append(_among(name, list(compress(layout.levels[column - len(layout.names)], reached))))
+        elif modifiers.schema.values[name].kind == "level":  # of two levels, named like "region[south]"
+            conditions.append(f"{name} is {'not ' * left}{layout.names[column][len(str(name)) + 1 : -1]}")
         else:
-            low = [_value(edge, dtype) for edge in sorted(cut.threshold for cut, left in steps if not left)]
-            high = [_value(edge, dtype) for edge in sorted(cut.threshold for cut, left in steps if left)]
-            above = f"{low[-1]} < " if low else ""
-            conditions.append(f"{above}{name} <= {high[0]}" if high else f"{name} > {low[-1]}")
+            conditions.append(_numeric(name, steps, layout, block, source.series(name).dtype))
     return " and ".join(conditions) or "everyone"
+
+
+def _among(name: Name, labels: Sequence[str]) -> str:
+    return f"{name} is {labels[0]}" if len(labels) == 1 else f"{name} in ({', '.join(labels)})"
+
+
+def _numeric(name: Name, steps: Sequence[tuple[Cut, bool]], layout: Layout, block: Block, dtype: pl.DataType) -> str:
+    """Gaps are filled with the mean and flagged, so the fitted rows tell whether they get here."""
+    columns = dict(zip(layout.names, block.numbers, strict=True))
+    gaps = columns.get(f"{name}[missing]", np.zeros(block.numbers.shape[1])) == 1
+    reached = np.logical_and.reduce([cut.goes_left(block) == left for cut, left in steps])
+    cuts = [(cut.threshold, left) for cut, left in steps if layout.names[cut.column] == str(name)]
+    if not (reached & ~gaps).any() or not cuts:
+        return f"{name} is {'not ' * (not reached[gaps].any())}missing"
+    values, missing = columns[str(name)], ["missing"] * int(reached[gaps].any())
+    if len(np.unique(values[~gaps])) == 2:
+        return _among(name, [_value(value, dtype) for value in np.unique(values[reached & ~gaps])] + missing)
+    low, high = ([_value(edge, dtype) for edge, left in sorted(cuts) if left == side] for side in (False, True))
+    above = f"{low[-1]} < " if low else ""
+    words = f"{above}{name} <= {high[0]}" if high else f"{name} > {low[-1]}"
+    return f"({words} or missing)" if missing else words
 
 
 def _value(edge: float, dtype: pl.DataType) -> str:
     """Times are encoded in days."""
+    if dtype == pl.Boolean:
+        return "true" if edge else "false"
     if isinstance(dtype, (pl.Date, pl.Datetime)):
         moment = datetime(1970, 1, 1) + timedelta(days=edge)
-        return str(moment.date() if dtype == pl.Date else moment)
+        return str(moment.date()) if isinstance(dtype, pl.Date) else f"{moment}{' UTC' * bool(dtype.time_zone)}"
     return str(timedelta(days=edge)) if dtype.is_temporal() else f"{edge:.15g}"

@@ -97,6 +97,8 @@ def _bin_number(column: int, values: Floats) -> tuple[Ints, list[Cut]]:
         below = below[below < distinct[-1]]
     above = distinct[distinct.searchsorted(below) + 1]
     edges = np.array([_plainest(low, high) for low, high in zip(below, above, strict=True)])
+    if len(distinct) == 2:  # a gap or an unseen level is encoded as the mean, and so goes with the commoner value
+        edges = distinct.mean(keepdims=True)
     return edges.searchsorted(values), [Cut(column, float(edge)) for edge in edges]
 
 

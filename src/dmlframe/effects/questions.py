@@ -18,6 +18,7 @@ from dmlframe.errors import DMLError, warn
 from dmlframe.inference.summary import t_columns
 from dmlframe.inference.weak import AndersonRubin, combined_interval
 from dmlframe.results.tidy import counts, floats, frame, text
+from dmlframe.sources.collected import Collected
 from dmlframe.sources.memory import MemorySource
 from dmlframe.workers import Workers, single_threaded_blas
 
@@ -40,7 +41,8 @@ class Finding:
 
 
 def in_memory(results: Results, question: str) -> MemorySource:
-    if not isinstance(results.source, MemorySource):
+    # A lazy frame that was collected for the fit has only the columns that the fit used.
+    if not isinstance(results.source, MemorySource) or isinstance(results.source, Collected):
         raise DMLError(
             f"{question} reads further columns of the fitted rows, so it needs a Polars or pandas frame in memory. "
             "Collect the data first, or fit each group with by=."

@@ -10,7 +10,7 @@ import numpy as np
 
 from dmlframe.arrays import Floats, Ints
 from dmlframe.batches import Block, Layout
-from dmlframe.effects.scored import Support
+from dmlframe.effects.support import Support
 from dmlframe.errors import listed
 
 Piece = Callable[[Block], Floats]

@@ -12,7 +12,8 @@ from dmlframe import folds as splitting
 from dmlframe.arrays import Floats
 from dmlframe.batches import Block, Features, Layout, Target
 from dmlframe.effects.modifiers import Modifiers
-from dmlframe.effects.scored import Scored, absorbed_note, bare_batch, joined
+from dmlframe.effects.scored import Scored, bare_batch, joined
+from dmlframe.effects.support import absorbed_note
 from dmlframe.engine.plan import Plan, Request
 from dmlframe.engine.rows import Evidence, Row, Trial
 from dmlframe.errors import DMLError

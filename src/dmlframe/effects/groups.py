@@ -21,7 +21,8 @@ from dmlframe.design.limits import FEWEST_ROWS
 from dmlframe.design.roles import Columns
 from dmlframe.effects import together
 from dmlframe.effects.questions import Finding, answer_each, applicable, further_columns, in_memory, report, warn_of
-from dmlframe.effects.scored import Scored, Support, absorbed_note
+from dmlframe.effects.scored import Scored
+from dmlframe.effects.support import Support, absorbed_note
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request
 from dmlframe.engine.rows import Evidence, Row, Trial

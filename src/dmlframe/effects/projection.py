@@ -13,7 +13,8 @@ from dmlframe.effects import together
 from dmlframe.effects.basis import Basis, basis_of
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.questions import Finding
-from dmlframe.effects.scored import Scored, Support
+from dmlframe.effects.scored import Scored
+from dmlframe.effects.support import Support
 from dmlframe.engine.rows import Evidence, Row
 from dmlframe.errors import DMLError
 from dmlframe.inference.scores import Terms

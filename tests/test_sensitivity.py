@@ -8,7 +8,7 @@ from pytest import approx
 from scipy import stats
 
 import dmlframe
-from dmlframe import DMLError, datasets
+from dmlframe import DMLError, DMLWarning, datasets
 
 X = names(5)
 PENSION = ["age", "inc", "educ", "fsize", "marr", "twoearn", "db", "pira", "hown"]
@@ -166,3 +166,23 @@ def test_what_is_refused(data):
             fit.sensitivity(**options)
     with pytest.raises(DMLError, match="z="):
         analyze(datasets.instrumented(300), z="z1").sensitivity()
+
+
+def test_poor_propensities_do_not_pass_for_robustness(data):
+    """With half treated and a propensity of 0.28, the debiased ν² is about 2.6, and no true one is under 4."""
+    frame = data.with_columns(d=pl.col("id") // 4 % 2)
+    fit = analyze(frame, x=[], estimand="ate", propensity=0.28, folds="fold")
+    with pytest.warns(DMLWarning, match="worse than a constant"):
+        found = row(fit.sensitivity(0.04, 0.2))
+    y, d, fold = (frame[name].to_numpy() for name in ("y", "d", "fold"))
+    means = np.array([[y[(fold != k) & (d == arm)].mean() for k in range(4)] for arm in (0, 1)])
+    size = np.sqrt(np.mean((y - means[d, fold]) ** 2) * np.mean((d / 0.28 - (1 - d) / 0.72) ** 2))
+    assert found["bound_high"] - found["estimate"] == approx(0.1 * size)
+    assert "worse than a constant" in found["note"]
+
+
+def test_a_benchmark_past_the_scale_says_so(data):
+    fit = analyze(data.with_columns(d=pl.col("d") + 2 * pl.col("x5")))
+    found = fit.sensitivity(benchmark=["x5", "x4"])
+    assert "cf_d capped at 1" in found["note"][1]
+    assert found["note"].is_null().to_list() == [True, False, True]

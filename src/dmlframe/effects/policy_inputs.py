@@ -50,6 +50,7 @@ def costs(results: Results, cost: Any, arms: Collection[str]) -> Callable[[str, 
 
 
 def rule_columns(results: Results, rule: Any) -> tuple[Name, ...]:
+    names: Sequence[Name]
     if isinstance(rule, pl.Expr):
         if rule.meta.has_multiple_outputs():  # `root_names` would not find its columns
             raise DMLError("rule= must name each of its columns, as pl.col('age') does. It cannot hold a selector.")

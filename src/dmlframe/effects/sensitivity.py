@@ -25,7 +25,7 @@ from dmlframe.effects.questions import answer_each, applicable
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request
 from dmlframe.engine.rows import Evidence, Row
-from dmlframe.errors import DMLError, check_number, unknown
+from dmlframe.errors import DMLError, check_number, unknown, warn
 from dmlframe.inference.sandwich import Influence
 from dmlframe.inference.scores import Root, inverse, root_of
 from dmlframe.inference.summary import over_repeats
@@ -34,6 +34,12 @@ from dmlframe.models.base import Context, Equation
 from dmlframe.results.tidy import counts, floats, frame, text
 
 _MOST_SHARE = 1 - 1e-9
+_POOR = 0.9  # of the ν² of constant propensities
+_POOR_NOTE = (
+    "The propensities do worse than a constant, so the sensitivity bounds and robustness values are rough. "
+    "Try another learner for the treatment, or a larger clip=."
+)
+_CAPPED_NOTE = "This benchmark is off the scale, so the bounds do not measure it: {} capped at 1."
 _NUMBERS = (
     *("cf_y", "cf_d", "rho", "shift", "robustness_value_conf", "robustness_value"),
     *("estimate", "bound_low", "bound_high", "conf_low", "conf_high"),
@@ -46,6 +52,8 @@ class Scale(NamedTuple):
     outcome: float
     representer: float
     scores: Callable[[Batch], Floats]
+    poor: bool  # whether the debiased ν² came out lower than it can be
+    plain: float  # the mean of the squared representer
 
     @property
     def size(self) -> float:
@@ -103,7 +111,7 @@ def sensitivity(results: Results, cf_y: Any, cf_d: Any, rho: float, benchmark: A
             return "method='unadjusted' uses no controls, so it has none to benchmark against."
         return None
 
-    def work(row: Row, evidence: Evidence) -> Floats:
+    def work(row: Row, evidence: Evidence) -> tuple[Floats, list[str | None]]:
         scales = [_scale(row, evidence, each.context, each.equation, each.solution.root) for each in evidence.trials]
         exposure = _exposure(row, evidence, scales)
         measured = [_gains(row, evidence, scales, names) for names in benchmarks.values()]
@@ -111,7 +119,9 @@ def sensitivity(results: Results, cf_y: Any, cf_d: Any, rho: float, benchmark: A
         value, value_conf = exposure.robustness(rho, level)
         same = (np.full(len(labels), each) for each in (value_conf, value, row.estimate))
         bounds = exposure.bounds(strength(on_y, on_d, rho), level)
-        return np.array([on_y, on_d, np.full(len(labels), rho), shift, *same, *bounds])
+        poor = 2 * sum(scale.poor for scale in scales) >= len(scales)
+        notes = [_note(poor, *pair) for pair in zip(on_y, on_d, strict=True)]
+        return np.array([on_y, on_d, np.full(len(labels), rho), shift, *same, *bounds]), notes
 
     rows = applicable(results, objection)
     try:
@@ -122,14 +132,22 @@ def sensitivity(results: Results, cf_y: Any, cf_d: Any, rho: float, benchmark: A
                 row.evidence.prepared.work.memo.clear()
     blank = np.full((len(_NUMBERS), len(labels)), np.nan)
     blank[:2, : len(scenarios)], blank[2] = np.transpose(scenarios), rho
-    numbers = np.hstack([blank if isinstance(answer, str) else answer for answer in answers])
+    filled = [(blank, [answer] * len(labels)) if isinstance(answer, str) else answer for answer in answers]
+    numbers, notes = np.hstack([values for values, _ in filled]), [note for _, each in filled for note in each]
+    if any(_POOR_NOTE in note for note in filter(None, notes)):
+        warn(_POOR_NOTE)
     repeated = [row for row in rows for _ in labels]
     columns = [
         counts("n_obs", (row.n_obs for row in repeated)),
-        text("note", (answer if isinstance(answer, str) else None for answer in answers for _ in labels)),
+        text("note", notes),
         text("benchmark", labels * len(rows)),
     ]
     return frame(results, repeated, [*columns, *map(floats, _NUMBERS, numbers)])
+
+
+def _note(poor: bool, cf_y: float, cf_d: float) -> str | None:
+    capped = " and ".join(name for name, share in (("cf_y", cf_y), ("cf_d", cf_d)) if share == _MOST_SHARE)
+    return " ".join(filter(None, [_POOR_NOTE * poor, capped and _CAPPED_NOTE.format(capped)])) or None
 
 
 def _shares(name: str, given: Any) -> list[float]:
@@ -166,17 +184,19 @@ def _scale(row: Row, evidence: Evidence, context: Context, equation: Equation, r
         parts = _linear_parts(root, evidence.coefficient, rows)
     else:
         parts = _arm_parts(row, context, equation, root)
-    outcome, debiased, plain = context.work.sample.reduce(lambda batch: parts(batch)[:3] @ batch.weights) / rows
+    outcome, debiased, plain, _, *shares = context.work.sample.reduce(lambda batch: parts(batch) @ batch.weights) / rows
     if not outcome > 0:
         raise DMLError(f"{row.outcome!r} is fitted exactly, which leaves a confounder nothing to explain.")
-    # The debiased ν² can fall below zero where propensities are poor. The plain mean of squares then stands in.
-    chosen, representer = (1, debiased) if debiased > 0 else (2, plain)
+    # The debiased ν² errs low by the representer's mean squared error, and would pass poor propensities off as a robust
+    # result. No true ν² is below that of constant propensities; well below it, the plain mean of squares stands in.
+    poor = bool(debiased < _POOR * sum(1 / share for share in shares))
+    chosen, representer = (2, plain) if poor and plain > debiased else (1, debiased)
 
     def scores(batch: Batch) -> Floats:
         values = parts(batch)
         return np.array([values[0], values[chosen] - 2 * representer * values[3]])
 
-    return Scale(outcome, representer, scores)
+    return Scale(outcome, representer, scores, poor, plain)
 
 
 def _linear_parts(root: Root, coefficient: int, rows: int) -> Callable[[Batch], Floats]:
@@ -192,7 +212,9 @@ def _linear_parts(root: Root, coefficient: int, rows: int) -> Callable[[Batch], 
 
 
 def _arm_parts(row: Row, context: Context, equation: Equation, root: Root) -> Callable[[Batch], Floats]:
-    """The same for two arms. The last is the row's relative influence on the share treated, which `att` divides by."""
+    """The same for two arms. The fourth is the row's relative influence on the share treated, which `att` divides by,
+    and the last two say which arm it is in.
+    """
     (treatment,), propensity = context.design.treatments, equation.propensity
     assert propensity is not None
     arm, on_treated = 1 + treatment.contrasts.index(row.contrast), row.request.estimand == "att"
@@ -207,7 +229,7 @@ def _arm_parts(row: Row, context: Context, equation: Equation, root: Root) -> Ca
         focus, expected = (treated / share, chances[arm] / share) if on_treated else (np.ones(batch.size), 1.0)
         squared = (expected * (treated / chances[arm] - untreated / chances[0])) ** 2
         moved = focus * expected * (1 / chances[arm] + 1 / chances[0])
-        return np.array([residual**2, 2 * moved - squared, squared, focus - 1])
+        return np.array([residual**2, 2 * moved - squared, squared, focus - 1, treated, untreated])
 
     return parts
 
@@ -242,7 +264,8 @@ def _gains(row: Row, evidence: Evidence, scales: Sequence[Scale], names: Sequenc
         equation = next(each for each in row.request.model(context) if (row.term, row.contrast) in each.labels)
         root = root_of(equation.score, design.sample.reduce(equation.score.sums))
         short = _scale(row, evidence, context, equation, root)
-        gains = np.clip([short.outcome / full.outcome - 1, full.representer / short.representer - 1], 0, _MOST_SHARE)
+        rise = full.plain / short.plain if full.poor or short.poor else full.representer / short.representer
+        gains = np.clip([short.outcome / full.outcome - 1, rise - 1], 0, _MOST_SHARE)
         found.append((*gains, root.estimate[j] - trial.solution.estimate[j]))
     return tuple(map(median, zip(*found, strict=True)))
 

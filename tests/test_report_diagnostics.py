@@ -1,6 +1,7 @@
 """The charts of an analysis and of a CATE."""
 
 import datetime as dt
+from xml.etree import ElementTree
 
 import numpy as np
 import polars as pl
@@ -139,3 +140,17 @@ def test_many_groups_show_the_first_few_that_have_an_estimate(data):
 def test_a_dose_has_no_overlap(data):
     with pytest.raises(DMLError, match="For a dose, use plot_residuals"):
         data.dml.analyze("y", "x1", ["x2"], learner="lasso").plot_overlap()
+
+
+def test_the_line_has_the_slope_of_dml1(data):
+    fit = data.dml.analyze("y", "d", X, learner="ols", method="dml1")
+    end = records(fit.plot_residuals(), "line")[0]
+    assert end["line"] / end["x"] == pytest.approx(fit.tidy()["estimate"][0], rel=1e-9)
+
+
+def test_a_few_long_levels_are_all_named(data, tmp_path):
+    frame = data.with_columns(band=pl.format("income band {}", pl.col("id") % 6))
+    chart = frame.dml.analyze("y", "d", X, learner="ols", method=["dml1", "dml2"]).cate("band").plot()
+    chart.save(tmp_path / "chart.svg")
+    texts = [each for each in ElementTree.parse(tmp_path / "chart.svg").iter() if "income" in (each.text or "")]
+    assert [each.get("opacity") for each in texts] == ["1"] * 12

@@ -171,3 +171,29 @@ def test_the_view_of_many_groups_is_short(data):
     assert "7 more in tidy()" in text
     assert "\n[1] Too few rows: 2." in text
     assert len(text.splitlines()) < 35
+
+
+@pytest.mark.parametrize(("values", "shown"), [([0.2, 0.03], ["0.200", "0.030"]), ([1e-5, 1e-9], ["<0.001"] * 2)])
+def test_several_fits_in_one_column_each_show_their_test(values, shown):
+    effects = result([1.0, 2, 3, 4], {"shop": list("aabb"), "g": list("xyxy")}, p_equal=sorted(values * 2)[::-1])
+    found = [cell for line in rows(effects) for cell in line if cell.startswith("Equal")]
+    assert found == [f"Equal effects (p): {text}" for text in shown for _ in range(2)]
+
+
+def test_labels_cannot_merge_two_rows():
+    found = rows(result([1.0, 2.0], {"g": [1, 2]}), labels={1: "same", 2: "same"})
+    assert {"1.000**", "2.000**"} <= {cell for line in found for cell in line}
+    with pytest.raises(dmlframe.DMLError, match="takes a dict"):
+        dmlframe.table(result([1.0]), labels=["a"])
+
+
+def test_sensitivity_limits_are_not_shown_as_intervals(data):
+    bounds = data.dml.analyze("y", "d", X, learner="ols").sensitivity()
+    for show in (dmlframe.table, dmlframe.plot):
+        with pytest.raises(dmlframe.DMLError, match="plot_sensitivity"):
+            show(bounds)
+
+
+def test_the_value_of_a_policy_is_not_headed_as_the_average_effect(data):
+    value = data.dml.analyze("y", "d", X, learner="linear", estimand="ate").policy(rule=pl.col("x1") > 0).tidy()
+    assert rows(value)[0][:2] == ["versus", "Gain of the policy"]

@@ -18,6 +18,7 @@ from dmlframe.report.extras import optional
 
 Frame = TypeVar("Frame")
 _NUMBERS = ("estimate", "conf_low", "conf_high", "band_low", "band_high")
+_MOST_LEVELS = 15  # that are all named on the axis
 
 
 class Cate(cate.Cate[Frame]):
@@ -55,7 +56,8 @@ def _chart(curve: Any, column: Hashable, level: float, left_out: str) -> Chart:
         places, x = list(map(float, values)), charts.quantity("x", title, nice=False)
     else:
         places, continuous = texts, False
-        guide = {"title": title, "labelAngle": 0 if sum(map(len, set(texts))) < 30 else -40, "labelOverlap": True}
+        angle = 0 if sum(map(len, set(texts))) < 30 else -40
+        guide = {"title": title, "labelAngle": angle, "labelOverlap": len(set(texts)) > _MOST_LEVELS}
         x = {"field": "x", "type": "nominal", "axis": guide, "scale": {"domain": distinct(texts)}}
     x = charts.safe(x)
     numbers = {name: estimates.numbers(name) for name in _NUMBERS}

@@ -66,7 +66,9 @@ class Estimates:
             return [""] * self.height
         texts = _texts(self.columns[name], "" if name in _LABELS else MISSING)
         usual = _ESTIMANDS if name == "estimand" else {}
-        return [self.renamed.get(text, usual.get(text, text)) for text in texts]
+        if usual and "versus" in self.columns and "share_treated" in self.columns:  # the rows of `Policy.tidy`
+            usual = {"ate": "Gain of the policy"}
+        return texts if name == ROW else [self.renamed.get(text, usual.get(text, text)) for text in texts]
 
     def joined(self, names: Iterable[Hashable], named: bool = False) -> list[str]:
         """One label for each row. With `named`, a group's value follows the name of its column."""
@@ -133,9 +135,16 @@ def read(frame: Any, labels: Labels | None = None, needs: str = "estimate", keye
     height = len(columns[needs])
     if not height:
         raise DMLError("The result has no rows, so there is nothing to show. Check the filter before this step.")
+    if labels is not None and not isinstance(labels, Mapping):
+        raise DMLError(f"labels= takes a dict of old text to new, not a {type(labels).__name__}.")
     renamed = {printable(old): printable(new) for old, new in (labels or {}).items()}
     if not keyed:
         return Estimates(height, (), columns, renamed)
+    if "bound_low" in columns and "conf_low" in columns:
+        raise DMLError(
+            "This is a table of sensitivity bounds, whose limits would read as confidence intervals of the estimate. "
+            "Use plot_sensitivity(), or great_tables.GT(frame)."
+        )
     names = list(columns)
     own = [name for name in names if name not in (*_LABELS, *_NUMBERS, "note")]
     first = min(place for place, name in enumerate(names) if name not in own)

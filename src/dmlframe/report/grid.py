@@ -61,6 +61,15 @@ def arrange(
     stacks, robust = _stacks(estimates, beneath, digits, starred, marks)
     if by_column is None and by_row is None:
         stacks = [[*stack, Cell(count and f"N = {count}")] for stack, count in zip(stacks, counts, strict=True)]
+    # Effects are compared within one fit, so a column that holds several fits has several tests.
+    p_equal = estimates.numbers("p_equal")
+    tests = list(map(p_text, p_equal))
+    one_test = _one_each(column_of, [test and str(value) for test, value in zip(tests, p_equal, strict=True)])
+    equal = one_test and _one_each(column_of, tests)
+    if not equal:
+        stacks = [
+            [*stack, Cell(test and f"Equal effects (p): {test}")] for stack, test in zip(stacks, tests, strict=True)
+        ]
 
     labels = [Column("", estimates.title([key]), [], True) for key in down] or [Column("", "", [], True)]
     fallback = estimates.constant("estimand") or "Estimate"
@@ -77,7 +86,6 @@ def arrange(
         cells = [stacks[found[column]] if column in found else [] for column in order]
         size = [[Cell(by_row[row])]] if sizes and by_row else []
         add([*([Cell(text)] for text in row[1:] or ("",)), *cells, *size])
-    equal = _one_each(column_of, list(map(p_text, estimates.numbers("p_equal"))))
     for name, totals in (("Observations", by_column), ("Equal effects (p)", equal)):
         if totals and any(totals.values()):
             add(

@@ -47,7 +47,7 @@ def _partialled(results: Results, fits: Fits, bins: int) -> Chart:
         root, j = evidence.trials[0].solution.root, evidence.coefficient
         shares, x, y = binned_means(evidence.prepared.design.sample, partial(_partial_residuals, root, j), bins)
         records += [{"panel": panel, "share": s, "x": a, "y": b} for s, a, b in zip(shares, x, y, strict=True)]
-        records += [{"panel": panel, "x": end, "line": root.estimate[j] * end} for end in (x.min(), x.max())]
+        records += [{"panel": panel, "x": end, "line": evidence.estimates[0] * end} for end in (x.min(), x.max())]
     term, outcome = fits.labels.constant("term") or "Treatment", fits.labels.constant("outcome") or "Outcome"
     across = charts.quantity("x", f"{term}, residual", padding=10, nice=False)
     layers = [

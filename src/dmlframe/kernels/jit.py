@@ -33,6 +33,11 @@ def step(function: F) -> F:
     return cast(F, register_jitable(_nrt=False, **_OPTIONS)(function))
 
 
+def inlined(function: F) -> F:
+    """A step with one caller and so many arrays that passing them would cost as much as its work."""
+    return cast(F, register_jitable(_nrt=False, forceinline=True, **_OPTIONS)(function))
+
+
 class _Notice(event.Listener):
     """Explains the pause, once, when a kernel has to be compiled."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from numpy import int64, uint64
+from numpy import int64, uint32, uint64
 
 from dmlframe.arrays import Codes, Floats, Ints
 from dmlframe.kernels.jit import kernel
@@ -23,23 +23,23 @@ def add_predictions(
     reached: Indices,
     total: Floats,
 ) -> None:
-    """Add every tree's prediction for `rows` to `total`. `active` and `reached` are scratch for a block of rows.
+    """Add every tree's prediction for `rows` to `total`. `nodes` is flat; `active` and `reached` are scratch.
 
     A block descends one level at a time, so that no row waits on its own last step and no branch depends on a number.
     """
     for tree in range(len(roots) - 1):
-        splits, means = nodes[roots[tree] :], values[roots[tree] :]
+        splits, means = nodes[3 * roots[tree] :], values[roots[tree] :]
         for start in range(0, len(rows), len(active)):
             block = rows[start : start + len(active)]
             for i in range(len(block)):
                 active[i], reached[i] = i, 0
-            moving = len(block) if splits[0, CHILD] else 0
+            moving = len(block) if splits[CHILD] else 0
             while moving:
                 kept = 0
                 for i in range(moving):
                     row = active[i]
-                    node = reached[row]
-                    column, cut = splits[node, COLUMN], splits[node, CUT]
+                    node = 3 * int64(reached[row])
+                    column, cut = splits[uint64(node + COLUMN)], splits[uint64(node + CUT)]
                     level = binned[uint64(column), block[row]]
                     goes_right = level > cut
                     if column >= numbers:
@@ -49,10 +49,10 @@ def add_predictions(
                             at += half * (sets[uint64(at + half)] <= level)
                             width -= half
                         goes_right = sets[uint64(at)] == level
-                    child = uint64(splits[node, CHILD] + goes_right)
+                    child = uint32(splits[uint64(node + CHILD)] + goes_right)
                     reached[row] = child
                     active[uint64(kept)] = row
-                    kept += splits[child, CHILD] != 0
+                    kept += splits[uint64(3 * child + CHILD)] != 0
                 moving = kept
             for i in range(len(block)):
                 total[uint64(start + i)] += means[reached[i]]

@@ -1,28 +1,33 @@
-"""The best split of one node on one column.
+"""The best split of one node on some columns.
 
-A node is its `members`, rows of the binned column, and their `pairs`: the weighted target as the real part and the
-weight as the imaginary part. A histogram adds pairs into `totals` and rows into `counts`; reading it empties it, so it
-never needs clearing. A scan lists candidate `bins` with the `gains`, or falls in error, from a cut after each.
+A node is its `members`, rows of the binned columns, and their `pairs`: the weighted target as the real part and the
+weight as the imaginary part. Reading a histogram empties it, so it never needs clearing.
 
 Hot indices are cast to unsigned, which spares numba's test for negative ones.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
-from dmlframe.arrays import Codes, Floats, Ints
-from dmlframe.kernels.jit import step
+from dmlframe.arrays import Codes, Floats, Hashes, Ints
+from dmlframe.kernels.jit import inlined, step
 from dmlframe.kernels.tree_vectors import (
     LANES,
     LEAST_SHARE,
     NO_SPLIT,
+    RANKED,
+    SLOT,
     WORD,
     add_pair,
+    add_row,
+    count_bits,
     lowest_bit,
-    nonzero_bits,
+    rank_rows,
     signed,
     try_cuts,
 )
@@ -31,76 +36,134 @@ Binned = NDArray[np.uint16]
 Indices = NDArray[np.uint32]
 Pairs = NDArray[np.complex128]
 
-# Up to this many rows, comparing every row with every other is quicker than a histogram.
-FEW = 48
+# Up to this many rows, comparing every row with every other is the quickest way to rank them.
+FEW = 128
 
 
-@step
-def scan_few(
-    column: Binned,
+class Scan(NamedTuple):
+    """Working memory for trying `LANES` numeric columns."""
+
+    columns: Ints
+    slots: Floats  # (lanes, slots, 4): a histogram of each column's bins or, in a small node, of their ranks
+    gains: Floats  # (slots, lanes)
+    bins: Hashes  # each row's, 16 bits to a lane
+    ranks: Binned  # (rows, lanes)
+    words: Ints  # for each lane, a bit for each occupied bin; then the number of bits before each word
+
+    @classmethod
+    def of(cls, bins: int) -> Scan:
+        slots = max(bins, FEW) + 9  # lanes that lie a power of two apart would share their places in the cache
+        memory = np.zeros(LANES * slots * SLOT + 8)
+        aligned = memory[-memory.ctypes.data % 64 // 8 :][: LANES * slots * SLOT]
+        return cls(
+            columns=np.zeros(LANES, np.int64),
+            slots=aligned.reshape(LANES, slots, SLOT),
+            gains=np.empty((slots, LANES)),
+            bins=np.zeros(FEW + RANKED, np.uint64),
+            ranks=np.empty((FEW + RANKED, LANES), np.uint16),
+            words=np.zeros((LANES + 1, slots // WORD + 1), np.int64),
+        )
+
+
+@inlined
+def scan_numbers(
+    binned: Binned,
+    sizes: Ints,
+    lanes: int,
     members: Indices,
     pairs: Pairs,
-    size: int,
     mean: float,
     weight: float,
     min_leaf: int,
-    bins: Codes,
-    gains: Floats,
-) -> tuple[float, int]:
-    """Try a cut after each row. Return the greatest gain and the number of candidates, 1 for a constant column."""
-    first, differs, best = column[members[0]], False, NO_SPLIT
-    for i in range(size):
+    tolerance: float,
+    scan: Scan,
+) -> tuple[float, int, int]:
+    """The greatest fall in error on the first `lanes` of `scan.columns`, its column, and the last bin to go left."""
+    size, stride, slots, gains = len(members), scan.slots.shape[1], scan.slots, scan.gains
+    bins = 0
+    for lane in range(lanes):
+        bins = max(bins, sizes[scan.columns[lane]])
+    compared, packed = size <= FEW and 2 * size < bins <= 2**15, 3 * size < bins
+    width = size if compared else 0 if packed else bins
+    if compared:
+        listed = scan.columns
+        a, b, c, d = binned[listed[0]], binned[listed[1]], binned[listed[2]], binned[listed[3]]
+        for i in range(size):
+            row = members[i]
+            scan.bins[i] = a[row] | b[row] << 16 | c[row] << 32 | d[row] << 48
+        for start in range(0, size, RANKED):
+            rank_rows(scan.bins, size, start, scan.ranks)
+    for lane in range(lanes):
+        levels = binned[scan.columns[lane]]
+        if compared:
+            for i in range(size):
+                add_row(slots, lane * stride + scan.ranks[i, lane], pairs, i)
+        elif packed:
+            width = max(width, _add_packed(levels, bins, members, pairs, lane, scan))
+        else:
+            for i in range(size):
+                add_row(slots, lane * stride + levels[members[i]], pairs, i)
+    try_cuts(slots, stride, width, size, mean, weight, min_leaf, gains)
+
+    best, chosen, tie = NO_SPLIT, 0, tolerance / weight
+    for lane in range(lanes):
+        better = (gains[width, lane] >= 0) & ((best < 0) | (gains[width, lane] > best + tie))
+        best, chosen = (gains[width, lane] if better else best), (lane if better else chosen)
+    if best < 0:
+        return NO_SPLIT, -1, -1
+    slot, enough = 0, max(best - tie, 0.0)
+    while gains[uint64(slot), uint64(chosen)] < enough:
+        slot += 1
+    column = scan.columns[chosen]
+    if compared:
+        i = 0
+        while scan.ranks[uint64(i), uint64(chosen)] != slot:
+            i += 1
+        slot = binned[column, members[i]]
+    elif packed:
+        slot = _unpacked(scan.words[chosen], slot)
+    return best * weight, column, slot
+
+
+@inlined
+def _add_packed(column: Binned, width: int, members: Indices, pairs: Pairs, lane: int, scan: Scan) -> int:
+    """Fill a lane with the occupied bins only, and count them."""
+    bits, before, count = scan.words[lane], scan.words[LANES], 0
+    for word in range(width // WORD + 1):
+        bits[word] = 0
+    for i in range(len(members)):
         level = column[members[i]]
-        bins[i] = level
-        differs |= level != first
-    if not differs:
-        return NO_SPLIT, 1
-    # Lanes past `size` hold stale bins, whose cuts can only repeat those of the node's own.
-    for start in range(0, size, LANES):
-        gain = try_cuts(bins, pairs, size, start, mean, weight, min_leaf, gains)
-        best = gain if gain > best else best
-    return best, size
+        bits[uint64(level >> 6)] |= 1 << (level & 63)
+    for word in range(width // WORD + 1):
+        before[word] = count
+        count += count_bits(bits[word])
+    for i in range(len(members)):
+        level = column[members[i]]
+        word = uint64(level >> 6)
+        rank = before[word] + count_bits(bits[word] & ((1 << (level & 63)) - 1))
+        add_row(scan.slots, lane * scan.slots.shape[1] + rank, pairs, i)
+    return count
 
 
 @step
-def scan_many(
-    column: Binned,
-    members: Indices,
-    pairs: Pairs,
-    size: int,
-    mean: float,
-    weight: float,
-    min_leaf: int,
-    bins: Codes,
-    gains: Floats,
-    totals: Pairs,
-    counts: Codes,
-    width: int,
-) -> tuple[float, int]:
-    """Try a cut after each occupied bin of `width`. Return the greatest gain and the number of candidates."""
-    for i in range(size):
-        level = column[members[i]]
-        add_pair(totals, level, pairs, i)
-        counts[level] += 1
-    left_sum, left_weight, left_rows, found, best = 0.0, 0.0, 0, 0, NO_SPLIT
-    slack = uint64(size - 2 * min_leaf)
-    for block in range(0, width, WORD):
-        bits = nonzero_bits(counts, block)
-        while bits:
-            slot = uint64(block + lowest_bit(bits))
-            bits &= bits - 1
-            left_sum += totals[slot].real
-            left_weight += totals[slot].imag
-            left_rows += counts[slot]
-            totals[slot] = 0
-            counts[slot] = 0
-            gain = _gain(left_sum - mean * left_weight, left_weight, weight)
-            gain = gain if uint64(left_rows - min_leaf) <= slack else NO_SPLIT
-            best = gain if gain > best else best
-            gains[uint64(found)] = gain
-            bins[uint64(found)] = slot
-            found += 1
-    return best, found
+def _unpacked(bits: Ints, rank: int) -> int:
+    """The position of the set bit that has `rank` others before it."""
+    word = 0
+    while rank >= count_bits(bits[word]):
+        rank -= count_bits(bits[word])
+        word += 1
+    rest = bits[word]
+    for _ in range(rank):
+        rest &= rest - 1
+    return word * WORD + lowest_bit(rest)
+
+
+@step
+def varies(column: Binned, members: Indices) -> bool:
+    i = 1
+    while i < len(members) and column[members[i]] == column[members[0]]:
+        i += 1
+    return i < len(members)
 
 
 @step
@@ -192,16 +255,12 @@ def _sort(keys: Ints, size: int) -> None:
 
 
 @step
-def place_cut(bins: Codes, gains: Floats, found: int, enough: float, centres: Floats) -> int:
-    """The last bin to go left, for the lowest candidate whose gain is `enough`.
-
-    The cut lies midway to the node's next bin, and a bin on that midpoint goes left in any units.
-    """
-    below = above = signed(len(centres))
-    for i in range(found):
-        below = min(below, bins[i] if gains[i] >= enough else above)
-    for i in range(found):
-        above = min(above, bins[i] if bins[i] > below else len(centres))
+def place_cut(below: int, column: Binned, right: Indices, centres: Floats) -> int:
+    """The last bin to go left: midway to the lowest of the `right` rows. One on that midpoint goes left in any units."""
+    lowest = column[right[0]]
+    for i in range(len(right)):
+        lowest = min(lowest, column[right[i]])
+    above = signed(lowest)
     low, high = centres[below], centres[above]
     middle = 0.5 * low + 0.5 * high + 1e-6 * (high - low) + 4e-16 * abs(low)
     width = above - below

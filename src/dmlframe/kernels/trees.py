@@ -13,10 +13,10 @@ import numpy as np
 from numpy import uint64
 
 from dmlframe.arrays import Codes, Floats, Ints
-from dmlframe.kernels.jit import kernel, step
+from dmlframe.kernels.jit import inlined, kernel, step
 from dmlframe.kernels.tree_rows import STRIDE, copy_bins, draw, mix, partition, sample, summarise
-from dmlframe.kernels.tree_splits import FEW, Binned, Indices, Pairs, place_cut, scan_category, scan_few, scan_many
-from dmlframe.kernels.tree_vectors import NO_SPLIT, WORD, lowest_bit, nonzero_bits, signed
+from dmlframe.kernels.tree_splits import Binned, Indices, Pairs, Scan, place_cut, scan_category, scan_numbers, varies
+from dmlframe.kernels.tree_vectors import LANES, NO_SPLIT, WORD, lowest_bit, nonzero_bits, signed
 
 COLUMN, CUT, CHILD = 0, 1, 2
 
@@ -34,8 +34,8 @@ class Space(NamedTuple):
     drawn: Codes
     totals: Pairs
     counts: Codes
-    candidates: Codes  # two rows, like `gains`: the best column so far and the one being tried
-    gains: Floats
+    listed: Codes  # two rows of levels: of the best category so far, and of the one being tried
+    scan: Scan
     keys: Ints
     columns: Ints
     pending: Ints
@@ -44,7 +44,7 @@ class Space(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, columns: int, bins: int, nodes: int, nearby: int) -> Space:
-        slots = max(bins, FEW) + WORD
+        slots = bins + WORD
         return cls(
             members=np.empty((2, rows), np.uint32),
             records=np.empty((2, rows), np.complex128),
@@ -53,8 +53,8 @@ class Space(NamedTuple):
             drawn=np.zeros(rows, np.int32),
             totals=np.zeros(slots, np.complex128),
             counts=np.zeros(slots, np.int32),
-            candidates=np.zeros((2, slots), np.int32),
-            gains=np.empty((2, slots)),
+            listed=np.zeros((2, slots), np.int32),
+            scan=Scan.of(bins),
             keys=np.empty(slots, np.int64),
             columns=np.empty(columns, np.int64),
             pending=np.empty((nodes // 2 + 2, 3), np.int64),
@@ -106,7 +106,7 @@ def _prune(nodes: Codes, values: Floats, count: int, price: float, errors: Float
     return kept
 
 
-@step
+@inlined
 def _choose(
     binned: Binned,
     sizes: Ints,
@@ -122,37 +122,43 @@ def _choose(
 ) -> tuple[int, int]:
     """The best of some random columns, or -1, and its cut. A category's cut is -1, and its levels are left marked."""
     size, pairs, totals, counts, columns = len(members), space.pairs, space.totals, space.counts, space.columns
-    best, chosen, listed, spare, varied = NO_SPLIT, signed(-1), signed(0), 0, False
+    scan, best, chosen, constant = space.scan, NO_SPLIT, signed(-1), 0
+    lanes, listed, spare, cut = signed(0), signed(0), 0, signed(-1)
     for tried in range(len(columns)):
-        # scikit-learn's rule: a constant column counts as tried, but the search goes on until one has varied.
-        if tried >= features and varied:
-            break
         state += STRIDE
         pick = tried + signed(draw(state, len(columns) - tried))
         column = columns[pick]
         columns[pick], columns[tried] = columns[tried], column
-        levels, bins, gains = binned[column], space.candidates[spare], space.gains[spare]
-        if column >= len(centres):
-            score, found = scan_category(
-                levels, members, pairs, size, mean, weight, min_leaf, bins, space.keys, totals, counts, tolerance, best
-            )
-        elif size <= FEW + sizes[column] // 96:  # a wider histogram takes longer to read
-            score, found = scan_few(levels, members, pairs, size, mean, weight, min_leaf, bins, gains)
+        if column < len(centres):
+            scan.columns[lanes] = column
+            lanes += 1
         else:
-            score, found = scan_many(
-                levels, members, pairs, size, mean, weight, min_leaf, bins, gains, totals, counts, sizes[column]
+            score, found = scan_category(
+                binned[column], members, pairs, size, mean, weight, min_leaf, space.listed[spare], space.keys, totals,
+                counts, tolerance, best,
+            )  # fmt: skip
+            if score >= 0 and (chosen < 0 or score > best + tolerance):
+                best, chosen, listed, spare = score, column, found, 1 - spare
+        enough = tried + 1 >= min(features, len(columns))
+        if lanes == LANES or (lanes and enough):
+            score, column, below = scan_numbers(
+                binned, sizes, lanes, members, pairs, mean, weight, min_leaf, tolerance, scan
             )
-        varied |= found > 1 or score >= 0
-        if score >= 0 and (chosen < 0 or score > best + tolerance):
-            best, chosen, listed, spare = score, column, found, 1 - spare
-    if chosen < 0:
-        return -1, -1
-    bins, gains = space.candidates[1 - spare], space.gains[1 - spare]
-    if chosen >= len(centres):
-        for i in range(listed):
-            counts[bins[i]] = 1
-        return chosen, -1
-    return chosen, place_cut(bins, gains, listed, best - tolerance if best > tolerance else 0.0, centres[chosen])
+            lanes = 0
+            if score >= 0 and (chosen < 0 or score > best + tolerance):
+                best, chosen, cut = score, column, below
+        # scikit-learn's rule: a constant column counts as tried, but the search goes on until one has varied.
+        while enough and chosen < 0 and constant <= tried:
+            if columns[constant] < len(centres) and varies(binned[columns[constant]], members):
+                return -1, -1
+            constant += 1
+        if enough and chosen >= 0:
+            break
+    if chosen < len(centres):
+        return chosen, cut
+    for i in range(listed):
+        counts[space.listed[1 - spare, i]] = 1
+    return chosen, -1
 
 
 @step
@@ -207,15 +213,17 @@ def _grow_tree(
             node, start, stop, depth = pending[waiting, 0], stop, pending[waiting, 1], pending[waiting, 2]
             continue
         new_members, new_records = space.members[1 - side][start:stop], space.records[1 - side][start:stop]
-        middle = start + partition(members, records, source[column], cut, space.counts, new_members, new_records)
-        if cut < 0:
+        left = partition(members, records, source[column], cut, space.counts, new_members, new_records)
+        if cut >= 0:
+            cut = place_cut(cut, source[column], new_members[left:], centres[column])
+        else:
             cut, used = used, _store_levels(space.counts, sizes[column], sets, used)
             if used + len(space.counts) > len(sets):
                 return 0, used
         nodes[node, COLUMN], nodes[node, CUT], nodes[node, CHILD] = column, cut, count
         depth += 1
         pending[waiting, 0], pending[waiting, 1], pending[waiting, 2] = count + 1, stop, depth
-        node, stop, waiting, count = count, middle, waiting + 1, count + 2
+        node, stop, waiting, count = count, start + left, waiting + 1, count + 2
     if prune > 0:
         count = _prune(nodes, values, count, price, errors, space.places)
     return count, used

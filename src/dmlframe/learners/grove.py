@@ -38,7 +38,16 @@ class Grove:
         total = np.zeros(len(rows))
         active, reached = np.empty((2, _BLOCK), np.uint32)
         add_predictions(
-            binned, self.numbers, indices, self.roots, self.nodes, self.values, self.sets, active, reached, total
+            binned,
+            self.numbers,
+            indices,
+            self.roots,
+            self.nodes.ravel(),
+            self.values,
+            self.sets,
+            active,
+            reached,
+            total,
         )
         return total
 

@@ -226,7 +226,7 @@ def test_a_learner_worse_than_the_mean_is_noted():
         ({"learner_d": LinearSVC(), "d": "group"}, "labels, not probabilities"),
         ({"learner": LinearRegression}, r"pass LinearRegression\(\)"),
         ({"learner": "laso"}, "Did you mean 'lasso'"),
-        ({"learner": "forest", "folds": 1}, "only linear learners"),
+        ({"learner": "forest", "folds": 1}, "Only linear learners"),
         ({"learner": "forest", "method": "double_selection"}, "needs a lasso"),
         ({"learner": KNeighborsRegressor(10_000)}, "KNeighborsRegressor failed"),
     ],

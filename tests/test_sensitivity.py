@@ -171,7 +171,8 @@ def test_what_is_refused(data):
 def test_poor_propensities_do_not_pass_for_robustness(data):
     """With half treated and a propensity of 0.28, the debiased ν² is about 2.6, and no true one is under 4."""
     frame = data.with_columns(d=pl.col("id") // 4 % 2)
-    fit = analyze(frame, x=[], estimand="ate", propensity=0.28, folds="fold")
+    with pytest.warns(dmlframe.DMLWarning, match="but 50% do"):
+        fit = analyze(frame, x=[], estimand="ate", propensity=0.28, folds="fold")
     with pytest.warns(DMLWarning, match="worse than a constant"):
         found = row(fit.sensitivity(0.04, 0.2))
     y, d, fold = (frame[name].to_numpy() for name in ("y", "d", "fold"))

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dmlframe.arrays import Codes, Floats, Hashes, Ints, Mask
-from dmlframe.samples import Keyed
+from dmlframe.kernels.hashing import scramble
+from dmlframe.samples import Keyed, merge
 
 T = TypeVar("T")
 
@@ -124,6 +125,11 @@ class Batch:
 
     def by_cluster(self, way: int, values: Floats) -> Keyed:
         return Keyed.of(*self.cluster_places(way), values)
+
+    def by_every_cluster(self, values: Floats) -> Keyed:
+        """Sums for the clusters of every cluster column, whose ids are kept apart."""
+        parts = [self.by_cluster(way, values) for way in range(len(self.clusters))]
+        return merge([Keyed(scramble(part.ids, way), part.sums) for way, part in enumerate(parts)])
 
 
 @dataclass(frozen=True, eq=False)

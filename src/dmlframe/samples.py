@@ -14,6 +14,8 @@ import numpy as np
 from dmlframe.arrays import Floats, Hashes, Ints
 from dmlframe.workers import Workers
 
+BATCH_ROWS = 32_768
+
 B = TypeVar("B")
 C = TypeVar("C")
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,7 +74,7 @@ class Within:
 
     design: Design
     effects: Effects
-    levels: Features  # for flexible learners: each control, what is left of it, and the part that the effects explain
+    levels: Callable[[], Features]  # for flexible learners: each control, its part that the effects explain, the rest
 
 
 def within(design: Design, memory_limit: float) -> Within:
@@ -111,21 +112,22 @@ def within(design: Design, memory_limit: float) -> Within:
         controls=swept(design.controls),
         excluded=swept(design.excluded),
     )
-    return Within(swept_design, effects, _with_means(design.controls, swept_design.controls))
+
+    def levels() -> Features:
+        check_memory(80.0 * design.controls.layout.width * batch.size, memory_limit, design.controls.layout)
+        return _with_means(design.controls, swept_design.controls, batch)
+
+    return Within(swept_design, effects, levels)
 
 
-def _with_means(plain: Features, swept: Features) -> Features:
-    varying = [
-        (swept.layout.names.index(name), row)
-        for row, name in enumerate(plain.layout.names)
-        if name in swept.layout.names
-    ]
-    left, whole = (list(rows) for rows in zip(*varying, strict=True)) if varying else ([], [])
-    names = tuple(f"{plain.layout.names[row]}[{kind}]" for kind in ("within", "mean") for row in whole)
-
-    def block(batch: Batch) -> Block:
-        deviations = swept.block(batch).numbers[left]
-        return Block.of(np.concatenate([deviations, plain.block(batch).numbers[whole] - deviations]))
-
-    centre = np.concatenate([np.zeros(len(whole)), plain.layout.centre[whole]])
-    return plain.beside(Features(Layout(names, names, (), centre), block))
+def _with_means(plain: Features, swept: Features, batch: Batch) -> Features:
+    place = {column: row for row, column in enumerate(plain.layout.columns)}
+    whole = plain.layout.dense(plain.block(batch))[[place[column] for column in swept.layout.columns]]
+    whole -= whole.mean(axis=1, keepdims=True)
+    deviations = swept.block(batch).numbers
+    values = np.concatenate([deviations, whole - deviations])
+    # Sweeping leaves equal values apart by rounding, which depends on the order of the rows. A tree would split them.
+    grid = np.concatenate([deviations.std(axis=1), whole.std(axis=1)])[:, None] / 2**20
+    block = Block.of(np.rint(values / grid) * grid)
+    names = tuple(f"{name}[{kind}]" for kind in ("within", "mean") for name in swept.layout.names)
+    return plain.beside(Features(Layout(names, names, (), np.zeros(len(names))), lambda batch: block))

@@ -44,6 +44,7 @@ class Field:
     kind: Literal["number", "level", "hash"]
     levels: pl.Series | None = None  # in the order of their codes
     doubt: str | None = None  # something to warn about
+    ordered: bool = True  # False where the levels are merely alphabetical
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
@@ -176,7 +177,10 @@ def control_field(column: Column, role: str) -> Field:
     labels = observed_levels(column)
     if column.dtype == pl.String:
         text.check_not_numbers(column.name, labels)
-    return Field(column.name, "level", labels, _doubt(column, labels))
+    ordered = _natural_order(column, labels) if role == "z" else None
+    return Field(
+        column.name, "level", labels if ordered is None else ordered, _doubt(column, labels), ordered is not None
+    )
 
 
 def label_field(column: Column, role: str) -> Field:

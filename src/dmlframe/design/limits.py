@@ -11,7 +11,7 @@ from dmlframe.batches import Batch
 from dmlframe.design.build import Design, Treatment
 from dmlframe.design.profile import Profile
 from dmlframe.design.raw import Schema
-from dmlframe.errors import DMLError
+from dmlframe.errors import DMLError, InapplicableError
 
 FEWEST_ROWS = 20
 FEWEST_CLUSTERS = 10
@@ -119,6 +119,6 @@ def _check_weighted_arms(design: Design) -> None:
 def check_arms(part: Treatment, counts: Sequence[int], unit: str, fewest: int) -> None:
     if min(counts, default=fewest) < fewest:
         sizes = ", ".join(f"{count:,} with {label!r}" for label, count in zip(part.arms, counts, strict=True))
-        raise DMLError(
+        raise InapplicableError(
             f"Too few {unit} in an arm of {part.name!r}: {sizes}. An interval needs at least {fewest} in each."
         )

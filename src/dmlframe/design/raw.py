@@ -25,6 +25,7 @@ class Schema:
     labels: Mapping[Name, Field]  # clusters, absorbed effects and the key
     missing: str
     residual_instruments: tuple[Name, ...] = ()  # instruments listed among the treatments, each to be predicted
+    siblings: tuple[Name, ...] = ()  # the call's other treatments, listed among the controls
 
     @cached_property
     def controls(self) -> tuple[Name, ...]:

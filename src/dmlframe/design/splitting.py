@@ -12,7 +12,7 @@ from dmlframe.batches import Batch, Block
 from dmlframe.design.build import Design
 from dmlframe.errors import DMLError
 from dmlframe.folds import Folds, Split
-from dmlframe.kernels.hashing import hash_rows, scramble
+from dmlframe.kernels.hashing import hash_in_order, hash_rows
 from dmlframe.samples import Keyed, Resident
 
 MOST_FOLDS = 100
@@ -68,10 +68,7 @@ def _fingerprint(batch: Batch, rows: Ints) -> Hashes:
     columns += [*batch.clusters[:, rows], *batch.absorbed[:, rows]]
     if batch.propensity is not None:
         columns.append(batch.propensity[rows].view(np.uint64))
-    state = np.zeros(len(rows), np.uint64)
-    for column in columns:
-        state = scramble(state ^ column.astype(np.uint64), 0)
-    return state
+    return hash_in_order(columns, len(rows))
 
 
 def _no_accident(design: Design, copies: Ints) -> bool:

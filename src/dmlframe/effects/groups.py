@@ -24,6 +24,7 @@ from dmlframe.effects.questions import Finding, answer_each, applicable, further
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import Support, absorbed_note
 from dmlframe.engine.calls import Results
+from dmlframe.engine.notes import weak_note
 from dmlframe.engine.plan import Request
 from dmlframe.engine.rows import Evidence, Row, Trial
 from dmlframe.errors import DMLError, listed
@@ -31,7 +32,6 @@ from dmlframe.inference import multiple
 from dmlframe.inference.scores import fold_estimates
 from dmlframe.inference.summary import over_repeats
 from dmlframe.inference.weak import STRONG, AndersonRubin
-from dmlframe.kernels.hashing import scramble
 from dmlframe.samples import Keyed, merge
 from dmlframe.sources.passes import rows_of_each
 
@@ -135,8 +135,7 @@ def _solve(row: Row, evidence: Evidence, scored: Scored, trial: Trial) -> _Part:
     influence = None
     if len(batch.clusters):
         loadings, residual, _ = solution.root.influence(batch)
-        sums_by = [batch.by_cluster(way, batch.weights * loadings[j] * residual) for way in range(len(batch.clusters))]
-        influence = merge([Keyed(scramble(keyed.ids, way), keyed.sums) for way, keyed in enumerate(sums_by)])
+        influence = batch.by_every_cluster(batch.weights * loadings[j] * residual)
     test = None if instrument is None else scored.first_stage(solution, instrument)[j]
     return _Part(float(estimate), float(solution.std_error[j]), solution.dof, test, influence)
 
@@ -146,8 +145,7 @@ def _combined(finding: Finding, parts: Sequence[_Part]) -> Finding:
     finding = replace(finding, estimate=estimate, std_error=std_error, dof=parts[0].dof)
     tests = [part.test for part in parts if part.test]
     if tests and (strength := median(test.first_stage_f for test in tests)) < STRONG:
-        note = f"Weak instrument (first-stage F = {strength:.3g}): the interval and p-value are Anderson-Rubin's."
-        return replace(finding, note=note, weak=tests)
+        return replace(finding, note=weak_note(strength), weak=tests)
     return finding
 
 

@@ -15,9 +15,8 @@ from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request, check_report
 from dmlframe.engine.rows import Evidence, Row
 from dmlframe.errors import DMLError, warn
-from dmlframe.inference.summary import t_columns
-from dmlframe.inference.weak import AndersonRubin, combined_interval
-from dmlframe.results.tidy import counts, floats, frame, text
+from dmlframe.inference.weak import AndersonRubin
+from dmlframe.results.tidy import counts, floats, frame, numbers_of, text
 from dmlframe.sources.collected import Collected
 from dmlframe.sources.memory import MemorySource
 from dmlframe.workers import Workers, single_threaded_blas
@@ -38,6 +37,7 @@ class Finding:
     dof: float = math.nan
     weak: Sequence[AndersonRubin] = ()  # of each repeat, where these give the interval
     joint_level: float | None = None  # replaces the level in a simultaneous interval
+    unbounded: bool = False
 
 
 def in_memory(results: Results, question: str) -> MemorySource:
@@ -118,16 +118,7 @@ def report(
     keys: Mapping[Any, Any] | None = None,
 ) -> Any:
     """The columns of a tidy result, with the table's `own` columns, of the types given, before `n_obs`."""
-    estimate, std_error, dof, levels = (
-        np.array([(each.estimate, each.std_error, each.dof, each.joint_level or level) for each in findings], float)
-        .reshape(-1, 4)
-        .T.copy()
-    )
-    numbers = t_columns(estimate, std_error, dof, levels)
-    for index, finding in enumerate(findings):
-        if finding.weak:
-            robust = combined_interval(finding.weak, levels[index])
-            numbers["conf_low"][index], numbers["conf_high"][index], numbers["p_value"][index] = robust
+    numbers = numbers_of(findings, np.array([each.joint_level or level for each in findings]))
     columns = [pl.Series(name, [each.labels.get(name) for each in findings], dtype) for name, dtype in own.items()]
     columns = [column.fill_nan(None) if column.dtype.is_float() else column for column in columns]
     columns += [counts("n_obs", (each.n_obs for each in findings)), text("note", (each.note for each in findings))]

@@ -45,6 +45,8 @@ def plan_of(source: Source, options: Mapping[str, Any]) -> Plan:
     for role in ("y", "d"):
         if not getattr(roles, role):
             raise DMLError(f"{role}= names no column.")
+    if roles.propensity and len(roles.z or roles.d) > 1:
+        raise DMLError("A propensity= column describes one treatment or instrument. Fit each in a call of its own.")
     if "x" in options:
         if options["x"] is None:
             raise DMLError("x= is required: name the controls, or pass x=[] for none.")

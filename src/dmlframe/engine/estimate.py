@@ -22,7 +22,8 @@ from dmlframe.learners.task import Fitted
 from dmlframe.models.base import Context, Equation
 
 Key = tuple[Any, ...]  # requests with one key share their equations
-Outcome = list[Trial | Equation] | InapplicableError  # an equation stays unsolved if its instruments are void
+Attempt = Trial | Equation | InapplicableError  # an equation stays unsolved if its instruments are void
+Outcome = list[Any] | InapplicableError
 
 
 def estimate_group(group: int, prepared: Prepared, keep: bool, tick: Callable[[float], None]) -> list[Row]:
@@ -50,11 +51,15 @@ def estimate_group(group: int, prepared: Prepared, keep: bool, tick: Callable[[f
             _solve(prepared, [(context, equation) for context, equations in built.values() for equation in equations])
         )
         for key, (_, equations) in built.items():
-            outcomes[key].append([next(trials) for _ in equations])
+            own = [next(trials) for _ in equations]
+            outcomes[key].append(next((each for each in own if isinstance(each, InapplicableError)), own))
         prepared.work.memo.clear()
         if not keep:
             for batch in prepared.design.sample.resident or ():
                 batch.memo.clear()
+    failures = [next((each for each in found if not isinstance(each, list)), None) for found in outcomes.values()]
+    if all(failures):
+        raise failures[0]  # type: ignore[misc]
     shared = prepared.design.notes + fold_notes
     return [
         row
@@ -63,7 +68,7 @@ def estimate_group(group: int, prepared: Prepared, keep: bool, tick: Callable[[f
     ]
 
 
-def _solve(prepared: Prepared, built: Sequence[tuple[Context, Equation]]) -> list[Trial | Equation]:
+def _solve(prepared: Prepared, built: Sequence[tuple[Context, Equation]]) -> list[Attempt]:
     sample, sandwich = prepared.design.sample, prepared.sandwich
     equations = [equation for _, equation in built]
     fits = list(dict.fromkeys(fit for equation in equations for role in equation.fits.values() for fit in role))
@@ -84,14 +89,19 @@ def _solve(prepared: Prepared, built: Sequence[tuple[Context, Equation]]) -> lis
     summaries, fit_losses = sample.reduce(first_pass)
     losses = dict(zip(fits, fit_losses, strict=True))
     roots: dict[Equation, Root] = {}
+    refused: dict[Equation, Attempt] = {}
     for equation, (sums, _, overlap) in zip(equations, summaries, strict=True):
-        if equation.propensity is not None:
-            equation.propensity.check(overlap)
-        elif not prepared.plan.given:
-            notes.check_variation(equation, losses)
-        if not _is_void(equation, sums, losses):
-            roots[equation] = root_of(equation.score, sums)
-            notes.check_spread(equation, sums)
+        try:
+            if equation.propensity is not None:
+                equation.propensity.check(overlap)
+            elif not prepared.plan.given:
+                notes.check_variation(equation, losses, prepared.design.schema.siblings)
+            if not _is_void(equation, sums, losses):
+                root = root_of(equation.score, sums)
+                notes.check_spread(equation, sums)
+                roots[equation] = root
+        except InapplicableError as error:
+            refused[equation] = error
 
     def second_pass(batch: Batch) -> tuple[Any, ...]:
         return tuple(
@@ -104,9 +114,12 @@ def _solve(prepared: Prepared, built: Sequence[tuple[Context, Equation]]) -> lis
 
     meats = dict(zip(roots, sample.reduce(second_pass), strict=True))
 
-    def trial(context: Context, equation: Equation, fold_sums: Any, overlap: Any) -> Trial:
+    def trial(context: Context, equation: Equation, fold_sums: Any, overlap: Any) -> Attempt:
         root, (meat, reduced) = roots[equation], meats[equation]
-        solution = Solution(root, sandwich.covariance(meat, root.parameters), sandwich.dof(root.parameters))
+        try:
+            solution = Solution(root, *sandwich.solved(meat, root.parameters))
+        except InapplicableError as error:
+            return error
         tests = []
         if equation.instrument is not None:
             tests = weak.AndersonRubin.each(
@@ -118,7 +131,7 @@ def _solve(prepared: Prepared, built: Sequence[tuple[Context, Equation]]) -> lis
         )
 
     return [
-        trial(*pair, *summary[1:]) if pair[1] in roots else pair[1]
+        trial(*pair, *summary[1:]) if pair[1] in roots else refused.get(pair[1], pair[1])
         for pair, summary in zip(built, summaries, strict=True)
     ]
 
@@ -149,8 +162,6 @@ def _rows(
     solved = [outcome for outcome in repeats if isinstance(outcome, list)]
     if len(solved) < len(repeats):
         error = next(outcome for outcome in repeats if not isinstance(outcome, list))
-        if len(prepared.plan.requests) == 1:
-            raise error
         return [
             Row(group, request, part.name, outcome.name, contrast, design.rows, (str(error),), True)
             for outcome in design.outcomes

@@ -12,7 +12,7 @@ from dmlframe.design.roles import Name, Roles
 from dmlframe.design.splitting import MOST_FOLDS
 from dmlframe.engine.residuals import check_free
 from dmlframe.errors import DMLError, check_number
-from dmlframe.kernels.hashing import hash_rows, scramble
+from dmlframe.kernels.hashing import hash_in_order, hash_rows, scramble
 from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource
 
@@ -99,9 +99,6 @@ def _row_ids(source: MemorySource) -> Hashes:
         )
 
     def tiebreak(rows: Ints) -> list[np.ndarray]:
-        state = np.zeros(len(rows), np.uint64)
-        for series in plain:
-            state = scramble(state ^ hash_labels(series.gather(rows)), 0)
-        return [state]
+        return [hash_in_order((hash_labels(series.gather(rows)) for series in plain), len(rows))]
 
     return folds.distinguish(ids, tiebreak)[0]

@@ -62,6 +62,6 @@ def schemas_of(whole: Schema, plan: Plan) -> list[Schema]:
         return [whole]
     others = [tuple(other for other in roles.d if other != name) for name in roles.d]
     return [
-        replace(whole, roles=replace(roles, d=(name,), x=roles.x + rest))
+        replace(whole, roles=replace(roles, d=(name,), x=roles.x + rest), siblings=rest)
         for name, rest in zip(roles.d, others, strict=True)
     ]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
 from dmlframe.engine.rows import Loss, Trial
-from dmlframe.errors import DMLError
+from dmlframe.errors import InapplicableError, listed
 from dmlframe.inference.scores import Sums
 from dmlframe.inference.weak import STRONG
 from dmlframe.learners.task import Fitted, Known
@@ -18,13 +18,18 @@ VOID = "Weak instruments: they do not predict the treatment at all (first-stage 
 _WORSE_THAN_MEAN = -0.25  # out-of-fold R²
 
 
-def check_variation(equation: Equation, losses: Mapping[Fitted, Loss]) -> None:
+def check_variation(equation: Equation, losses: Mapping[Fitted, Loss], siblings: Sequence[Hashable]) -> None:
     """A treatment that a learner predicts all but perfectly leaves only the learner's own error to estimate from."""
     for fit in equation.fits["d"]:
         if losses[fit].r2 > (0.98 if fit.task.target.binary else 1 - 1e-7):
-            raise DMLError(
+            raise InapplicableError(
                 f"{fit.task.target.name!r} is all but fully explained by the controls (R² = {losses[fit].r2:.4f}): "
                 "no effect is identified. Look for a control that decides it or follows from it."
+                + (
+                    f" The other treatments ({listed(siblings)}) count as controls: beside its own square or "
+                    "interaction, a treatment needs a linear learner such as 'lasso'."
+                )
+                * bool(siblings)
             )
 
 
@@ -32,19 +37,21 @@ def check_spread(equation: Equation, sums: Sums) -> None:
     """An estimate that rests on one row fits it exactly, and its standard error then means nothing."""
     if (rows := sums.effective_rows).min() < 1.2:
         what = "the instrument for " * (equation.instrument is not None) + repr(equation.labels[int(rows.argmin())][0])
-        raise DMLError(
+        raise InapplicableError(
             f"One row holds over 90% of what the controls leave of {what}, so the estimate would rest on it alone. "
             "Look for a wild value, such as a code for missing, there or in a control."
         )
+
+
+def weak_note(first_stage_f: float) -> str:
+    return f"Weak instrument (first-stage F = {first_stage_f:.3g}): the interval and p-value are Anderson-Rubin's."
 
 
 def alerts(trials: Sequence[Trial], first_stage_f: float, given: bool) -> tuple[str, ...]:
     """Notes that call for a warning."""
     found = []
     if first_stage_f < STRONG:
-        found.append(
-            f"Weak instrument (first-stage F = {first_stage_f:.3g}): the interval and p-value are Anderson-Rubin's."
-        )
+        found.append(weak_note(first_stage_f))
     if clipped := max(trial.overlap.clipped if trial.overlap else 0 for trial in trials):
         assert trials[0].equation.propensity is not None
         low, high = (bound[-1, 0] for bound in trials[0].equation.propensity.bounds)

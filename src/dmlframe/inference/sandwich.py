@@ -15,6 +15,8 @@ from dmlframe.samples import Keyed
 
 KINDS = ("HC0", "HC1", "HC2", "HC3")
 
+_ONE_CLUSTER, _FEW_CLUSTERS = 0.8, 6
+
 Meat = Floats | tuple[Keyed, ...]
 
 
@@ -38,6 +40,21 @@ class Sandwich:
                 f"{self.rows:,} rows leave no degrees of freedom beside {parameters:,} coefficients."
             )
         return min(self.clusters) - 1 if self.clusters else self.rows - parameters
+
+    def solved(self, meat: Meat, parameters: int) -> tuple[Floats, float]:
+        """The covariance and its degrees of freedom, which are fewer where a few clusters hold most of the leverage."""
+        dof = self.dof(parameters)
+        for keyed in meat[: len(self.clusters)] if self.clusters and self._corrects else ():
+            shares = _shares(keyed)
+            effective = 1 / max(np.square(shares).sum(axis=1).max(), 1e-300)
+            if shares.max() > _ONE_CLUSTER:
+                raise InapplicableError(
+                    f"One cluster holds {shares.max():.0%} of the variation that the estimate rests on, so its "
+                    "standard error would mean nothing. The treatment, or its instrument, must vary in several clusters."
+                )
+            if effective < min(_FEW_CLUSTERS, len(keyed.ids) / 5):
+                dof = min(dof, max(round(effective) - 1, 1))
+        return self.covariance(meat, parameters), dof
 
     def meat(self, batch: Batch, influence: Influence) -> Meat:
         weighted = influence.loadings * batch.weights
@@ -70,11 +87,7 @@ class Sandwich:
         return scores / (room if self.kind == "HC3" else np.sqrt(room))
 
     def _cluster_scores(self, keyed: Keyed) -> Floats:
-        """A cluster's leverage on a coefficient is its share of the squared loadings."""
-        if not self._corrects:
-            return keyed.sums
-        scores, squares = np.split(keyed.sums, 2)
-        return self._inflated(scores, squares / np.maximum(squares.sum(axis=1, keepdims=True), 1e-300))
+        return self._inflated(keyed.sums[: len(keyed.sums) // 2], _shares(keyed)) if self._corrects else keyed.sums
 
     def _two_way(self, first: Floats, second: Floats, both: Floats) -> Floats:
         """Cameron, Gelbach and Miller's sum can fall to zero or below, so a one-way variance may stand in for it."""
@@ -84,3 +97,9 @@ class Sandwich:
         variances = np.maximum.reduce([total.diagonal(), first.diagonal(), second.diagonal()])
         scale = np.sqrt(variances / np.maximum((first + second).diagonal(), 1e-300))
         return (first + second) * np.outer(scale, scale)
+
+
+def _shares(keyed: Keyed) -> Floats:
+    """A cluster's leverage on a coefficient is its share of the squared loadings."""
+    squares = keyed.sums[len(keyed.sums) // 2 :]
+    return squares / np.maximum(squares.sum(axis=1, keepdims=True), 1e-300)

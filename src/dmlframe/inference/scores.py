@@ -136,4 +136,4 @@ def solve(sample: Sample[Batch], score: Score, sandwich: Sandwich) -> Solution:
     """Two passes: one for the estimate and one for its variance."""
     root = root_of(score, sample.reduce(score.sums))
     meat = sample.reduce(lambda batch: sandwich.meat(batch, root.influence(batch)))
-    return Solution(root, sandwich.covariance(meat, root.parameters), sandwich.dof(root.parameters))
+    return Solution(root, *sandwich.solved(meat, root.parameters))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,6 +32,14 @@ def scramble(values: Hashes, salt: int) -> Hashes:
     for i in range(len(values)):
         out[i] = _mix(_mix(values[i]) + shift)
     return out
+
+
+def hash_in_order(columns: Iterable[np.ndarray], rows: int) -> Hashes:
+    """One hash for each row of some columns of whole numbers."""
+    state = np.zeros(rows, np.uint64)
+    for column in columns:
+        state = scramble(state ^ column.astype(np.uint64, copy=False), 0)
+    return state
 
 
 @kernel

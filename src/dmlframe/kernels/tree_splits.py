@@ -139,8 +139,8 @@ def _add_packed(column: Binned, width: int, members: Indices, pairs: Pairs, lane
         count += count_bits(bits[word])
     for i in range(len(members)):
         level = column[members[i]]
-        word = uint64(level >> 6)
-        rank = before[word] + count_bits(bits[word] & ((1 << (level & 63)) - 1))
+        at = uint64(level >> 6)
+        rank = before[at] + count_bits(bits[at] & ((1 << (level & 63)) - 1))
         add_row(scan.slots, lane * scan.slots.shape[1] + rank, pairs, i)
     return count
 
@@ -256,7 +256,7 @@ def _sort(keys: Ints, size: int) -> None:
 
 @step
 def place_cut(below: int, column: Binned, right: Indices, centres: Floats) -> int:
-    """The last bin to go left: midway to the lowest of the `right` rows. One on that midpoint goes left in any units."""
+    """The last bin to go left: midway to the lowest of the `right` rows. One just there goes left in any units."""
     lowest = column[right[0]]
     for i in range(len(right)):
         lowest = min(lowest, column[right[i]])

@@ -74,7 +74,7 @@ def _places(places: Iterable[int]) -> Any:
 
 @operation
 def rank_rows(typing: Any, bins: Any, size: Any, start: Any, ranks: Any) -> Any:
-    """For `RANKED` rows from `start`, in each lane: how many of the `size` rows have a lower bin, which is below 2¹⁵."""
+    """For `RANKED` rows from `start`, in each lane: how many of `size` rows have a lower bin. Bins are below 2¹⁵."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         row, block = (ir.VectorType(ir.IntType(16), count) for count in (LANES, LANES * RANKED))

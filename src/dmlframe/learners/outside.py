@@ -52,7 +52,7 @@ class Outside(Learner):
         if classifies and not task.target.binary:
             raise DMLError(
                 f"{self.label} is a classifier, but {name!r} is not a two-valued column. "
-                "Give each target its own learner with learner_y= and learner_d=."
+                "Use a regressor for it: learner_y= and learner_d= each take their own."
             )
         if classifies and not hasattr(self.estimator, "predict_proba"):
             raise DMLError(f"{self.label} gives labels, not probabilities. Wrap it in CalibratedClassifierCV.")

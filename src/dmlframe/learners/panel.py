@@ -31,8 +31,9 @@ class Panel:
         assert task.sample.resident is not None
         (batch,) = task.sample.resident
         swept, target = task.target.values(batch), task.target
+        features = task.work.once(self.within, self.within.levels)
         for _ in range(_ROUNDS):
-            fitted = replace(task, features=self.within.levels, target=target).fit(self.learner)
+            fitted = replace(task, features=features, target=target).fit(self.learner)
             predicted = fitted.held_out(batch)
             left = self.within.effects.sweep(predicted)
             size, shared = float(batch.weights @ left**2), float(batch.weights @ (left * swept))

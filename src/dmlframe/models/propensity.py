@@ -13,7 +13,7 @@ from dmlframe.arrays import Floats
 from dmlframe.batches import Batch, Target
 from dmlframe.design import limits
 from dmlframe.design.build import Treatment
-from dmlframe.errors import DMLError
+from dmlframe.errors import DMLError, InapplicableError, listed
 from dmlframe.learners.task import Fitted, Known
 from dmlframe.models.base import Context
 
@@ -71,15 +71,20 @@ class Propensity:
     def check(self, overlap: Overlap) -> None:
         if (share := overlap.stranded / overlap.of_interest) > NO_OVERLAP:
             who = "treated rows" if self.treated_only else "rows"
-            raise DMLError(
+            raise InapplicableError(
                 f"No overlap in {self.part.name!r}: the controls all but decide it for {share:.0%} of the {who}, "
                 "so they have no counterparts. Keep the rows that could go either way, or use estimand='coef'."
             )
 
 
+def _known(context: Context, role: str) -> float | str | None:
+    """With an instrument, that is what was assigned, and the treatment's own propensity is unknown."""
+    return None if role == "d" and context.design.schema.roles.z else context.propensity
+
+
 def assignment(context: Context, role: str, part: Treatment, targets: Sequence[Target]) -> list[Fitted]:
     """Predictions of `targets`, which belong to `part`: learned, unless the caller knows the propensity."""
-    known = context.propensity
+    known = _known(context, role)
     if known is None:
         return context.together([partial(context.fit, role, target) for target in targets])
     if context.within is not None:
@@ -89,14 +94,28 @@ def assignment(context: Context, role: str, part: Treatment, targets: Sequence[T
     if known != "constant" and len(part.arms) > 2:
         raise DMLError(f"{part.name!r} has {len(part.arms)} arms, so propensity= can only be 'constant'.")
 
+    if known not in ("constant", 0.5) and not context.design.schema.values[part.name].ordered:
+        raise DMLError(
+            f"propensity= is the chance of one arm of {part.name!r}, but its labels {listed(part.arms)} do not say "
+            "which. Make it a Boolean."
+        )
+
     def fit(target: Target) -> Fitted:
         task = context.task(role, target)
+
+        def summarise(batch: Batch) -> Floats:
+            stated = 0.0 if known == "constant" else _given(batch) if isinstance(known, str) else known
+            return np.array([batch.weights.sum(), batch.weights @ target.values(batch), (batch.weights * stated).sum()])
+
+        total, *sums = task.sample.reduce(summarise)
+        share, expected = (value / total for value in sums)
         if known == "constant":
-            treated, total = task.sample.reduce(
-                lambda batch: (batch.weights @ target.values(batch), batch.weights.sum())
-            )
-            return Known(task, treated / total)
-        return Known(task, _given if isinstance(known, str) else known)
+            return Known(task, share)
+        fitted, units = Known(task, _given if isinstance(known, str) else known), context.design.cluster_count
+        if abs(share - expected) > max(0.05, 5 * np.sqrt(expected * (1 - expected) / (units or task.rows))):
+            arm = f"{part.name!r} = {part.arms[1]}"
+            fitted.notes = (f"propensity= says that {expected:.0%} of the rows have {arm}, but {share:.0%} do.",)
+        return fitted
 
     return [context.work.once(("known", context.folds, target), partial(fit, target)) for target in targets]
 
@@ -108,6 +127,26 @@ def _given(batch: Batch) -> Floats:
 
 def propensity_of(context: Context, role: str, part: Treatment, treated_only: bool = False) -> Propensity:
     limits.check_arms(part, part.counts, "rows", limits.FEWEST_IN_ARM_FOR_AVERAGES)
+    if not treated_only and context.design.schema.siblings:
+        _check_not_exclusive(context, part)
     targets = part.targets if part.untreated is None else (part.untreated, *part.targets)
-    clip = context.clip if context.propensity is None else 0.0
+    clip = context.clip if _known(context, role) is None else 0.0
     return Propensity(part, assignment(context, role, part, targets), clip, treated_only)
+
+
+def _check_not_exclusive(context: Context, part: Treatment) -> None:
+    """The dummies of one treatment's arms, listed as treatments, each leave the other's rows without counterparts."""
+    controls = context.design.controls
+    layout, siblings = controls.layout, context.design.schema.siblings
+    rows = [row for row in range(len(layout.names)) if layout.sources[row] in siblings]
+
+    def summarise(batch: Batch) -> Floats:
+        values = controls.block(batch).numbers[rows][:, part.arm(batch) > 0] - layout.centre[rows, None]
+        return np.array([(values**power).sum(axis=1) for power in range(3)])
+
+    count, total, squares = context.work.sample.reduce(summarise)
+    for row in np.flatnonzero(count * squares - total**2 <= 1e-10 * count * squares):
+        raise InapplicableError(
+            f"No overlap: {layout.sources[rows[row]]!r} never varies where {part.name!r} is given. "
+            "If they are arms of one treatment, make them the levels of one column."
+        )

@@ -12,7 +12,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.exceptions import DuplicateError
 
-from dmlframe.arrays import Floats
+from dmlframe.arrays import Floats, Mask
 from dmlframe.design.roles import as_list
 from dmlframe.errors import DMLError, unknown
 
@@ -55,6 +55,14 @@ class Estimates:
     @property
     def notes(self) -> list[str]:
         return [printable(note or "") for note in self.columns.get("note", [None] * self.height)]
+
+    @property
+    def weak(self) -> Mask:
+        """With weak instruments the interval is not the estimate ± a margin, and a standard error would mislead."""
+        estimate, low, high = map(self.numbers, ("estimate", "conf_low", "conf_high"))
+        with np.errstate(invalid="ignore"):
+            lopsided = np.abs(low + high - 2 * estimate) > 0.02 * (high - low)
+        return np.isinf(high - low) | (lopsided & np.array([bool(note) for note in self.notes]))
 
     @property
     def p_values(self) -> Floats:

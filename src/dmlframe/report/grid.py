@@ -118,10 +118,7 @@ def _stacks(
 ) -> tuple[list[list[Cell]], bool]:
     """The lines of each estimate's cell, and whether any has a weak-instrument interval beside its standard error."""
     estimate, error, low, high = map(estimates.numbers, ("estimate", "std_error", "conf_low", "conf_high"))
-    # Where instruments are weak the interval is not the estimate ± a margin, and a standard error alone would mislead.
-    with np.errstate(invalid="ignore"):
-        weak = np.isinf(low) | np.isinf(high) | (np.abs(low + high - 2 * estimate) > 0.02 * (high - low))
-    weak &= np.isinf(high - low) | np.array([bool(note) for note in estimates.notes])
+    weak = estimates.weak
     p_values, notes, stacks = estimates.p_values, estimates.notes, []
     for i, show in enumerate(number_formats(estimates, digits)):
         mark = marks.get(notes[i], "+") if notes[i] else ""

@@ -65,7 +65,7 @@ def to_models(frame: Any) -> list[Model]:
     # maketables would rewrite "a:b" as an interaction, and "a[b]" as the level of a category.
     keys = [quote(term) if any(each in term for each in (":", "[", "C(")) else term for term in terms]
     numbers = {short: estimates.numbers(name) for short, name in _COLUMNS.items()} | {"p": estimates.p_values}
-    counts, members = estimates.numbers("n_obs"), defaultdict(list)
+    counts, weak, members = estimates.numbers("n_obs"), estimates.weak, defaultdict(list)
     for i, model in enumerate(zip(outcomes, *facts.values(), strict=True)):
         members[model].append(i)
 
@@ -74,6 +74,9 @@ def to_models(frame: Any) -> list[Model]:
         found: dict[str, Any] = {"N": sizes[0] if len(sizes) == 1 else sizes and f"{sizes[0]:,} to {sizes[-1]:,}"}
         found |= {name: texts[own[0]] for name, texts in facts.items()}
         found["p-values"] = "adjusted" * ("p_adjusted" in estimates.columns)
+        found["Weak instruments"] = "; ".join(
+            f"{terms[i]}: [{numbers['ci95l'][i]:.3g}, {numbers['ci95u'][i]:.3g}]" for i in own if weak[i]
+        )
         index = pd.Index([keys[i] for i in own], name="Coefficient")
         return Model(
             pd.DataFrame({name: values[own] for name, values in numbers.items()}, index),

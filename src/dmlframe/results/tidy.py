@@ -18,7 +18,7 @@ from dmlframe.inference import multiple
 from dmlframe.inference.summary import t_columns
 from dmlframe.inference.weak import combined_interval
 from dmlframe.kernels.hashing import scramble
-from dmlframe.samples import Keyed, merge
+from dmlframe.samples import Keyed
 
 _BUCKETS = np.uint64(2**20)
 _LABELS: dict[str, Callable[[Row], str | None]] = {
@@ -57,7 +57,7 @@ def frame(
 
 def tidy(results: Results, level: float, adjust: str | None, joint: bool = False) -> Any:
     rows = results.rows
-    numbers = _numbers(rows, np.full(len(rows), level))
+    numbers = numbers_of(rows, np.full(len(rows), level))
     if adjust or joint:
         adjusted, levels = np.full(len(rows), np.nan), np.full(len(rows), level)
         for family in _families(rows):
@@ -71,7 +71,7 @@ def tidy(results: Results, level: float, adjust: str | None, joint: bool = False
                 adjusted[family] = (
                     multiple.classic(p_values, adjust) if classic else multiple.romano_wolf(p_values, draws)
                 )
-        numbers = _numbers(rows, levels) if joint else numbers
+        numbers = numbers_of(rows, levels) if joint else numbers
         if adjust:
             numbers = {
                 "statistic": numbers["statistic"],
@@ -85,7 +85,8 @@ def tidy(results: Results, level: float, adjust: str | None, joint: bool = False
     )
 
 
-def _numbers(rows: Sequence[Row], levels: Floats) -> dict[str, Floats]:
+def numbers_of(rows: Sequence[Any], levels: Floats) -> dict[str, Floats]:
+    """The numeric columns for rows, or findings. With weak instruments, intervals and p-values are Anderson-Rubin's."""
     estimate, std_error, dof = (
         np.array([(row.estimate, row.std_error, row.dof) for row in rows], float).reshape(-1, 3).T.copy()
     )
@@ -117,8 +118,7 @@ def _influence(row: Row) -> Keyed:
         influences = [root.influence(batch) for root in roots]
         values = batch.weights * sum(each.loadings[j] * each.residual for each in influences)
         if ways:
-            parts = [batch.by_cluster(way, values) for way in range(ways)]
-            return merge([Keyed(scramble(part.ids, way), part.sums) for way, part in enumerate(parts)])
+            return batch.by_every_cluster(values)
         units = batch.positions.astype(np.uint64)
         if streamed:
             # Rows share a multiplier with a few others, under random signs, so that memory does not grow with them.

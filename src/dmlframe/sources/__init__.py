@@ -38,4 +38,4 @@ def open_memory(frame: Any) -> MemorySource:
         return PolarsSource(frame)
     if isinstance(frame, pd.DataFrame):
         return PandasSource(frame)
-    raise DMLError(f"Expected a Polars or pandas data frame in memory, not a {type(frame).__name__}.")
+    raise DMLError(f"Expected a Polars or pandas data frame in memory, not a {type(frame).__name__}. Collect it first.")

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from dmlframe.arrays import Ints
 from dmlframe.design.roles import Name
+from dmlframe.samples import BATCH_ROWS
 from dmlframe.sources.tally import Summaries, tally
 
 T = TypeVar("T")
@@ -22,7 +23,6 @@ Summarise = Callable[[pl.DataFrame], Summaries]
 Deal = Callable[[pl.DataFrame], Mapping[int, Ints]]  # a batch's rows for each bucket
 Make = Callable[[pl.DataFrame], pl.DataFrame]  # new columns for the same rows
 
-BATCH_ROWS = 32_768
 _BATCH_VALUES = 4_000_000
 
 

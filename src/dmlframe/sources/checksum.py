@@ -9,7 +9,7 @@ import numpy as np
 from dmlframe.arrays import Floats, Hashes
 from dmlframe.design.raw import Raw
 from dmlframe.errors import DMLError
-from dmlframe.kernels.hashing import scramble
+from dmlframe.kernels.hashing import hash_in_order
 from dmlframe.kernels.jit import kernel, step
 
 # A parallel engine sums in any order, so a column such as a group mean differs in its last digits between passes.
@@ -33,9 +33,7 @@ class Checksum(NamedTuple):
 
     @staticmethod
     def of(raw: Raw) -> Checksum:
-        state = np.zeros(len(raw.positions), np.uint64)
-        for row in (*raw.hashes, *raw.codes):
-            state = scramble(state ^ row.astype(np.uint64, copy=False), 0)
+        state = hash_in_order((*raw.hashes, *raw.codes), len(raw.positions))
         signed = state.view(np.int64) / 2.0**63 if len(raw.hashes) else 1 + state.view(np.int64) / 2.0**64
         return Checksum(len(state), raw.dropped, state.sum(keepdims=True), _products(raw.numbers, signed))
 

@@ -19,11 +19,10 @@ from dmlframe.design.encoding import Encoding
 from dmlframe.design.raw import Raw, Schema, drop_singletons, gather
 from dmlframe.design.roles import Name
 from dmlframe.errors import DMLError, unknown
-from dmlframe.samples import Resident
+from dmlframe.samples import BATCH_ROWS, Resident
 from dmlframe.sources.base import Groups, Source
 from dmlframe.workers import Workers
 
-BATCH_ROWS = 32_768
 _WORTH_SPLITTING = 250_000  # values in a group
 
 

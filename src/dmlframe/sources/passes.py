@@ -14,7 +14,7 @@ from dmlframe.arrays import Hashes, Ints
 from dmlframe.design.columns import Field, hash_labels, is_text, unnamed
 from dmlframe.design.raw import Raw, Schema, gather
 from dmlframe.design.roles import Name
-from dmlframe.kernels.hashing import scramble
+from dmlframe.kernels.hashing import hash_in_order
 from dmlframe.samples import Recipe, Replayable
 from dmlframe.sources import lockstep
 from dmlframe.sources.backend import Summarise
@@ -30,10 +30,7 @@ R = TypeVar("R")
 
 def joint_hash(columns: Sequence[pl.Series]) -> Hashes:
     """The same for equal labels in any type, so that batches need not agree on types."""
-    state = hash_labels(columns[0])
-    for series in columns[1:]:
-        state = scramble(state, 0) ^ hash_labels(series)
-    return state
+    return hash_in_order(map(hash_labels, columns), len(columns[0]))
 
 
 @dataclass(frozen=True, eq=False)

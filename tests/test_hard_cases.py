@@ -1,0 +1,147 @@
+"""Combinations of features in which a plausible shortcut gives a tight interval around a wrong number."""
+
+import numpy as np
+import polars as pl
+import pytest
+from helpers import assert_same, quiet, row
+from pytest import approx
+from scipy import stats
+
+import dmlframe
+from dmlframe import DMLError, DMLWarning, datasets
+from dmlframe.learners import Forest
+
+
+def near(result, truth):
+    found = row(result)
+    return abs(found["estimate"] - truth) < 3.5 * found["std_error"]
+
+
+def panel_with_jobs(units=300, periods=6):
+    rng = np.random.default_rng(0)
+    job = rng.integers(0, 4, (units, periods))
+    for period in range(1, periods):
+        job[:, period] = np.where(rng.random(units) < 0.85, job[:, period - 1], job[:, period])
+    unit, pay = np.repeat(np.arange(units), periods), np.array([0, 2, -2, 3])[job.ravel()]
+    x, own = rng.integers(0, 5, len(unit)), rng.standard_normal(units)[unit]
+    d = pay + 0.3 * x + own + rng.standard_normal(len(unit))
+    y = 0.5 * d + pay + 0.3 * x + own + rng.standard_normal(len(unit))
+    return pl.DataFrame({"y": y, "d": d, "x": x, "job": [f"job {each}" for each in job.ravel()], "unit": unit})
+
+
+def test_a_category_that_changes_within_units_is_controlled_for():
+    assert near(panel_with_jobs().dml.fit("y", "d", ["x", "job"], absorb="unit"), 0.5)
+
+
+@pytest.mark.parametrize("learner", ["auto", "tree"])
+def test_row_order_changes_nothing_under_fixed_effects(learner):
+    frame = panel_with_jobs(100)
+    fits = [
+        each.dml.fit("y", "d", ["x", "job"], absorb="unit", learner=learner)
+        for each in (frame, frame.sample(fraction=1, shuffle=True, seed=1))
+    ]
+    assert_same(*fits)
+
+
+def two_instruments(strength, rows=2000):
+    rng = np.random.default_rng(0)
+    x, z, (hidden, noise) = (rng.standard_normal((count, rows)) for count in (5, 2, 2))
+    d = x.sum(axis=0) + hidden + strength * z.sum(axis=0)
+    columns = {"y": 0.5 * d + x.sum(axis=0) + hidden + noise, "d": d, "z1": z[0], "z2": z[1]}
+    return pl.DataFrame(columns | {f"x{j}": values for j, values in enumerate(x)}), [f"x{j}" for j in range(5)]
+
+
+@pytest.mark.parametrize("learner", ["auto", "lasso", "tree", Forest(trees=50)], ids=str)
+def test_what_a_learner_misses_of_the_controls_is_no_instrument(learner):
+    frame, x = two_instruments(0.4)
+    assert near(frame.dml.fit("y", "d", x, z=["z1", "z2"], learner=learner), 0.5)
+    with pytest.warns(DMLWarning, match="Weak instrument"):
+        found = row(two_instruments(0)[0].dml.fit("y", "d", x, z=["z1", "z2"], learner=learner))
+    assert found["conf_low"] < 0.5 < found["conf_high"]
+
+
+def test_several_instruments_under_fixed_effects_with_the_default_learner():
+    frame, x = two_instruments(0.4)
+    unit = pl.int_range(pl.len()) // 5
+    frame = frame.with_columns(pl.col("y", "d", "z1") + unit % 7, unit=unit)
+    assert near(frame.dml.fit("y", "d", x, z=["z1", "z2"], absorb="unit"), 0.5)
+
+
+def states(dosed):
+    rng = np.random.default_rng(0)
+    state, year = np.divmod(np.arange(1200), 30)
+    y = rng.standard_normal((40, 30)).cumsum(axis=1).ravel()
+    return pl.DataFrame({"y": y, "d": (state < dosed) * year / 30, "state": state, "year": year})
+
+
+def test_a_treatment_that_varies_in_one_cluster_is_refused():
+    with pytest.raises(DMLError, match="One cluster holds 9"):
+        states(1).dml.fit("y", "d", [], absorb=["state", "year"], method="ols")
+
+
+@pytest.mark.parametrize(("dosed", "dof"), [(2, 1), (4, 4), (20, 39)])
+def test_few_clusters_that_vary_give_few_degrees_of_freedom(dosed, dof):
+    found = row(states(dosed).dml.fit("y", "d", [], absorb=["state", "year"], method="ols"))
+    assert found["conf_high"] - found["estimate"] == approx(stats.t.ppf(0.975, dof) * found["std_error"])
+
+
+@pytest.fixture
+def offers():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(2000)
+    chance = np.where(x > 0, 0.8, 0.4)
+    z = rng.random(2000) < chance
+    d = z & (rng.random(2000) < 0.4)
+    return pl.DataFrame({"y": d + x + rng.standard_normal(2000), "d": d, "z": z, "x": x, "chance": chance})
+
+
+def labelled(frame, yes, no, dtype=pl.String):
+    return frame.with_columns(z=pl.when("z").then(pl.lit(yes)).otherwise(pl.lit(no)).cast(dtype))
+
+
+@pytest.mark.parametrize("labels", [("treated", "untreated"), ("offer", "wait", pl.Enum(["wait", "offer"]))])
+def test_a_propensity_goes_to_the_offered_arm_of_a_labelled_instrument(offers, labels):
+    options = {"z": "z", "estimand": ["late", "coef"], "propensity": "chance", "learner": "lasso"}
+    assert_same(*(each.dml.fit("y", "d", "x", **options) for each in (offers, labelled(offers, *labels))))
+
+
+def test_a_propensity_for_labels_without_an_order_is_refused(offers):
+    with pytest.raises(DMLError, match="do not say which"):
+        labelled(offers, "offer", "wait").dml.fit("y", "d", "x", z="z", estimand="late", propensity="chance")
+
+
+def test_an_instrument_s_propensity_is_not_the_treatment_s(offers):
+    options = {"z": "z", "estimand": ["late", "ate"], "learner": "lasso"}
+    assert_same(*(offers.dml.fit("y", "d", "x", propensity=given, **options)[1] for given in ("chance", None)))
+
+
+def test_a_propensity_that_the_rows_contradict(offers):
+    with pytest.warns(DMLWarning, match="says that 90% of the rows have 'd' = 1, but 2"):
+        offers.dml.fit("y", "d", "x", propensity=0.9, learner="lasso")
+    with pytest.raises(DMLError, match="describes one treatment"):
+        offers.dml.fit("y", ["d", "z"], "x", propensity="chance")
+
+
+def test_the_dummies_of_one_treatment_have_no_separate_ate():
+    frame = datasets.experiment().with_columns(email=pl.col("arm") == "email", coupon=pl.col("arm") == "coupon")
+    with pytest.raises(DMLError, match="'coupon' never varies where 'email' is given"):
+        frame.dml.fit("spend", ["email", "coupon"], "x1", estimand="ate", learner="lasso")
+    crossed = frame.with_columns(coupon=pl.int_range(pl.len()) % 2)
+    assert crossed.dml.fit("spend", ["email", "coupon"], "x1", estimand="ate", learner="lasso")["note"].is_null().all()
+
+
+def test_one_refusal_in_a_list_leaves_the_other_rows():
+    rng = np.random.default_rng(0)
+    x = np.arange(2000) % 2
+    d = x * (rng.random(2000) < 0.5)
+    frame = pl.DataFrame({"y": d + x + rng.standard_normal(2000), "d": d, "x": x})
+    with quiet():
+        both = frame.dml.fit("y", "d", "x", estimand=["ate", "att"], learner="linear")
+        assert_same(both[1], frame.dml.fit("y", "d", "x", estimand="att", learner="linear"))
+    assert both["estimate"][0] is None and "No overlap" in both["note"][0]
+
+
+def test_tables_beside_other_models_show_a_weak_instrument():
+    with quiet():
+        result = datasets.instrumented(300, strength=0).dml.fit("y", "d", "x1", z="z1", learner="ols")
+    assert "d: [-inf, inf]" in dmlframe.etable(result).df.to_string()

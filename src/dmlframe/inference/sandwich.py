@@ -50,7 +50,7 @@ class Sandwich:
             if shares.max() > _ONE_CLUSTER:
                 raise InapplicableError(
                     f"One cluster holds {shares.max():.0%} of the variation that the estimate rests on, so its "
-                    "standard error would mean nothing. The treatment, or its instrument, must vary in several clusters."
+                    "standard error would mean nothing. The treatment, or its instrument, must vary in more clusters."
                 )
             if effective < min(_FEW_CLUSTERS, len(keyed.ids) / 5):
                 dof = min(dof, max(round(effective) - 1, 1))

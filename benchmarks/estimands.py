@@ -8,8 +8,8 @@ import doubleml
 import numpy as np
 import polars as pl
 from econml.dr import LinearDRLearner
+from measuring import best_times
 from simulation import markdown
-from speed import best_times
 from workloads import Workload, sklearn_learner
 
 import dmlframe

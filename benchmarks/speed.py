@@ -5,11 +5,11 @@ where it is several times slower than another; --all-peers runs them all.
 """
 
 import sys
-import time
 import warnings
 
 import numpy as np
 import workloads
+from measuring import best_times
 from simulation import markdown
 from workloads import WORKLOADS
 
@@ -26,20 +26,6 @@ CONTENDERS = {
     "forest": ["dml_rs"],
     "boosting": ["doubleml", "econml"],
 }
-
-
-def best_times(jobs, seconds=3.0):
-    """For each job, its least time and its last answer. Rounds alternate, so that a slow spell hits all alike."""
-    times, answers, started, rounds = dict.fromkeys(jobs, np.inf), {}, time.perf_counter(), 0
-    while rounds < 2 or time.perf_counter() - started < seconds:  # the first round pays for imports
-        rounds += 1
-        for name, job in jobs.items():
-            spell, runs = time.perf_counter(), 0
-            while not runs or time.perf_counter() - spell < 0.4:
-                before = time.perf_counter()
-                answers[name], runs = job(), runs + 1
-                times[name] = min(times[name], time.perf_counter() - before)
-    return times, answers
 
 
 def compare(name, peers):

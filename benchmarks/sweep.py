@@ -1,18 +1,20 @@
 """Time and peak memory of every feature: python benchmarks/sweep.py [rows ...]
 
-The data is unlike the workloads': controls correlated 0.95, half of them skewed, and a signal in all of them.
+The data is unlike the workloads': controls correlated 0.95, half of them skewed, and a signal in all of them. A cell
+holds milliseconds on Polars / pandas, and then how many times faster that is than a peer, or the peak memory.
 """
 
 import sys
-import threading
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import polars as pl
-import psutil
 from designs import expit, normals
+from measuring import peak_memory
 from simulation import markdown
+from sweep_peers import peers
 
 import dmlframe
 from dmlframe.learners import NAMED
@@ -96,44 +98,41 @@ QUESTIONS = {
 }
 
 
-def measure(job, argument):
-    """The best time of a few runs, and the most that the process grew by."""
-    process, done = psutil.Process(), threading.Event()
-    peak = [process.memory_info().rss]
-    before, best, started = peak[0], np.inf, time.perf_counter()
-
-    def watch():
-        while not done.wait(0.02):
-            peak[0] = max(peak[0], process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    while best == np.inf or time.perf_counter() - started < 0.1:
+def seconds(job):
+    """The best of a few runs."""
+    best, started = np.inf, time.perf_counter()
+    while best == np.inf or time.perf_counter() - started < 0.2:
         began = time.perf_counter()
-        job(argument)
+        job()
         best = min(best, time.perf_counter() - began)
-    done.set()
-    return best, (peak[0] - before) / 1e6
+    return best
 
 
 def sweep(rows):
-    frame = data(rows)
-    frames = frame, frame.to_pandas()
+    frames = (frame := data(rows)), frame.to_pandas()
     for name, job in cases(rows):
-        yield name, [measure(job, each) for each in frames]
+        yield name, [partial(job, each) for each in frames]
     analyses = [dmlframe.analyze(each, "y", "arm", X, estimand="ate", learner="lasso") for each in frames]
     for name, job in QUESTIONS.items():
-        yield f"Analysis.{name}", [measure(job, each) for each in analyses]
+        yield f"Analysis.{name}", [partial(job, each) for each in analyses]
 
 
 def main(sizes):
     warnings.simplefilter("ignore")
-    for _, job in cases(500):  # compile and import
-        job(data(500))
+    for _, (job, _) in sweep(500):  # compile and import
+        job()
     cells = {}
     for rows in sizes:
-        for name, ((polars, memory), (pandas, _)) in sweep(rows):
-            cells.setdefault(name, {})[rows] = f"{polars:.2g} / {pandas:.2g}" + f", {memory:.0f} MB" * (rows > 10**6)
-            print(rows, name, cells[name][rows], file=sys.stderr, flush=True)
+        theirs = peers(data(rows), X) if rows <= IN_MEMORY_ONLY else {}
+        for name, (polars, pandas) in sweep(rows):
+            cell = f"{1000 * (ours := seconds(polars)):,.{int(ours < 0.01)}f} / "
+            cell += f"{1000 * seconds(pandas):,.{int(ours < 0.01)}f}"
+            if name in theirs:
+                cell += f", **{seconds(theirs[name]) / ours:.3g}×**"
+            if rows > IN_MEMORY_ONLY:
+                cell += f", {peak_memory(polars):,.0f} MB"
+            cells.setdefault(name, {})[rows] = cell
+            print(rows, name, cell, file=sys.stderr, flush=True)
     markdown(
         ["Case", *(f"{rows:,} rows" for rows in sizes)],
         [[name, *(found.get(rows, "") for rows in sizes)] for name, found in cells.items()],

@@ -8,6 +8,7 @@ from polars import col
 from test_inputs_support import clean, put
 
 from dmlframe import DMLError
+from dmlframe.kernels.hashing import find_sorted
 
 DATA = clean(243).with_columns(firm=pl.format("firm {}", col("id") % 31))
 WAYS = [{}, {"stratify": ["t", "region"]}, {"cluster": "firm"}, {"key": "id"}, {"by": "region", "stratify": "t"}]
@@ -153,3 +154,10 @@ def test_too_few_rows_are_refused(kind):
     for rows, words in ((3, "3 rows are too few for 5 folds"), (0, "empty")):
         with pytest.raises(DMLError, match=words):
             kind(DATA[:rows]).dml.with_folds()
+
+
+@pytest.mark.parametrize(("known", "wanted"), [(1, 1), (1000, 3), (1000, 1000), (5, 200)])
+def test_find_sorted_is_searchsorted(known, wanted):
+    rng = np.random.default_rng(known + wanted)
+    known, wanted = (np.sort(rng.integers(0, 2000, size, np.uint64)) for size in (known, wanted))
+    assert (find_sorted(known, wanted) == np.searchsorted(known, wanted)).all()

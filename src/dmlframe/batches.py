@@ -108,6 +108,11 @@ class Batch:
     def size(self) -> int:
         return len(self.weights)
 
+    @property
+    def span(self) -> slice:
+        """Where its rows lie among a resident sample's."""
+        return slice(self.start, self.start + self.size)
+
     def once(self, key: Hashable, make: Callable[[Batch], T]) -> T:
         """`make(self)`, remembered for as long as the batch lives."""
         if key not in self.memo:

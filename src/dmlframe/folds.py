@@ -11,7 +11,7 @@ import polars as pl
 
 from dmlframe.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.batches import Batch
-from dmlframe.kernels.hashing import running_count, scramble
+from dmlframe.kernels.hashing import find_sorted, running_count, scramble
 
 Places = tuple[Codes, Codes]  # each row's block, and a rank whose remainder is its inner fold
 
@@ -32,6 +32,11 @@ class Split:
     blocks: int
     place: Callable[[Batch], Places]
     token: object = field(default_factory=object)
+
+    @staticmethod
+    def of_rows(blocks: int, block: Codes, rank: Codes) -> Split:
+        """From the places of every row of a resident sample."""
+        return Split(blocks, lambda batch: (block[batch.span], rank[batch.span]))
 
     def block(self, batch: Batch) -> Codes:
         return batch.once(self.token, self.place)[0]
@@ -138,13 +143,7 @@ def _ranked(order: Ints, block: Codes, count: int) -> Places:
 def split_rows(ids: Hashes, strata: Codes | None, given: Codes | None, count: int, seed: int) -> Split:
     """Deal out the rows of a resident sample, or only their inner folds if blocks are `given`."""
     order = shuffle(ids, strata, seed)
-    block, rank = _ranked(order, deal(order, count) if given is None else given, count)
-
-    def place(batch: Batch) -> Places:
-        rows = slice(batch.start, batch.start + batch.size)
-        return block[rows], rank[rows]
-
-    return Split(count, place)
+    return Split.of_rows(count, *_ranked(order, deal(order, count) if given is None else given, count))
 
 
 def split_keys(count: int, seed: int) -> Split:
@@ -158,7 +157,7 @@ def split_clusters(way: int, ids: Hashes, strata: Codes | None, count: int, seed
 
     def place(batch: Batch) -> Places:
         present, row_place = batch.cluster_places(way)
-        found = np.searchsorted(ids, present)
+        found = find_sorted(ids, present)
         return block[found][row_place], rank[found][row_place]
 
     return Split(count, place)

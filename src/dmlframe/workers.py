@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -43,10 +44,12 @@ class Workers:
                 except BaseException as failure:
                     failures[index] = failure
 
+        # A cancelled helper waits in the pool's queue until a thread is free, and must not keep the results alive.
         helpers: list[Future[None]] = []
+        weak: Any = weakref.ref(drain)
         try:
             pool = _pool(self.count - 1, os.getpid())
-            helpers.extend(pool.submit(drain) for _ in range(min(self.count, len(items)) - 1))
+            helpers.extend(pool.submit(lambda: weak()()) for _ in range(min(self.count, len(items)) - 1))
             drain()
         finally:
             for _ in queue:

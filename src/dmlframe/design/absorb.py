@@ -59,7 +59,9 @@ class Effects:
         return left if self.weights @ left**2 > _SWEPT_AWAY * size**2 else np.zeros(len(left))
 
     def sweep_all(self, values: Floats) -> Floats:
-        return np.array(self.sample.each(self.sweep, list(values))).reshape(values.shape)
+        left = np.empty(values.shape)
+        self.sample.each(lambda row: np.copyto(left[row], self.sweep(values[row])), range(len(values)))
+        return left
 
 
 def _nested(place: np.ndarray, clusters: np.ndarray) -> bool:
@@ -96,7 +98,7 @@ def within(design: Design, memory_limit: float) -> Within:
     def swept(old: Features) -> Features:
         check_memory(16.0 * old.layout.width * batch.size, memory_limit, old.layout)
         values = effects.sweep_all(old.layout.dense(old.block(batch)))
-        kept = np.count_nonzero(values, axis=1) > 0
+        kept = np.array([column.any() for column in values], bool)
         columns = [column for column, keep in zip(old.layout.columns, kept, strict=True) if keep]
         layout = Layout(
             tuple(name for name, _ in columns), tuple(source for _, source in columns), (), np.zeros(len(columns))

@@ -51,11 +51,19 @@ class Field:
         assert self.levels is not None
         return tuple(str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in self.levels.to_list())
 
+    @cached_property
+    def _counts_up(self) -> bool:
+        """Whether the levels are their own codes, as a fold column's are."""
+        return self.kind == "level" and self.labels == tuple(map(str, range(len(self.labels))))
+
     def read(self, series: pl.Series) -> np.ndarray:
         if self.kind == "hash":
             return hash_labels(series)
         if self.levels is None:
             return as_numbers(series)
+        if series.dtype == self.levels.dtype == pl.Int64 and self._counts_up and not series.has_nulls():
+            values = series.to_numpy()
+            return np.where(values.view(np.uint64) < len(self.levels), values.astype(np.int32), np.int32(-1))
         series = unnamed(series)
         if self.levels.dtype == pl.String:
             codes = series.cast(pl.String).cast(pl.Enum(self.levels), strict=False).to_physical()

@@ -52,7 +52,7 @@ def identify_rows(design: Design) -> Design:
             "Drop them, or pass their unit as cluster=.",
         )
     if not roles.key:
-        batches = [replace(batch, ids=ids[batch.start : batch.start + batch.size]) for batch in batches]
+        batches = [replace(batch, ids=ids[batch.span]) for batch in batches]
     return replace(design, sample=Resident(batches, sample.workers), notes=notes)
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 
 from dmlframe import folds as splitting
 from dmlframe.arrays import Floats
-from dmlframe.batches import Block, Features, Layout, Target
+from dmlframe.batches import Batch, Block, Features, Layout, Target
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.scored import Scored, bare_batch, joined
 from dmlframe.effects.support import absorbed_note
@@ -21,7 +22,7 @@ from dmlframe.folds import Folds, salt
 from dmlframe.inference.scores import Terms
 from dmlframe.learners.base import Learner
 from dmlframe.learners.task import Fitted, Task, Workspace
-from dmlframe.samples import Resident
+from dmlframe.samples import BATCH_ROWS, Resident
 from dmlframe.workers import Workers
 
 _PURPOSE = 3  # the seeds before it belong to the learners of y, d and z
@@ -82,6 +83,7 @@ class Flexible:
                 self.evidence, part, _fresh_folds(part, seed), self.modifiers.layout, block.take(training), seed
             )
             out[test] = task.fit(self.learner).predict(block.take(test), np.zeros(len(test), np.int32))
+            task.work.release()
         return out
 
 
@@ -99,7 +101,7 @@ def learn(row: Row, evidence: Evidence, modifiers: Modifiers, learner: Learner) 
             if row.request.estimand == "coef" and "weights" in str(error):
                 raise DMLError(f"The R-learner always weights its rows, even without weights=. {error}") from None
             raise
-        held_out.append(task.sample.reduce(fit.held_out))
+        held_out.append(np.concatenate(task.sample.each(fit.held_out, task.sample.resident or ())))
         task.work.release()
         repeats.append(scored)
         fits.append(fit)
@@ -143,12 +145,18 @@ def _task(evidence: Evidence, scored: Scored, folds: Folds, layout: Layout, bloc
     rows, plan = scored.batch, evidence.prepared.plan
     # A floor on |v| keeps the ratio finite. Such a row has next to no weight.
     treatment = np.copysign(np.maximum(np.abs(treatment), 1e-4 * np.abs(treatment).mean()), treatment)
-    weights, values = rows.weights * treatment**2, (outcome / treatment)[None]
-    batch = bare_batch(weights / weights.mean(), rows.ids, rows.clusters, rows.positions)
-    target = Target("the effect", lambda batch: values, float(np.average(values[0], weights=weights)))
-    sample, clustered = Resident([batch], Workers(plan.threads)), len(rows.clusters) > 0
-    work = Workspace(sample, batch.size, (target,), clustered, plan.max_train_rows, plan.bytes_allowed)
-    return Task(work, folds, Features(layout, lambda batch: block), target, seed, keep_models=True)
+    weights, values = rows.weights * treatment**2, outcome / treatment
+    weights /= weights.mean()
+
+    def batch(start: int) -> Batch:
+        part = np.arange(start, min(start + BATCH_ROWS, rows.size))
+        bare = bare_batch(weights[part], rows.ids[part], rows.clusters[:, part], rows.positions[part])
+        return replace(bare, controls=block.take(part), targets=values[None, part], start=start)
+
+    target = Target("the effect", attrgetter("targets"), float(np.average(values, weights=weights)))
+    sample = Resident([batch(start) for start in range(0, rows.size, BATCH_ROWS)], Workers(plan.threads))
+    work = Workspace(sample, rows.size, (target,), len(rows.clusters) > 0, plan.max_train_rows, plan.bytes_allowed)
+    return Task(work, folds, Features(layout, attrgetter("controls")), target, seed, keep_models=True)
 
 
 def _fresh_folds(scored: Scored, seed: int) -> Folds:

@@ -65,28 +65,37 @@ def grow(
     binned = [_bin_number(column, values) for column, values in enumerate(block.numbers)]
     for place, (codes, size) in enumerate(zip(block.codes, layout.sizes, strict=True)):
         binned.append(_bin_category(len(block.numbers) + place, codes, size, totals))
-    bins = np.array([each for each, _ in binned])
-
+    bins, cuts = zip(*binned, strict=True)
     hurdle = np.sqrt(2 * np.log(_TRIES * len(bins))) if prune else 0.0
+    return _Search(block, totals, np.array(bins), cuts, least, slack, hurdle).branch(np.arange(len(weights)), depth)
 
-    def branch(rows: Ints, depth: int) -> Node:
-        own, part = totals[:, rows], block.take(rows)
+
+@dataclass(frozen=True, eq=False)
+class _Search:
+    block: Block
+    totals: Floats  # each arm's weighted reward, and then the weight
+    bins: Ints
+    cuts: tuple[list[Cut], ...]
+    least: float
+    slack: float
+    hurdle: float
+
+    def branch(self, rows: Ints, depth: int) -> Node:
+        own, part, bins, slack = self.totals[:, rows], self.block.take(rows), self.bins, self.slack
         sums, every = own[:-1].sum(axis=1), np.arange(len(rows))
         best = Node(int((sums >= sums.max() - slack).argmax()))
         for look_ahead in (False, True)[:depth]:
-            values = _values(bins[:, rows], own, least, look_ahead, slack)
+            values = _values(bins[:, rows], own, self.least, look_ahead, slack)
             if not values.max() > sums.max() + slack:
                 continue
             column, edge = np.unravel_index((values >= values.max() - slack / 4).argmax(), values.shape)
             left = bins[column, rows] <= edge
-            branches = tuple(branch(side, (depth - 1) * look_ahead) for side in (rows[left], rows[~left]))
-            candidate = Node(0, binned[column][1][edge], branches)
+            branches = tuple(self.branch(side, (depth - 1) * look_ahead) for side in (rows[left], rows[~left]))
+            candidate = Node(0, self.cuts[column][edge], branches)
             gains = own[candidate.arms(part), every] - own[best.arms(part), every]
-            if gains.sum() > hurdle * np.sqrt(gains @ gains) + slack:
+            if gains.sum() > self.hurdle * np.sqrt(gains @ gains) + slack:
                 best = candidate
         return best
-
-    return branch(np.arange(len(weights)), depth)
 
 
 def _bin_number(column: int, values: Floats) -> tuple[Ints, list[Cut]]:

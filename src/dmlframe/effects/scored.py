@@ -78,8 +78,7 @@ class Scored:
         return replace(self, terms=terms)
 
     def folds(self, like: Folds) -> Folds:
-        block, rank = self.block, self.rank
-        return Folds(Split(like.split.blocks, lambda batch: (block, rank)), like.training)
+        return Folds(Split.of_rows(like.split.blocks, self.block, self.rank), like.training)
 
     def forward_steps(self, folds: Folds) -> Iterator[tuple[int, Ints, Ints]]:
         """Each fold that has any before it, their rows, and its own. Two-way folds come before it in both ways."""

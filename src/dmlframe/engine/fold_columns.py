@@ -16,6 +16,8 @@ from dmlframe.kernels.hashing import hash_in_order, hash_rows, scramble
 from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource
 
+_CACHED_ROWS = 2048
+
 
 def fold_names(source: Source, roles: Roles, count: int, repeats: int, seed: int, name: str) -> list[str]:
     """Check the options, and name a column for each repeat."""
@@ -90,13 +92,15 @@ def _clusters(ids: Hashes, group: Codes, stratum: Codes) -> tuple[Hashes, Codes,
 
 def _row_ids(source: MemorySource) -> Hashes:
     plain = [series for series in source.plain_columns() if is_number(series.dtype) or is_text(series.dtype)]
-    ids, no_codes = np.zeros(source.height, np.uint64), np.empty((0, source.height), np.int32)
+    ids, numbers = np.zeros(source.height, np.uint64), []
     for series in plain:
-        ids += (
-            hash_labels(series)
-            if is_text(series.dtype)
-            else hash_rows(np.array(as_numbers(series), float, ndmin=2), no_codes)
-        )
+        if is_text(series.dtype):
+            ids += hash_labels(series)
+        else:
+            numbers.append(as_numbers(series))
+    for start in range(0, source.height if numbers else 0, _CACHED_ROWS):
+        block = np.array([values[start : start + _CACHED_ROWS] for values in numbers], float)
+        ids[start : start + _CACHED_ROWS] += hash_rows(block, np.empty((0, block.shape[1]), np.int32))
 
     def tiebreak(rows: Ints) -> list[np.ndarray]:
         return [hash_in_order((hash_labels(series.gather(rows)) for series in plain), len(rows))]

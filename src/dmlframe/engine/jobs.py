@@ -51,14 +51,15 @@ def run_group(
 ) -> Report[T]:
     report: Report[T] = Report()
 
-    def attempt(schema: Schema, share: float, top: bool) -> None:
+    def attempt(schema: Schema, share: float, top: bool) -> list[tuple[Name, ...]]:
+        """Returns the sets of outcomes that must be tried apart."""
         raws, outcomes = groups.sample(group, schema, workers), schema.roles.y
         seen, prepared = _first_pass(raws, schema, plan)
         if top:
             report.nulls |= Counter(null_counts(schema, seen))
             report.dropped = max(report.dropped, seen.dropped)
         if groups.has_null[group] and seen.rows == 0 and not seen.ragged.any() and schema.missing != "raise":
-            return  # empty rows, which are no group
+            return []  # empty rows, which are no group
         ragged = [name for name, count in zip(outcomes, seen.ragged, strict=True) if count]
         parts: list[tuple[Name, ...]] = [(name,) for name in outcomes]
         if ragged and job.by_outcome and schema.missing != "raise":
@@ -66,19 +67,22 @@ def run_group(
         else:
             try:
                 report.results += job.work(group, prepared(), lambda amount: tick(amount * share))
-                return
+                return []
             except DMLError as error:
                 if not groups.by or (seen.dropped and schema.missing == "raise"):
                     raise
                 if len(outcomes) == 1 or not job.by_outcome:
                     report.results += job.failure(group, schema, seen.rows, str(error))
                     report.causes.append(str(error))
-                    return tick(share)
-        for part in filter(None, parts):
-            attempt(schema.for_outcomes(part), share * len(part) / len(outcomes), False)
+                    tick(share)
+                    return []
+        return [part for part in parts if part]
 
-    for schema in schemas:
-        attempt(schema, 1 / len(schemas), True)
+    waiting = [(schema, 1 / len(schemas), True) for schema in reversed(schemas)]
+    while waiting:
+        schema, share, top = waiting.pop()
+        for part in reversed(attempt(schema, share, top)):
+            waiting.append((schema.for_outcomes(part), share * len(part) / len(schema.roles.y), False))
     return report
 
 

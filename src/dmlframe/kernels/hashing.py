@@ -76,6 +76,21 @@ def hash_text(data: NDArray[np.uint8], offsets: Ints) -> Hashes:
 
 
 @kernel
+def find_sorted(known: Hashes, wanted: Hashes) -> Ints:
+    """`np.searchsorted` for `wanted` in order. Each search starts where the last ended, so it stays in the cache."""
+    out, low = np.empty(len(wanted), np.int64), 0
+    for i in range(len(wanted)):
+        stride = max(len(known) // len(wanted), 1)
+        while stride:
+            if low + stride <= len(known) and known[low + stride - 1] < wanted[i]:
+                low += stride
+            else:
+                stride >>= 1
+        out[i] = low
+    return out
+
+
+@kernel
 def running_count(order: Ints, groups: Codes, size: int) -> Codes:
     """For each row, how many rows of its group come before it in `order`."""
     seen = np.zeros(size, np.int32)

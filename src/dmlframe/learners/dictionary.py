@@ -11,6 +11,7 @@ from scipy import special
 from dmlframe.arrays import Floats, Ints, Mask
 from dmlframe.batches import Block, Layout
 
+_CACHED_VALUES = 100_000
 _SKEWED = 1.5  # a column this skewed, or with tails to match, also enters by its normal scores
 _SCORE_GRID = np.linspace(-2.75, 2.75, 23)
 _COMMON_LEVELS = 8  # of a category, which enter products
@@ -109,6 +110,13 @@ class Curves:
 
     def strengths(self, bases: Floats, residual: Floats) -> Floats:
         """Each curve gets the largest t statistic among its base's, once those are freed of the base itself."""
+        best, part = np.zeros(len(bases)), np.arange(len(self)) // max(_CACHED_VALUES // len(residual), 1)
+        for index in range(part[-1] + 1):
+            some = self.only(part == index)
+            np.maximum.at(best, some.base, some._own_strengths(bases, residual))
+        return best[self.base]
+
+    def _own_strengths(self, bases: Floats, residual: Floats) -> Floats:
         curves = np.empty((len(self), len(residual)))
         self.write(bases, curves)
         curves -= curves.mean(axis=1, keepdims=True)
@@ -117,9 +125,7 @@ class Curves:
         slopes = np.einsum("ti,ti->t", curves, own) / np.maximum(np.einsum("ti,ti->t", own, own), 1e-300)
         own *= (slopes * (self.power != 1))[:, None]
         curves -= own
-        best = np.zeros(len(bases))
-        np.maximum.at(best, self.base, _t(curves @ residual, np.square(curves, out=curves) @ residual**2, residual))
-        return best[self.base]
+        return _t(curves @ residual, np.square(curves, out=curves) @ residual**2, residual)
 
 
 @dataclass(frozen=True, eq=False)

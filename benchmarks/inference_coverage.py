@@ -61,7 +61,9 @@ def curved_panel(rng):
 
 
 def sixty_rows(rng):
-    return fit(datasets.partially_linear(60, 5, seed=seed(rng)))
+    data = datasets.partially_linear(60, 5, seed=seed(rng))
+    more = {"auto, 5 repeats": "auto"}
+    return fit(data, learner=["auto", "ols"]) + fit(data, learner=more, repeats=5)
 
 
 def sparse(rng):
@@ -112,8 +114,11 @@ def irrelevant_instruments(rng):
 
 
 def one_model_wrong(rng):
-    data, options = datasets.heterogeneous(2000, seed=seed(rng)), {"estimand": "ate", "learner": "lasso"}
-    return fit(data, 1, learner_y=DummyRegressor(), **options) + fit(data, 1, learner_d=DummyClassifier(), **options)
+    """One model is a constant. The other is right: without a penalty, or shrunk by a lasso."""
+    data = datasets.heterogeneous(2000, seed=seed(rng))
+    wrong = [{"learner_y": DummyRegressor()}, {"learner_d": DummyClassifier()}]
+    found = [record for each in wrong for record in fit(data, 1, estimand="ate", learner=["linear", "lasso"], **each)]
+    return found + fit(data, 1, estimand="ate", **wrong[0], **wrong[1])
 
 
 STUDIES = [thirty_clusters, two_way_clusters, unequal_weights, panel, curved_panel, sixty_rows, sparse, varying_effects]

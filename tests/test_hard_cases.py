@@ -106,7 +106,7 @@ def test_a_propensity_goes_to_the_offered_arm_of_a_labelled_instrument(offers, l
 
 
 def test_a_propensity_for_labels_without_an_order_is_refused(offers):
-    with pytest.raises(DMLError, match="do not say which"):
+    with pytest.raises(DMLError, match="not clear which"):
         labelled(offers, "offer", "wait").dml.fit("y", "d", "x", z="z", estimand="late", propensity="chance")
 
 
@@ -145,3 +145,62 @@ def test_tables_beside_other_models_show_a_weak_instrument():
     with quiet():
         result = datasets.instrumented(300, strength=0).dml.fit("y", "d", "x1", z="z1", learner="ols")
     assert "d: [-inf, inf]" in dmlframe.etable(result).df.to_string()
+
+
+def test_instruments_that_only_follow_the_controls_are_weak_under_fixed_effects():
+    rng = np.random.default_rng(0)
+    x, hidden = rng.standard_normal((2, 2000))
+    curve = np.cos(2 * x) + np.abs(x)
+    d = curve + hidden + rng.standard_normal(2000)
+    noise = {name: 2 * curve + rng.standard_normal(2000) for name in ("p", "q", "r")}
+    frame = pl.DataFrame({"y": d + 2 * curve + hidden, "d": d, "x": x, "unit": np.arange(2000) // 5, **noise})
+    with pytest.warns(DMLWarning, match="Weak instrument"):
+        found = row(frame.dml.fit("y", "d", "x", z=list(noise), absorb="unit"))
+    assert found["conf_low"] < 1 < found["conf_high"]
+
+
+def test_a_known_propensity_is_not_read_for_the_other_arm():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(2000)
+    chance = np.where(x > 0, 0.8, 0.2)
+    d = rng.random(2000) < chance
+    frame = pl.DataFrame({"y": d + 2 * (x > 0) + rng.standard_normal(2000), "d": d * 1, "x": x, "chance": chance})
+    options = {"x": "x", "propensity": "chance", "learner": "lasso", "estimand": "ate"}
+    with pytest.raises(DMLError, match="not clear which"):
+        frame.dml.fit("y", "d", reference=1, **options)
+    assert near(frame.dml.fit("y", "d", reference=0, **options), 1)
+    assert near(frame.with_columns(d=np.where(d, "new", "old")).dml.fit("y", "d", reference="old", **options), 1)
+
+
+def test_a_thin_arm_costs_the_other_arms_no_degrees_of_freedom():
+    rng = np.random.default_rng(0)
+    firm = np.concatenate([np.zeros(60, int), np.repeat(np.arange(1, 6), 8), np.repeat(np.arange(6, 200), 20)])
+    arm = np.where(firm < 6, "C", rng.choice(["A", "B"], len(firm)))
+    frame = pl.DataFrame({"y": rng.standard_normal(len(firm)), "arm": arm, "firm": firm})
+    wide, thin = frame.dml.fit("y", "arm", [], reference="A", cluster="firm", method="ols").to_dicts()
+    assert wide["conf_high"] - wide["estimate"] == approx(stats.t.ppf(0.975, 199) * wide["std_error"])
+    assert wide["note"] is None
+    # Arm C's clusters hold shares of 0.6 and five times 0.08, so they count as 1 / (0.36 + 0.032), or about 3.
+    assert thin["conf_high"] - thin["estimate"] == approx(stats.t.ppf(0.975, 2) * thin["std_error"])
+    assert thin["note"].startswith("About 3 clusters")
+
+
+def test_judges_inside_courts_are_named_as_the_cause():
+    rng = np.random.default_rng(0)
+    judge = rng.integers(0, 60, 3000)
+    d = rng.standard_normal(60)[judge] + rng.standard_normal(3000)
+    frame = pl.DataFrame({"y": d + rng.standard_normal(3000), "d": d, "judge": judge.astype(str), "court": judge // 5})
+    frame = frame.with_columns(pl.format("judge {}", "judge"))
+    options = {"z": "judge", "absorb": "court", "learner": "lasso"}
+    with pytest.raises(DMLError, match="Instrument 'judge' cannot be learned across clusters"):
+        frame.dml.fit("y", "d", [], **options)
+    assert near(frame.dml.fit("y", "d", [], cluster=[], **options), 1)
+
+
+def test_a_projection_names_the_cluster_that_it_rests_on():
+    rng = np.random.default_rng(0)
+    city, (d, noise) = np.arange(2000) // 40, rng.standard_normal((2, 2000))
+    size = np.append(50, rng.uniform(1, 2, 49))[city]
+    frame = pl.DataFrame({"y": d + noise, "d": d, "city": city, "size": size})
+    with pytest.raises(DMLError, match="One cluster holds"):
+        frame.dml.analyze("y", "d", "size", cluster="city", learner="lasso").cate("size")

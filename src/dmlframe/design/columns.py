@@ -44,7 +44,7 @@ class Field:
     kind: Literal["number", "level", "hash"]
     levels: pl.Series | None = None  # in the order of their codes
     doubt: str | None = None  # something to warn about
-    ordered: bool = True  # False where the levels are merely alphabetical
+    ordered: bool = True  # False where the levels are merely alphabetical, or reference= reversed their own order
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
@@ -244,7 +244,10 @@ def treatment_field(column: Column, reference: Any, arms: bool) -> Field:
             f"Treatment {column.name!r} has the labels {listed(levels)}. Say which is untreated with reference=."
         )
     field = Field(column.name, "level", levels if ordered is None else ordered)
-    return field if reference is None or not len(levels) else _with_reference(field, reference)
+    if reference is None or not len(levels):
+        return field
+    chosen = _with_reference(field, reference)
+    return replace(chosen, ordered=ordered is None or chosen.labels == field.labels)
 
 
 def _with_reference(field: Field, reference: Any) -> Field:

@@ -139,12 +139,14 @@ def check_folds(design: Design, crossed: Folds) -> tuple[str, ...]:
         raise DMLError(f"{design.rows} rows are too few for {blocks} folds. Use fewer folds.")
     if crossed.count == 1 or not (roles.folds or roles.cluster or roles.key):
         return ()
-    categories = list(layout.sizes) if roles.cluster else []
+    layouts = (layout, design.excluded.layout) if roles.cluster else ()
+    names = [name for each in layouts for name in each.sources[len(each.names) :]]
+    categories = [size for each in layouts for size in each.sizes]
     sizes = [1, *(len(part.arms) for part in design.discrete), *categories]
 
     def summarise(batch: Batch) -> tuple[tuple[Ints, ...], tuple[Keyed, ...]]:
         block = crossed.split.block(batch).astype(np.int64)
-        codes = [0, *(part.arm(batch) for part in design.discrete), *batch.controls.codes]
+        codes = [0, *(part.arm(batch) for part in design.discrete), *batch.controls.codes, *batch.instruments.codes]
         counts = [
             np.bincount(block * size + code, minlength=blocks * size) for code, size in zip(codes, sizes, strict=False)
         ]
@@ -163,11 +165,17 @@ def check_folds(design: Design, crossed: Folds) -> tuple[str, ...]:
                 f"Too few rows with {part.name!r} = {arm} lie outside one fold to learn from. Use other folds."
             )
     first = len(held) - len(categories)
-    for name, test, train in zip(layout.sources[len(layout.names) :], held[first:], trained[first:], strict=False):
+    for name, test, train in zip(names, held[first:], trained[first:], strict=True):
         if (unseen := test[train == 0].sum()) > design.rows / 4:
+            role, remedy = "Control", "Pass it as absorb= instead, or leave it out."
+            if name in roles.z:
+                role, remedy = (
+                    "Instrument",
+                    "Pass a cluster= that its levels cut across ([] for none), or method='ols'.",
+                )
             raise DMLError(
-                f"Control {name!r} cannot be learned across clusters: for {unseen:,} of {design.rows:,} rows, "
-                "its level appears in no other fold. Pass it as absorb= instead, or leave it out."
+                f"{role} {name!r} cannot be learned across clusters: for {unseen:,} of {design.rows:,} rows, "
+                f"its level appears in no other fold. {remedy}"
             )
     return tuple(
         f"Fold column {roles.folds[0]!r} splits clusters of {name!r}, so learners see the clusters that they predict."

@@ -74,4 +74,4 @@ def calibration(model: Flexible) -> Finding:
             slopes.append((float(solution.estimate[1]), float(solution.std_error[1])))
     if 2 * len(slopes) <= len(model.repeats):
         return Finding(model.row, {}, len(rows), "The learner predicts the same effect for every row.")
-    return Finding(model.row, {}, len(rows), None, *over_repeats(*zip(*slopes, strict=True)), solution.dof)
+    return Finding(model.row, {}, len(rows), None, *over_repeats(*zip(*slopes, strict=True)), solution.dofs[1])

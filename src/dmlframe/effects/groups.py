@@ -120,7 +120,7 @@ def level_effects(
     if not solved:
         return findings
     estimated = [findings[index] for index in solved]
-    dof = evidence.trials[0].solution.dof
+    dof = evidence.trials[0].solution.dofs[evidence.coefficient]
     p_value, joint_level = _compare(estimated, list(solved.values()), dof, joint, evidence.prepared.plan.seed)
     return [replace(each, labels={**each.labels, "p_equal": p_value}, joint_level=joint_level) for each in findings]
 
@@ -137,7 +137,7 @@ def _solve(row: Row, evidence: Evidence, scored: Scored, trial: Trial) -> _Part:
         loadings, residual, _ = solution.root.influence(batch)
         influence = batch.by_every_cluster(batch.weights * loadings[j] * residual)
     test = None if instrument is None else scored.first_stage(solution, instrument)[j]
-    return _Part(float(estimate), float(solution.std_error[j]), solution.dof, test, influence)
+    return _Part(float(estimate), float(solution.std_error[j]), solution.dofs[j], test, influence)
 
 
 def _combined(finding: Finding, parts: Sequence[_Part]) -> Finding:

@@ -63,7 +63,7 @@ class _Problem:
             estimate, std_error = over_repeats(*zip(*gains, strict=True))
             note = "The rule does just the same." if estimate == std_error == 0 else None
             labels = {"versus": name, "share_treated": float(np.median(shares))}
-            findings.append(Finding(self.row, labels, len(rows), note, estimate, std_error, solution.dof))
+            findings.append(Finding(self.row, labels, len(rows), note, estimate, std_error, solution.dofs[0]))
         return findings
 
 

@@ -16,7 +16,7 @@ from dmlframe.effects.questions import Finding
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import Support
 from dmlframe.engine.rows import Evidence, Row
-from dmlframe.errors import DMLError
+from dmlframe.errors import DMLError, InapplicableError
 from dmlframe.inference.scores import Terms
 from dmlframe.inference.summary import over_repeats
 from dmlframe.inference.weak import STRONG
@@ -31,8 +31,13 @@ class Projection:
     basis: Basis
     estimates: Floats  # (repeats, coefficients)
     covariances: Floats  # (repeats, coefficients, coefficients)
-    dof: float
+    dofs: Floats
     note: str | None
+
+    @property
+    def dof(self) -> float:
+        """For anything that mixes the coefficients."""
+        return float(self.dofs.min())
 
     def at(self, points: Floats) -> tuple[Floats, Floats]:
         """The effect and its standard error at each column of `points`, which are values of the basis."""
@@ -46,11 +51,8 @@ class Projection:
         return together.band_level(points, self.covariances.mean(axis=0), level, seed)
 
     def coefficients(self) -> list[Finding]:
-        triples = zip(self.basis.names, *self.at(np.diag(1 / self.basis.scale)), strict=True)
-        return [
-            Finding(self.row, {"coefficient": name}, self.row.n_obs, self.note, estimate, std_error, self.dof)
-            for name, estimate, std_error in triples
-        ]
+        each = zip(self.basis.names, *self.at(np.diag(1 / self.basis.scale)), self.dofs, strict=True)
+        return [Finding(self.row, {"coefficient": name}, self.row.n_obs, self.note, *rest) for name, *rest in each]
 
     def test(self) -> Finding:
         """The F `statistic` and `p_value` for a constant effect: their medians over repeats."""
@@ -88,6 +90,8 @@ def project(row: Row, evidence: Evidence, modifiers: Modifiers, knots: int | Non
             expanded = replace(expanded, terms=Terms(outcome, *map(within.effects.sweep_all, products)))
         try:
             solution = expanded.solve()
+        except InapplicableError as error:
+            raise DMLError(f"{error} Here that may be a column of on= with a wild value in one cluster.") from None
         except DMLError:
             raise DMLError(
                 "The treatment, less what the controls and any absorbed effects explain, does not vary along all of "
@@ -97,8 +101,8 @@ def project(row: Row, evidence: Evidence, modifiers: Modifiers, knots: int | Non
         covariances.append(solution.covariance[own, own])
         if instrument := trial.equation.instrument:
             strengths.append(min(test.first_stage_f for test in expanded.first_stage(solution, instrument)[own]))
-    notes = [basis.note]
+    notes = [basis.note, expanded.sandwich.note(solution.dofs[own].min())]
     if strengths and median(strengths) < STRONG:
         notes.append(f"Weak instrument (least first-stage F = {median(strengths):.3g}): the intervals may not cover.")
     note = " ".join(filter(None, notes)) or None
-    return Projection(row, modifiers, basis, np.array(estimates), np.array(covariances), solution.dof, note)
+    return Projection(row, modifiers, basis, np.array(estimates), np.array(covariances), solution.dofs[own], note)

@@ -108,4 +108,4 @@ class Scored:
         covariance = sandwich.covariance(
             sandwich.meat(self.batch, weak.reduced_form(root, self.batch)), root.parameters
         )
-        return weak.AndersonRubin.each(root, covariance, solution.dof, instrument)
+        return weak.AndersonRubin.each(root, covariance, solution.dofs, instrument)

@@ -123,7 +123,7 @@ def _solve(prepared: Prepared, built: Sequence[tuple[Context, Equation]]) -> lis
         tests = []
         if equation.instrument is not None:
             tests = weak.AndersonRubin.each(
-                root, sandwich.covariance(reduced, root.parameters), solution.dof, equation.instrument
+                root, sandwich.covariance(reduced, root.parameters), solution.dofs, equation.instrument
             )
         found = {role: [losses[fit] for fit in role_fits] for role, role_fits in equation.fits.items()}
         return Trial(
@@ -184,9 +184,10 @@ def _rows(
             tests = [trial.tests[j] for trial in trials if trial.tests]
             strength = median(test.first_stage_f for test in tests) if tests else math.inf
             alerts = tuple(dict.fromkeys(shared + notes.alerts(trials, strength, prepared.plan.given)))
-            remarks = notes.remarks(trials, design.rows)
+            dof = float(trials[0].solution.dofs[j])
+            remarks = (*notes.remarks(trials, design.rows), *filter(None, [prepared.sandwich.note(dof)]))
             evidence = Evidence(prepared, trials, j, estimates) if keep else None
-            dof, weak_tests = trials[0].solution.dof, tests if strength < weak.STRONG else ()
+            weak_tests = tests if strength < weak.STRONG else ()
             rows.append(
                 Row(*label, alerts + remarks, bool(alerts), estimate, std_error, dof, weak_tests, False, evidence)
             )

@@ -41,20 +41,27 @@ class Sandwich:
             )
         return min(self.clusters) - 1 if self.clusters else self.rows - parameters
 
-    def solved(self, meat: Meat, parameters: int) -> tuple[Floats, float]:
-        """The covariance and its degrees of freedom, which are fewer where a few clusters hold most of the leverage."""
-        dof = self.dof(parameters)
+    def solved(self, meat: Meat, parameters: int) -> tuple[Floats, Floats]:
+        """The covariance, and each coefficient's degrees of freedom: fewer where a few clusters hold its leverage."""
+        dof, covariance = self.dof(parameters), self.covariance(meat, parameters)
+        dofs = np.full(len(covariance), float(dof))
         for keyed in meat[: len(self.clusters)] if self.clusters and self._corrects else ():
             shares = _shares(keyed)
-            effective = 1 / max(np.square(shares).sum(axis=1).max(), 1e-300)
             if shares.max() > _ONE_CLUSTER:
                 raise InapplicableError(
                     f"One cluster holds {shares.max():.0%} of the variation that the estimate rests on, so its "
                     "standard error would mean nothing. The treatment, or its instrument, must vary in more clusters."
                 )
-            if effective < min(_FEW_CLUSTERS, len(keyed.ids) / 5):
-                dof = min(dof, max(round(effective) - 1, 1))
-        return self.covariance(meat, parameters), dof
+            effective = 1 / np.maximum(np.square(shares).sum(axis=1), 1e-300)
+            few = effective < min(_FEW_CLUSTERS, len(keyed.ids) / 5)
+            dofs[few] = np.minimum(dofs, np.maximum(effective.round() - 1, 1))[few]
+        return covariance, dofs
+
+    def note(self, dof: float) -> str | None:
+        """Says why, if `dof` is fewer than the clusters would give."""
+        if not self.clusters or dof >= min(self.clusters) - 1:
+            return None
+        return f"About {dof + 1:.0f} clusters hold most of the variation that this rests on, so the interval is wide."
 
     def meat(self, batch: Batch, influence: Influence) -> Meat:
         weighted = influence.loadings * batch.weights

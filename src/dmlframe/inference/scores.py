@@ -89,7 +89,7 @@ class Root(NamedTuple):
 class Solution(NamedTuple):
     root: Root
     covariance: Floats
-    dof: float
+    dofs: Floats  # for each coefficient
 
     @property
     def estimate(self) -> Floats:

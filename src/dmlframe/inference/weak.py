@@ -53,7 +53,7 @@ class AndersonRubin:
     alone: bool  # with several treatments the test is joint, and bounds none of them alone
 
     @staticmethod
-    def each(root: Root, covariance: Floats, dof: float, instrument: Instrument) -> list[AndersonRubin]:
+    def each(root: Root, covariance: Floats, dofs: Floats, instrument: Instrument) -> list[AndersonRubin]:
         k = len(root.estimate)
         # A learned instrument that points the wrong way has learned only noise.
         wrong_way = instrument.learned & (root.sums.jacobian.diagonal() < 0)
@@ -63,7 +63,7 @@ class AndersonRubin:
                 covariance[j, j],
                 covariance[j, k + j],
                 math.inf if wrong_way[j] else covariance[k + j, k + j],
-                dof,
+                float(dofs[j]),
                 instrument,
                 k == 1,
             )

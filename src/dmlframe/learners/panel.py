@@ -6,10 +6,11 @@ its unit means (correlated random effects), and the effects are swept out of its
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
-from dmlframe.batches import Target
+from dmlframe.arrays import Floats
+from dmlframe.batches import Batch
 from dmlframe.design.absorb import Within
 from dmlframe.learners.base import Learner
 from dmlframe.learners.task import Fitted, Known, Task
@@ -30,7 +31,7 @@ class Panel:
         """Sweeping takes a share of the signal out of the target too. Each round puts back what it has learned."""
         assert task.sample.resident is not None
         (batch,) = task.sample.resident
-        swept, target = task.target.values(batch), task.target
+        swept, target = task.observed(batch), task.target
         features = task.work.once(self.within, self.within.levels)
         for _ in range(_ROUNDS):
             fitted = replace(task, features=features, target=target).fit(self.learner)
@@ -38,8 +39,12 @@ class Panel:
             left = self.within.effects.sweep(predicted)
             size, shared = float(batch.weights @ left**2), float(batch.weights @ (left * swept))
             gain = min(max(shared / size, 0.0), 2.0) if size > 0 else 0.0
-            restored = (swept + gain * (predicted - left))[None]
-            target = Target(target.name, lambda batch, values=restored: values, float(restored.mean()))  # type: ignore[misc]
+            restored = task.target.versions(batch) + gain * (predicted - left)
+            target = replace(task.target, versions=_held(restored), centre=float(restored.mean()))
         result = Known(task, lambda batch: left)
         result.notes, result.members = fitted.notes, fitted.members
         return result
+
+
+def _held(values: Floats) -> Callable[[Batch], Floats]:
+    return lambda batch: values

@@ -83,11 +83,7 @@ def _learned(context: Context, targets: Sequence[Target]) -> FirstStage:
     def stages(target: Target) -> tuple[Fitted, Fitted, Fitted]:
         plain = context.work.once(("plain", target), lambda: replace(target, binary=False))
         full = _with_instruments(context, plain, combiner)
-        combined = _expected(context, full, instruments_alone)
-        # Under fixed effects a flexible learner takes one target for all folds, and this has one for each.
-        linear = context.within is not None and not learners.z.linear
-        part = context.task("z", combined).fit(Lasso() if linear else learners.z)
-        return context.fit("d", target), full, part
+        return context.fit("d", target), full, context.fit("z", _expected(context, full, instruments_alone))
 
     treatments, fulls, parts = zip(*context.work.sample.each(stages, targets), strict=True)
     return FirstStage(treatments, partial(residuals, parts), fulls, Instrument(learned=True))

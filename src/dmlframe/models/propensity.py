@@ -96,8 +96,8 @@ def assignment(context: Context, role: str, part: Treatment, targets: Sequence[T
 
     if known not in ("constant", 0.5) and not context.design.schema.values[part.name].ordered:
         raise DMLError(
-            f"propensity= is the chance of one arm of {part.name!r}, but its labels {listed(part.arms)} do not say "
-            "which. Make it a Boolean."
+            f"propensity= is the chance of one arm of {part.name!r}, but it is not clear which of "
+            f"{listed(part.arms)}. Make it a Boolean that is true for that arm, and leave out reference=."
         )
 
     def fit(target: Target) -> Fitted:

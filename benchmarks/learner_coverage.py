@@ -10,12 +10,9 @@ from simulation import draws, markdown, records, summary
 
 import dmlframe
 
-SHARED = [
-    "auto",
-    "lasso",
-    "plugin_lasso",
-    "spline_lasso",
-]  # the last three are auto's own members, and cost nothing more
+# The last three are auto's own members, and cost nothing more.
+SHARED = ["auto", "lasso", "plugin_lasso", "spline_lasso"]
+ORDER = [*SHARED, "boosting", "forest", "EconML"]
 DRAWS = {"shared": 500, "trees": 40, "econml": 5, "time": 2}
 
 
@@ -54,7 +51,17 @@ def study(design, parts=DRAWS):
         draws(f"{design.__name__}@{part}", count, lambda rng, part=part: jobs[part](design(rng)))
         for part, count in parts.items()
     ]
-    return pl.concat(found, how="diagonal_relaxed")
+    found = pl.concat(found, how="diagonal_relaxed")
+    if found.filter(learner="auto")["covers"].mean() >= 0.92:
+        return found
+    # Where auto falls short, boosting gets every draw too, to see whether it would have done better.
+    more = draws(
+        f"{design.__name__}@boosting", parts["shared"], lambda rng: records(fit(design(rng), "boosting"), EFFECT)
+    )
+    kept = found.filter((pl.col("learner") != "boosting") | pl.col("covers").is_null())
+    return pl.concat([kept, more], how="diagonal_relaxed").sort(
+        pl.col("learner").cast(pl.Enum(ORDER)), maintain_order=True
+    )
 
 
 def cell(row):

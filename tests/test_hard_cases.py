@@ -204,3 +204,14 @@ def test_a_projection_names_the_cluster_that_it_rests_on():
     frame = pl.DataFrame({"y": d + noise, "d": d, "city": city, "size": size})
     with pytest.raises(DMLError, match="One cluster holds"):
         frame.dml.analyze("y", "d", "size", cluster="city", learner="lasso").cate("size")
+
+
+def test_predictions_that_vary_in_one_cluster_are_no_sign_of_variation():
+    rng = np.random.default_rng(0)
+    city, (d, noise) = np.arange(2000) // 20, rng.standard_normal((2, 2000))
+    size = np.where(city == 4, 1000, 1) * rng.standard_normal(2000)
+    frame = pl.DataFrame({"y": d + noise, "d": d, "city": city, "size": size, "fold": city % 5 == 4})
+    analysis = frame.dml.analyze("y", "d", [], cluster="city", folds="fold", learner="ols")
+    found = row(analysis.cate("size", learner="ols").test())
+    assert found["p_value"] == 1
+    assert "one cluster" in found["note"]

@@ -11,6 +11,7 @@ from dmlframe.effects.flexible import Flexible
 from dmlframe.effects.groups import level_effects
 from dmlframe.effects.questions import Finding
 from dmlframe.effects.scored import Scored
+from dmlframe.errors import InapplicableError
 from dmlframe.inference.summary import over_repeats
 from dmlframe.kernels.hashing import scramble
 
@@ -56,7 +57,7 @@ def _precision(scored: Scored) -> Floats:
 
 def calibration(model: Flexible) -> Finding:
     """The slope of the signal on the prediction: 0 if the predicted variation is noise, and 1 if it is to scale."""
-    slopes = []
+    slopes, flat = [], "The learner predicts the same effect for every row."
     for scored, predictions in zip(model.weighted, model.forward, strict=True):
         centred, instrument = np.zeros((2, len(predictions)))
         precision = _precision(scored)
@@ -70,8 +71,12 @@ def calibration(model: Flexible) -> Finding:
         if instrument.any():
             ones = np.ones(len(rows))
             part = scored.take(rows).times(np.array([ones, centred[rows]]), np.array([ones, instrument[rows]]))
-            solution = part.solve()
-            slopes.append((float(solution.estimate[1]), float(solution.std_error[1])))
+            try:
+                solution = part.solve()
+            except InapplicableError:
+                flat = "The learner's predictions vary in hardly more than one cluster."
+            else:
+                slopes.append((float(solution.estimate[1]), float(solution.std_error[1])))
     if 2 * len(slopes) <= len(model.repeats):
-        return Finding(model.row, {}, len(rows), "The learner predicts the same effect for every row.")
+        return Finding(model.row, {}, len(rows), flat)
     return Finding(model.row, {}, len(rows), None, *over_repeats(*zip(*slopes, strict=True)), solution.dofs[1])

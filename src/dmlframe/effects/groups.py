@@ -33,7 +33,7 @@ from dmlframe.inference.scores import fold_estimates
 from dmlframe.inference.summary import over_repeats
 from dmlframe.inference.weak import STRONG, AndersonRubin
 from dmlframe.samples import Keyed, merge
-from dmlframe.sources.passes import rows_of_each
+from dmlframe.sources.group_index import rows_of_each
 
 
 class _Part(NamedTuple):

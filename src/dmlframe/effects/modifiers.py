@@ -25,8 +25,8 @@ from dmlframe.engine.rows import Evidence, Row
 from dmlframe.errors import DMLError, listed, unknown, warn
 from dmlframe.samples import Resident
 from dmlframe.sources import open_memory
+from dmlframe.sources.group_index import joint_hash
 from dmlframe.sources.memory import MemorySource, blank_to_null
-from dmlframe.sources.passes import joint_hash
 from dmlframe.workers import SERIAL
 
 

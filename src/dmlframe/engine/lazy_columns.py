@@ -24,7 +24,8 @@ from dmlframe.engine.routes import admit, obstacle, settle, used_for
 from dmlframe.samples import Replayable
 from dmlframe.sources.backend import named
 from dmlframe.sources.collected import Collected
-from dmlframe.sources.passes import GroupIndex, places_among, raws_of
+from dmlframe.sources.group_index import GroupIndex, places_among
+from dmlframe.sources.passes import raws_of
 from dmlframe.sources.stream import StreamSource, Use
 from dmlframe.workers import usable_cores
 

@@ -25,7 +25,7 @@ from dmlframe.samples import Resident, Unkept
 from dmlframe.sources.backend import named
 from dmlframe.sources.base import Groups
 from dmlframe.sources.checksum import changed
-from dmlframe.sources.passes import GroupIndex, rows_of_each
+from dmlframe.sources.group_index import GroupIndex, rows_of_each
 from dmlframe.sources.polars_frame import PolarsSource
 from dmlframe.sources.stream import BYTES_A_VALUE, StreamGroups
 from dmlframe.workers import SERIAL, Workers, single_threaded_blas

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Hashes, Ints
-from dmlframe.design.columns import Field, hash_labels, is_text, unnamed
+from dmlframe.arrays import Ints
+from dmlframe.design.columns import Field, is_text, unnamed
 from dmlframe.design.raw import Raw, Schema, gather
 from dmlframe.design.roles import Name
-from dmlframe.kernels.hashing import hash_in_order
 from dmlframe.samples import Recipe, Replayable
 from dmlframe.sources import lockstep
 from dmlframe.sources.backend import Summarise
 from dmlframe.sources.checksum import Checksum, changed
+from dmlframe.sources.group_index import GroupIndex
 from dmlframe.sources.memory import blank_to_null
 from dmlframe.sources.tally import Failed, Summaries
 
@@ -26,50 +25,6 @@ B = TypeVar("B")
 C = TypeVar("C")
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-def joint_hash(columns: Sequence[pl.Series]) -> Hashes:
-    """The same for equal labels in any type, so that batches need not agree on types."""
-    return hash_in_order(map(hash_labels, columns), len(columns[0]))
-
-
-@dataclass(frozen=True, eq=False)
-class GroupIndex:
-    """Finds each row's place in a table of distinct keys."""
-
-    by: tuple[Name, ...]
-    hashes: Hashes  # sorted
-    numbers: Ints
-
-    @staticmethod
-    def of(by: tuple[Name, ...], keys: Sequence[pl.Series]) -> GroupIndex:
-        return GroupIndex(by, *np.unique(joint_hash(keys), return_index=True))
-
-    @staticmethod
-    def whole() -> GroupIndex:
-        return GroupIndex((), np.zeros(1, np.uint64), np.zeros(1, np.int64))
-
-    def find(self, batch: pl.DataFrame) -> Ints:
-        hashes = joint_hash([batch.get_column(str(name)) for name in self.by])
-        return self.numbers[places_among(self.hashes, hashes)]
-
-    def split(self, batch: pl.DataFrame) -> Iterator[tuple[int, slice | Ints]]:
-        """Each group that the batch has rows of, with those rows."""
-        return rows_of_each(self.find(batch)) if self.by else iter([(0, slice(None))])
-
-
-def places_among(known: Hashes, hashes: Hashes) -> Ints:
-    """An earlier pass found all the `known` ones, so any other means that the frame has changed."""
-    places = known.searchsorted(hashes).clip(max=len(known) - 1)
-    if (known[places] != hashes).any():
-        raise changed()
-    return places
-
-
-def rows_of_each(numbers: Ints) -> Iterator[tuple[int, Ints]]:
-    order = numbers.argsort(kind="stable")
-    present, starts = np.unique(numbers[order], return_index=True)
-    return zip(present.tolist(), np.split(order, starts[1:]), strict=False)
 
 
 def raws_of(batch: pl.DataFrame) -> Callable[[Schema, slice | Ints], Raw]:

@@ -18,7 +18,8 @@ from dmlframe.errors import DMLError, listed
 from dmlframe.sources.backend import Backend, Summarise, joined, named
 from dmlframe.sources.base import Groups, Source
 from dmlframe.sources.collected import Collected, as_declared
-from dmlframe.sources.passes import GroupIndex, Reader
+from dmlframe.sources.group_index import GroupIndex
+from dmlframe.sources.passes import Reader
 from dmlframe.sources.tally import Distinct, Summaries
 
 BYTES_A_VALUE = 24  # a collected value, its copy in the fit, and room to work

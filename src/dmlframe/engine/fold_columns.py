@@ -15,8 +15,9 @@ from dmlframe.errors import DMLError, check_number
 from dmlframe.kernels.hashing import hash_in_order, hash_rows, scramble
 from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource
+from dmlframe.workers import Workers, usable_cores
 
-_CACHED_ROWS = 2048
+_CACHED_ROWS = 16_384
 
 
 def fold_names(source: Source, roles: Roles, count: int, repeats: int, seed: int, name: str) -> list[str]:
@@ -98,9 +99,12 @@ def _row_ids(source: MemorySource) -> Hashes:
             ids += hash_labels(series)
         else:
             numbers.append(as_numbers(series))
-    for start in range(0, source.height if numbers else 0, _CACHED_ROWS):
+
+    def add_numbers(start: int) -> None:
         block = np.array([values[start : start + _CACHED_ROWS] for values in numbers], float)
         ids[start : start + _CACHED_ROWS] += hash_rows(block, np.empty((0, block.shape[1]), np.int32))
+
+    Workers(usable_cores()).map(add_numbers, range(0, source.height if numbers else 0, _CACHED_ROWS))
 
     def tiebreak(rows: Ints) -> list[np.ndarray]:
         return [hash_in_order((hash_labels(series.gather(rows)) for series in plain), len(rows))]

@@ -46,6 +46,12 @@ def summarise(gram: Gram, training: Mask, columns: Ints, out: Floats) -> None:
     """Turn `gram` to a `training` set, if one is given, and write the products of `columns` over all of it to `out`."""
     if len(training):
         refill(gram, training)
+    _write(gram, columns, out)
+
+
+@step
+def _write(gram: Gram, columns: Ints, out: Floats) -> None:
+    """Apart from the kernel, since a step that both a kernel and a step call is compiled twice."""
     size, whole = len(gram.spread), len(gram.squares) - 1
     for i in range(len(columns)):
         start = (fetch(gram, columns[i]) * (whole + 1) + whole) * size

@@ -1,4 +1,4 @@
-"""The speed goals beside the nine ratios: python benchmarks/goals.py [growth | interfaces | default | start ...]"""
+"""The speed goals beside the nine ratios: python benchmarks/goals.py [growth interfaces memory default start]"""
 
 import os
 import subprocess
@@ -38,7 +38,9 @@ def growth():
         return partial(fit, job.frame(), job, by="group")
 
     cases = {
+        "20,000 rows": partial(rows, base=20_000),
         "200,000 rows": rows,
+        "1,000,000 rows": partial(rows, base=1_000_000),
         "200,000 rows, `auto`": partial(rows, learner="auto"),
         "5,000 rows, `forest`": partial(rows, base=5000, learner="forest"),
         "100 groups": groups,
@@ -66,8 +68,17 @@ def interfaces():
         yield f"The chain over `fit`, `{name}`", f"{seconds['chain'] / seconds['dml2']:.2f}×", "1.5×"
         dearest = max(seconds[method] for method in METHODS)
         yield f'`method="all"` over its dearest member, `{name}`', f"{seconds['all'] / dearest:.2f}×", "2×"
-    allowed = 1.5 * 8 * job.rows * (job.controls + 2) / 1e6 + 300
+    job = WORKLOADS["p100"]
+    jobs = {method: partial(fit, job.frame(), job, method=method, learner="auto") for method in ("dml2", "all")}
+    dearest, together = best_times(jobs)[0].values()
+    yield '`method="all"` over its dearest member, `p100` with `auto`', f"{together / dearest:.2f}×", "2×"
+
+
+def memory():
+    job = WORKLOADS["tall"]
+    frame, allowed = job.frame(), 1.5 * 8 * job.rows * (job.controls + 2) / 1e6 + 300
     for learner in ("lasso", "auto"):
+        fit(frame[:5000], job, learner=learner)  # compile and import
         used = peak_memory(partial(fit, frame, job, learner=learner))
         yield f"Memory, `tall` with `{learner}`", f"{used:.0f} MB", f"{allowed:.0f} MB"
 
@@ -109,7 +120,7 @@ def start():
 
 def main(chosen):
     warnings.simplefilter("ignore")
-    parts = [part for part in (growth, interfaces, default, start) if not chosen or part.__name__ in chosen]
+    parts = [part for part in (growth, interfaces, memory, default, start) if not chosen or part.__name__ in chosen]
     markdown(["What", "Measured", "Goal"], [row for part in parts for row in part()])
 
 

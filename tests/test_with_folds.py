@@ -8,6 +8,7 @@ from polars import col
 from test_inputs_support import clean, put
 
 from dmlframe import DMLError
+from dmlframe.folds import hash_order
 from dmlframe.kernels.hashing import find_sorted
 
 DATA = clean(243).with_columns(firm=pl.format("firm {}", col("id") % 31))
@@ -161,3 +162,9 @@ def test_find_sorted_is_searchsorted(known, wanted):
     rng = np.random.default_rng(known + wanted)
     known, wanted = (np.sort(rng.integers(0, 2000, size, np.uint64)) for size in (known, wanted))
     assert (find_sorted(known, wanted) == np.searchsorted(known, wanted)).all()
+
+
+@pytest.mark.parametrize("bits", [16, 24, 63])
+def test_hash_order_is_argsort_even_where_only_the_last_bits_differ(bits):
+    hashes = np.random.default_rng(bits).choice(2**bits - 1, 6000, replace=False).astype(np.uint64)
+    assert (hash_order(hashes) == hashes.argsort()).all()

@@ -112,20 +112,37 @@ def _lexical_order(keys: Sequence[np.ndarray]) -> Ints:
     return frame.select(pl.arg_sort_by(names)).to_series().to_numpy().astype(np.int64)
 
 
+def hash_order(hashes: Hashes) -> Ints:
+    """`argsort`. For many hashes a plain sort is several times faster, with each row's number in the low bits."""
+    if len(hashes) < 5000:
+        return hashes.argsort()
+    low = np.uint64(2 ** len(hashes).bit_length() - 1)
+    keys = hashes & ~low
+    keys |= np.arange(len(hashes), dtype=np.uint64)
+    keys.sort()
+    tied = np.concatenate([[False], keys[1:] ^ keys[:-1] <= low, [False]])
+    close = np.flatnonzero(tied[1:] | tied[:-1])  # the bits that were dropped decide between these
+    keys &= low
+    order = keys.view(np.int64)
+    order[close] = order[close][hashes[order[close]].argsort()]
+    return order
+
+
 def shuffle(ids: Hashes, strata: Codes | None, seed: int) -> Ints:
     """A pseudo-random order that keeps each stratum together."""
-    order = scramble(ids, seed).argsort()
+    order = hash_order(scramble(ids, seed))
     if strata is None:
         return order
     small = strata.astype(np.min_scalar_type(strata.max(initial=0)))  # small integers sort by radix
     return order[small[order].argsort(kind="stable")]
 
 
-def deal(order: Ints, count: int) -> Codes:
+def deal(order: Ints, count: int) -> Places:
     """Hand out folds in turn, which balances both their sizes and the strata."""
-    block = np.empty(len(order), np.int32)
-    block[order] = np.arange(len(order), dtype=np.int32) % np.int32(count)
-    return block
+    turn = np.empty(len(order), np.int32)
+    turn[order] = np.arange(len(order), dtype=np.int32)
+    rank = turn // np.int32(count)
+    return _spread(turn - rank * np.int32(count), rank)
 
 
 def by_key(ids: Hashes, count: int, seed: int) -> Places:
@@ -135,15 +152,16 @@ def by_key(ids: Hashes, count: int, seed: int) -> Places:
     return block.astype(np.int32), (hashes & np.uint64(2**31 - 1)).astype(np.int32)
 
 
-def _ranked(order: Ints, block: Codes, count: int) -> Places:
-    # The offset spreads the first few rows of each block over different inner folds.
-    return block, running_count(order, block, count) + block * np.int32(3)
+def _spread(block: Codes, rank: Codes) -> Places:
+    """The offset puts the first few rows of each block in different inner folds."""
+    return block, rank + block * np.int32(3)
 
 
 def split_rows(ids: Hashes, strata: Codes | None, given: Codes | None, count: int, seed: int) -> Split:
     """Deal out the rows of a resident sample, or only their inner folds if blocks are `given`."""
     order = shuffle(ids, strata, seed)
-    return Split.of_rows(count, *_ranked(order, deal(order, count) if given is None else given, count))
+    places = deal(order, count) if given is None else _spread(given, running_count(order, given, count))
+    return Split.of_rows(count, *places)
 
 
 def split_keys(count: int, seed: int) -> Split:
@@ -153,7 +171,7 @@ def split_keys(count: int, seed: int) -> Split:
 def split_clusters(way: int, ids: Hashes, strata: Codes | None, count: int, seed: int) -> Split:
     """Deal out whole clusters, to outer and to inner folds."""
     order = shuffle(ids, strata, seed)
-    block, rank = _ranked(order, deal(order, count), count)
+    block, rank = deal(order, count)
 
     def place(batch: Batch) -> Places:
         present, row_place = batch.cluster_places(way)

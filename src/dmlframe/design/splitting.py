@@ -95,7 +95,7 @@ def _tells_apart(values: Floats, copies: Ints, share: float) -> bool:
     return bool(copied > _COPY_SHARE * len(values) and len(distinct) - 1 > max(share * originals, _VARIED))
 
 
-def make_folds(design: Design, count: int, seed: int, repeat: int) -> Folds:
+def make_folds(design: Design, count: int, seed: int, repeat: int, learns: bool = True) -> Folds:
     """Folds from the caller's column, or by cluster, or by key, or else dealt out over the rows."""
     roles, batches = design.schema.roles, design.sample.resident
     if roles.folds:
@@ -113,7 +113,7 @@ def make_folds(design: Design, count: int, seed: int, repeat: int) -> Folds:
         if len(splits) == 2 and not roles.folds and count > 1:
             return Folds.two_way(*splits)
         split = splits[0]
-    elif roles.key or batches is None:  # residuals stream without a key, since nothing is learned on their folds
+    elif roles.key or batches is None or not learns:  # given residuals need no key: nothing is learned on their folds
         split = folds.split_keys(count, folds.salt(seed, repeat, 0))
     else:
         assert batches is not None

@@ -64,7 +64,7 @@ def fold_columns(
     columns = {}
     for repeat, title in enumerate(names):
         salt, values = folds.salt(seed, repeat, 0), np.full(source.height, np.nan)
-        values[rows] = folds.deal(folds.shuffle(ids, strata if strata.any() else None, salt), count)[place]
+        values[rows] = folds.deal(folds.shuffle(ids, strata if strata.any() else None, salt), count)[0][place]
         columns[title] = pl.Series(values, nan_to_null=True).cast(pl.Int64)
     return columns
 

@@ -30,7 +30,7 @@ class Prepared:
     def contexts(self, repeat: int, learners: list[Learners]) -> tuple[list[Context], tuple[str, ...]]:
         """A context for each choice of learners on one repeat's folds, and any notes on those folds."""
         plan, design = self.plan, self.design
-        folds = make_folds(design, plan.folds, plan.seed, repeat)
+        folds = make_folds(design, plan.folds, plan.seed, repeat, not plan.given)
         if folds.count == 1:
             plan.check_unsplit()
         learns = not plan.given and any(request.crossed for request in plan.requests)

@@ -128,7 +128,8 @@ def main(sizes):
             cell = f"{1000 * (ours := seconds(polars)):,.{int(ours < 0.01)}f} / "
             cell += f"{1000 * seconds(pandas):,.{int(ours < 0.01)}f}"
             if name in theirs:
-                cell += f", **{seconds(theirs[name]) / ours:.3g}×**"
+                ratio = float(f"{seconds(theirs[name]) / ours:.3g}")
+                cell += f", **{ratio:,g}×**"
             if rows > IN_MEMORY_ONLY:
                 cell += f", {peak_memory(polars):,.0f} MB"
             cells.setdefault(name, {})[rows] = cell

@@ -11,9 +11,11 @@ from functools import partial
 
 import numpy as np
 import polars as pl
+import workloads
 from designs import expit, normals
 from measuring import peak_memory
 from simulation import markdown
+from statsmodels.datasets import randhie
 from sweep_peers import peers
 
 import dmlframe
@@ -117,6 +119,17 @@ def sweep(rows):
         yield f"Analysis.{name}", [partial(job, each) for each in analyses]
 
 
+def real_data():
+    """Doctor visits on coinsurance in the RAND Health Insurance Experiment, public-domain data from statsmodels."""
+    frame = pl.from_pandas(randhie.load_pandas().data).rename({"mdvis": "y", "lncoins": "d"})
+    controls, as_pandas = frame.drop("y", "d").columns, frame.to_pandas()
+    arrays = frame["y"].to_numpy().astype(float), frame["d"].to_numpy(), frame.select(controls).to_numpy()
+    for learner, peer in ("lasso", workloads.dml_rs), ("forest", workloads.dml_rs), ("boosting", workloads.doubleml):
+        job, like = fit(x=controls, learner=learner), workloads.Workload(len(frame), len(controls), 2, learner)
+        ours, theirs = seconds(partial(job, frame)), seconds(partial(peer, like, *arrays))
+        yield learner, f"{1000 * ours:,.0f} / {1000 * seconds(partial(job, as_pandas)):,.0f}, **{theirs / ours:.3g}×**"
+
+
 def main(sizes):
     warnings.simplefilter("ignore")
     for _, (job, _) in sweep(500):  # compile and import
@@ -138,6 +151,7 @@ def main(sizes):
         ["Case", *(f"{rows:,} rows" for rows in sizes)],
         [[name, *(found.get(rows, "") for rows in sizes)] for name, found in cells.items()],
     )
+    markdown(["Learner", "RAND, 20,190 rows × 8 controls"], real_data())
 
 
 if __name__ == "__main__":

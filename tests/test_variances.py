@@ -15,6 +15,8 @@ from statsmodels.api import OLS
 from statsmodels.stats.multitest import multipletests
 
 from dmlframe import DMLError, datasets, learners
+from dmlframe.inference.multiple import draws_from_influence
+from dmlframe.samples import Keyed
 
 X = names(3)
 
@@ -268,6 +270,18 @@ def test_romano_wolf_equals_a_slow_multiplier_bootstrap(outcomes, cluster):
         targets, "d", X, method="ols", cluster=cluster, vcov="HC0", adjust="romano_wolf"
     )
     np.testing.assert_allclose(shuffled["p_adjusted"], result["p_adjusted"], rtol=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_bootstrap_draws_depend_on_each_other_as_their_influences_do(seed):
+    """Estimates on short runs of units, so that some overlap, some are joined by a chain, and some stand alone."""
+    rng, dense = np.random.default_rng(seed), np.zeros((8, 30))
+    for values, start in zip(dense, rng.integers(0, 25, len(dense)), strict=True):
+        values[start : start + 5] = rng.normal(1, 0.5, 5)
+    influences = [Keyed(np.flatnonzero(values).astype(np.uint64), values[None, values != 0]) for values in dense]
+    sizes = np.abs(draws_from_influence(influences, seed))
+    expected = np.abs(dense @ rng.standard_normal((30, 100_000)))
+    np.testing.assert_allclose(np.corrcoef(sizes), np.corrcoef(expected), atol=0.04)
 
 
 @pytest.mark.parametrize("learner", ["lasso", "auto"])

@@ -159,10 +159,9 @@ class Features:
         return sorted(range(self.layout.width), key=lambda column: rank.get(self.layout.columns[column][1], len(rank)))
 
     def beside(self, other: Features) -> Features:
-        token = object()
-
         def block(batch: Batch) -> Block:
-            return batch.once(token, lambda batch: self.block(batch).beside(other.block(batch)))
+            # Joined anew each time: remembering it would hold a second copy of every control.
+            return self.block(batch).beside(other.block(batch))
 
         return Features(self.layout.beside(other.layout), block, self.always | other.always, self.order + other.order)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Ints
+from dmlframe.arrays import Codes, Ints, distinct
 from dmlframe.batches import Batch
 from dmlframe.design import limits
 from dmlframe.design.build import Treatment
@@ -48,7 +48,7 @@ class Support:
             return f"Too few rows carry the weight: {effective:.1f}. An interval needs at least {limits.FEWEST_ROWS}."
         clusters = list(zip(self.cluster_names, self.batch.clusters[:, rows], strict=True))
         for name, ids in clusters:
-            if (count := len(np.unique(ids))) < limits.FEWEST_CLUSTERS:
+            if (count := len(distinct(ids))) < limits.FEWEST_CLUSTERS:
                 return f"Too few clusters in {name!r}: {count}. An interval needs at least {limits.FEWEST_CLUSTERS}."
         for part, codes, needed in self.arms:
             for arm in needed:
@@ -56,7 +56,7 @@ class Support:
                 sizes = [("rows", int(members.sum()), limits.FEWEST_IN_ARM)]
                 if part is self.arms[-1].part:  # the instrument, if there is one, is what was assigned
                     fewest = limits.FEWEST_CLUSTERS_IN_ARM
-                    sizes += [(f"clusters of {name!r}", len(np.unique(ids[members])), fewest) for name, ids in clusters]
+                    sizes += [(f"clusters of {name!r}", len(distinct(ids[members])), fewest) for name, ids in clusters]
                 for unit, count, fewest in sizes:
                     if count < fewest:
                         where = f"{part.name!r} = {part.arms[arm]}"

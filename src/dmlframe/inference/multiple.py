@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from dmlframe.arrays import Floats
+from dmlframe.arrays import Codes, Floats, distinct
 from dmlframe.errors import DMLError
 from dmlframe.samples import Keyed
 
@@ -31,15 +31,8 @@ def draws_from_influence(influences: Sequence[Keyed], seed: int) -> Floats:
     Such draws are normal with the influences' correlation, so they are taken from it and cost nothing in the rows.
     Estimates that share no unit are independent.
     """
-    from scipy import sparse
-
-    units, place = np.unique(np.concatenate([keyed.ids for keyed in influences]), return_inverse=True)
-    starts = np.concatenate([[0], np.cumsum([len(keyed.ids) for keyed in influences])])
-    values = np.concatenate([keyed.sums[0] for keyed in influences])
-    matrix = sparse.csr_array((values, place, starts), shape=(len(influences), len(units)))
-    pattern = sparse.csr_array((np.ones(len(values)), place, starts), shape=matrix.shape)
-    links = sparse.block_array([[None, pattern], [pattern.T, None]])
-    family = sparse.csgraph.connected_components(links, directed=False)[1][: len(influences)]
+    matrix = _by_unit(influences)
+    family = _linked(matrix)
     draws = _normals(len(influences), seed)
     order = family.argsort(kind="stable")
     for members in np.split(order, np.flatnonzero(np.diff(family[order])) + 1):
@@ -49,9 +42,32 @@ def draws_from_influence(influences: Sequence[Keyed], seed: int) -> Floats:
                 "Use adjust='holm' or 'bh'."
             )
         if len(members) > 1:
-            part: Any = matrix[members]
+            part = matrix if len(members) == len(influences) else matrix[members]
             draws[members] = _exact_margins(_root((part @ part.T).toarray()) @ draws[members])
     return draws
+
+
+def _by_unit(influences: Sequence[Keyed]) -> Any:
+    """A sparse (estimates, units) matrix."""
+    from scipy import sparse
+
+    units = distinct(np.concatenate([keyed.ids for keyed in influences]))
+    place = np.concatenate([units.searchsorted(keyed.ids) for keyed in influences])
+    starts = np.cumsum([0, *(len(keyed.ids) for keyed in influences)])
+    values = np.concatenate([keyed.sums[0] for keyed in influences])
+    return sparse.csr_array((values, place, starts), shape=(len(influences), len(units)))
+
+
+def _linked(matrix: Any) -> Codes:
+    """A label for each estimate, the same for any that a chain of shared units joins."""
+    from scipy import sparse
+
+    count, units = matrix.shape
+    owner = np.empty(units, np.int32)  # any one of the estimates that use the unit
+    owner[matrix.indices] = np.arange(count, dtype=np.int32).repeat(np.diff(matrix.indptr))
+    links = sparse.csr_array((np.ones(matrix.nnz, bool), owner[matrix.indices], matrix.indptr.copy()), (count, count))
+    links.sum_duplicates()
+    return sparse.csgraph.connected_components(links, directed=False)[1]
 
 
 def draws_from_covariance(covariance: Floats, seed: int) -> Floats:

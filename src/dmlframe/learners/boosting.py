@@ -88,7 +88,7 @@ def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None
     def begin(fold: int) -> Run | None:
         training, models = rows.training(task, fold), np.full(len(rows.weights), fold, np.int32)
         held = np.flatnonzero(rows.fold_block == (fold if crossed else rows.fold_block[0]))
-        training = training if crossed else np.setdiff1d(training, held)
+        training = training if crossed else np.setdiff1d(training, held, assume_unique=True)
         if len(training) < 2 or np.ptp(targets[fold][training]) == 0:
             return None
         offsets = None if start is None else link(start.predict(rows.block, models))

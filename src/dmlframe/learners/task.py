@@ -84,7 +84,11 @@ class Task:
         return batch.weights if self.arm is None else batch.weights * self.arm.mask(batch)
 
     def training_weights(self, batch: Batch, fold: int) -> Floats:
-        return batch.once((self.folds, self.arm, fold), lambda b: self.weights(b) * self.folds.trains(b, fold))
+        def trains(batch: Batch) -> Mask:
+            rows = self.folds.trains(batch, fold)
+            return rows if self.arm is None else rows & self.arm.mask(batch)
+
+        return batch.weights * batch.once((self.folds, self.arm, fold), trains)
 
     def observed(self, batch: Batch) -> Floats:
         """The values that held-out predictions aim at."""

@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -32,34 +32,78 @@ class Workers:
         """The results in order. After a failure or Ctrl-C no item starts, and the first failure is raised."""
         if self.count == 1 or len(items) < 2:
             return [function(item) for item in items]
-        results: list[Any] = [None] * len(items)
-        failures: dict[int, BaseException] = {}
-        queue = iter(range(len(items)))
-
-        def drain() -> None:
-            for index in queue:
-                try:
-                    if not failures:
-                        results[index] = function(items[index])
-                except BaseException as failure:
-                    failures[index] = failure
-
-        # A cancelled helper waits in the pool's queue until a thread is free, and must not keep the results alive.
-        helpers: list[Future[None]] = []
-        weak: Any = weakref.ref(drain)
+        work = _Work(function, items)
+        # An offer can wait in the pool's queue until the work is done, and must not keep the results alive.
+        offers, weak = [], weakref.WeakMethod(work.drain)
         try:
             pool = _pool(self.count - 1, os.getpid())
-            helpers.extend(pool.submit(lambda: weak()()) for _ in range(min(self.count, len(items)) - 1))
-            drain()
+            for _ in range(min(self.count, len(items)) - 1):
+                offers.append(pool.submit(lambda: (drain := weak()) and drain()))
+            work.drain()
         finally:
-            for _ in queue:
-                pass
-            for helper in helpers:
-                if not helper.cancel():
-                    helper.result()
-        if failures:
+            for offer in offers:
+                offer.cancel()
+            work.finish()
+        if failures := work.failures:
             raise failures[min(failures, key=lambda index: (isinstance(failures[index], Exception), index))]
-        return results
+        return work.results
+
+
+_thread = threading.local()
+
+
+class _Work:
+    """The items of one `map`.
+
+    Its caller, while it waits for the last of them, helps with the maps that they start. It helps with no others,
+    which might need a lock that it holds.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
+        self.function, self.items, self.left = function, items, iter(range(len(items)))
+        self.results: list[Any] = [None] * len(items)
+        self.failures: dict[int, BaseException] = {}
+        self.outer: tuple[_Work, ...] = getattr(_thread, "inside", ())
+        self.inner: set[_Work] = set()  # those that may still have items left
+        self.changed: threading.Condition = self.outer[0].changed if self.outer else threading.Condition()
+        self.helpers: set[int] = set()
+        with self.changed:
+            for work in self.outer:
+                work.inner.add(self)
+            self.changed.notify_all()
+
+    def drain(self) -> None:
+        before = getattr(_thread, "inside", ())
+        try:
+            _thread.inside = (*self.outer, self)
+            with self.changed:
+                self.helpers.add(threading.get_ident())
+            for index in self.left:
+                try:
+                    if not self.failures:
+                        self.results[index] = self.function(self.items[index])
+                except BaseException as failure:
+                    self.failures[index] = failure
+        finally:
+            _thread.inside = before
+            with self.changed:
+                self.helpers.discard(threading.get_ident())
+                for work in self.outer:
+                    work.inner.discard(self)
+                self.changed.notify_all()
+
+    def finish(self) -> None:
+        """Start no more items, and wait for those under way."""
+        for _ in self.left:
+            pass
+        while True:
+            with self.changed:
+                self.changed.wait_for(lambda: self.inner or not self.helpers)
+                if not self.inner:
+                    return
+                largest = min(self.inner, key=lambda work: len(work.outer))
+            largest.drain()
+            del largest
 
 
 SERIAL = Workers()

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from dmlframe import folds
-from dmlframe.arrays import Codes, Floats, Hashes, Ints
+from dmlframe.arrays import Codes, Floats, Hashes, Ints, distinct
 from dmlframe.batches import Batch, Block
 from dmlframe.design.build import Design
 from dmlframe.errors import DMLError
@@ -28,7 +28,7 @@ def identify_rows(design: Design) -> Design:
     batches = sample.batches
     ids = np.concatenate([batch.ids for batch in batches])
     if roles.key:
-        if repeated := len(ids) - _distinct(ids):
+        if repeated := len(ids) - len(distinct(ids)):
             raise DMLError(
                 f"key= must name each row once, but {repeated:,} rows repeat a value of {roles.key[0]!r}. "
                 "If rows with one value belong together, pass it as cluster= instead."
@@ -56,11 +56,6 @@ def identify_rows(design: Design) -> Design:
     return replace(design, sample=Resident(batches, sample.workers), notes=notes)
 
 
-def _distinct(values: np.ndarray) -> int:
-    ordered = np.sort(values)
-    return 1 + int((ordered[1:] != ordered[:-1]).sum())
-
-
 def _fingerprint(batch: Batch, rows: Ints) -> Hashes:
     """A hash of everything else in a row, exact and aware of which column is which."""
     block = batch.controls.take(rows).beside(batch.instruments.take(rows))
@@ -78,7 +73,7 @@ def _no_accident(design: Design, copies: Ints) -> bool:
     if any(_tells_apart(values, copies, 0.7) for values in controls.numbers):
         return True
     # Ties in an outcome or a dose are common, and say something only if varied controls tie along with them.
-    if _distinct(hash_rows(controls.numbers, controls.codes)) < _VARIED:
+    if len(distinct(hash_rows(controls.numbers, controls.codes))) < _VARIED:
         return False
     targets = np.concatenate([batch.targets for batch in design.sample.resident], axis=1)
     return any(_tells_apart(values, copies, 0.98) for values in targets)
@@ -89,10 +84,10 @@ def _tells_apart(values: Floats, copies: Ints, share: float) -> bool:
 
     Its commonest value is left out: last year's spend is continuous, yet those who spent nothing are all alike.
     """
-    distinct, counts = np.unique(values, return_counts=True)
-    copied = np.count_nonzero(values[copies] != distinct[counts.argmax()])
+    found, counts = np.unique(values, return_counts=True)
+    copied = np.count_nonzero(values[copies] != found[counts.argmax()])
     originals = len(values) - counts.max() - copied
-    return bool(copied > _COPY_SHARE * len(values) and len(distinct) - 1 > max(share * originals, _VARIED))
+    return bool(copied > _COPY_SHARE * len(values) and len(found) - 1 > max(share * originals, _VARIED))
 
 
 def make_folds(design: Design, count: int, seed: int, repeat: int, learns: bool = True) -> Folds:

@@ -99,11 +99,11 @@ class _Search:
 
 
 def _bin_number(column: int, values: Floats) -> tuple[Ints, list[Cut]]:
-    ordered = np.sort(values)
-    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    distinct, counts = np.unique(values, return_counts=True)
     below = distinct[:-1]
     if len(distinct) > _BINS:
-        below = np.unique(ordered[np.arange(1, _BINS) * (len(ordered) - 1) // _BINS])
+        ranks = np.arange(1, _BINS) * (len(values) - 1) // _BINS
+        below = np.unique(distinct[counts.cumsum().searchsorted(ranks, side="right")])
         below = below[below < distinct[-1]]
     above = distinct[distinct.searchsorted(below) + 1]
     edges = np.array([_plainest(low, high) for low, high in zip(below, above, strict=True)])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -164,6 +164,25 @@ class Features:
             return self.block(batch).beside(other.block(batch))
 
         return Features(self.layout.beside(other.layout), block, self.always | other.always, self.order + other.order)
+
+    def without(self, sources: Collection[Hashable]) -> Features:
+        """The same features, less everything that was made from some of the frame's columns."""
+        layout, count = self.layout, len(self.layout.names)
+        kept = [place for place, source in enumerate(layout.sources) if source not in sources]
+        numbers = [place for place in kept if place < count]
+        categories = [place - count for place in kept if place >= count]
+        smaller = Layout(
+            tuple(layout.names[place] for place in numbers),
+            tuple(layout.sources[place] for place in kept),
+            tuple(layout.levels[place] for place in categories),
+            layout.centre[numbers],
+        )
+
+        def block(batch: Batch) -> Block:
+            whole = self.block(batch)
+            return Block(whole.numbers[numbers], whole.codes[categories])
+
+        return replace(self, layout=smaller, block=block)
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,6 +38,7 @@ class Finding:
     weak: Sequence[AndersonRubin] = ()  # of each repeat, where these give the interval
     joint_level: float | None = None  # replaces the level in a simultaneous interval
     unbounded: bool = False
+    skew: float = 0.0  # how fast the variance grows with the effect, where events are few
 
 
 def in_memory(results: Results, question: str) -> MemorySource:

@@ -18,7 +18,7 @@ import polars as pl
 from scipy import special
 
 from dmlframe.arrays import Floats
-from dmlframe.batches import Batch, Block, Features, Layout
+from dmlframe.batches import Batch
 from dmlframe.design.absorb import within
 from dmlframe.design.roles import Name, as_list
 from dmlframe.effects.questions import answer_each, applicable
@@ -254,7 +254,7 @@ def _exposure(row: Row, evidence: Evidence, scales: Sequence[Scale]) -> Exposure
 def _gains(row: Row, evidence: Evidence, scales: Sequence[Scale], names: Sequence[Name]) -> tuple[float, ...]:
     """Fit again on the same folds without some controls: what they add to each model, and how the estimate moves."""
     prepared, j, found = evidence.prepared, evidence.coefficient, []
-    design, swept = replace(prepared.design, controls=_without(prepared.design.controls, names)), None
+    design, swept = replace(prepared.design, controls=prepared.design.controls.without(names)), None
     if prepared.within is not None:
         swept = within(design, prepared.plan.bytes_allowed)
         design = swept.design
@@ -268,24 +268,3 @@ def _gains(row: Row, evidence: Evidence, scales: Sequence[Scale], names: Sequenc
         gains = np.clip([short.outcome / full.outcome - 1, rise - 1], 0, _MOST_SHARE)
         found.append((*gains, root.estimate[j] - trial.solution.estimate[j]))
     return tuple(map(median, zip(*found, strict=True)))
-
-
-def _without(features: Features, names: Sequence[Name]) -> Features:
-    layout, count = features.layout, len(features.layout.names)
-    kept = [place for place, source in enumerate(layout.sources) if source not in names]
-    numbers, categories = (
-        [place for place in kept if place < count],
-        [place - count for place in kept if place >= count],
-    )
-    smaller = Layout(
-        tuple(layout.names[place] for place in numbers),
-        tuple(layout.sources[place] for place in kept),
-        tuple(layout.levels[place] for place in categories),
-        layout.centre[numbers],
-    )
-
-    def block(batch: Batch) -> Block:
-        whole = features.block(batch)
-        return Block(whole.numbers[numbers], whole.codes[categories])
-
-    return replace(features, layout=smaller, block=block)

@@ -12,19 +12,13 @@ import polars as pl
 
 from dmlframe.arrays import Hashes
 from dmlframe.design import text
+from dmlframe.design.label_order import place_of_no, place_of_untreated
 from dmlframe.design.roles import Name
 from dmlframe.errors import DMLError, listed, unknown
 from dmlframe.kernels.hashing import hash_text, scramble
 
 MOST_ARMS = 50
 _NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "day": 86_400 * 10**9}
-_UNTREATED_FIRST = (
-    ("no", "yes"),
-    ("false", "true"),
-    ("control", "treated"),
-    ("control", "treatment"),
-    ("untreated", "treated"),
-)
 
 
 @dataclass(frozen=True)
@@ -34,6 +28,7 @@ class Column:
     name: Name
     dtype: pl.DataType
     distinct: Callable[[], pl.Series]
+    native: Any = None  # its type in pandas, if it came from there
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +40,14 @@ class Field:
     levels: pl.Series | None = None  # in the order of their codes
     doubt: str | None = None  # something to warn about
     ordered: bool = True  # False where the levels are merely alphabetical, or reference= reversed their own order
+    note: str | None = None  # a choice in the reading that the result must state
+    dtype: pl.DataType | None = None  # of a column that may serve as a control
+    native: Any = None  # as in `Column`
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
         assert self.levels is not None
-        return tuple(str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in self.levels.to_list())
+        return tuple(map(label_of, self.levels.to_list()))
 
     @cached_property
     def _counts_up(self) -> bool:
@@ -74,6 +72,11 @@ class Field:
             if self.kind == "number"
             else codes.cast(pl.Int32).fill_null(-1).to_numpy()
         )
+
+
+def label_of(value: Any) -> str:
+    """A level as text. A whole number reads the same in every type."""
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
 def unnamed(series: pl.Series) -> pl.Series:
@@ -180,15 +183,14 @@ def number_field(column: Column, role: str) -> Field:
 
 def control_field(column: Column, role: str) -> Field:
     if is_number(column.dtype):
-        return Field(column.name, "number")
+        return Field(column.name, "number", dtype=column.dtype, native=column.native)
     _check_type(column, role)
     labels = observed_levels(column)
     if column.dtype == pl.String:
         text.check_not_numbers(column.name, labels)
     ordered = _natural_order(column, labels) if role == "z" else None
-    return Field(
-        column.name, "level", labels if ordered is None else ordered, _doubt(column, labels), ordered is not None
-    )
+    levels, doubt = labels if ordered is None else ordered, _doubt(column, labels)
+    return Field(column.name, "level", levels, doubt, ordered is not None, dtype=column.dtype, native=column.native)
 
 
 def label_field(column: Column, role: str) -> Field:
@@ -204,18 +206,40 @@ def fold_field(column: Column) -> Field:
 
 
 def outcome_field(column: Column) -> Field:
+    """Numbers, or two labels as 0 and 1. Unless they are a no and a yes, a note says which is 1."""
     if is_text(column.dtype):
         labels = observed_levels(column)
         if column.dtype == pl.String:
             text.check_not_numbers(column.name, labels, may_be_labels=False)
             text.check_spelling(column.name, labels)
-        if len(labels) == 2 and (ordered := _natural_order(column, labels)) is not None:
-            return Field(column.name, "number", ordered)
+        if len(labels) == 2:
+            return _two_label_outcome(column, labels)
     return number_field(column, "y")
+
+
+def _two_label_outcome(column: Column, labels: pl.Series) -> Field:
+    if column.dtype == pl.String and (marks := text.missing_marks(labels)):
+        raise DMLError(
+            f"Outcome {column.name!r} has the label {listed(marks)}. "
+            "If it means missing, make it null; if it is an answer, make the column a Boolean."
+        )
+    ordered = _natural_order(column, labels)
+    levels = labels if ordered is None else ordered
+    if place_of_no(levels.to_list()) is not None:
+        return Field(column.name, "number", levels)
+    note = (
+        f"Outcome {column.name!r} counts {levels[1]!r} as 1 and {levels[0]!r} as 0. "
+        "To choose, make it a Boolean that is true for the label to count."
+    )
+    return Field(column.name, "number", levels, note=note)
 
 
 def treatment_field(column: Column, reference: Any, arms: bool) -> Field:
     """Numbers, or levels with the untreated one first. With `arms`, a few whole numbers are levels too."""
+    return replace(_treatment_field(column, reference, arms), dtype=column.dtype, native=column.native)
+
+
+def _treatment_field(column: Column, reference: Any, arms: bool) -> Field:
     _check_type(column, "d")
     if is_number(column.dtype) and reference is None and not arms:
         return Field(column.name, "number")
@@ -258,20 +282,21 @@ def _with_reference(field: Field, reference: Any) -> Field:
     matches = [i for i, (value, label) in enumerate(pairs) if value == reference or label == str(reference)]
     if not matches:
         raise unknown(f"level of {field.name!r} in reference=:", reference, field.labels)
-    order = [matches[0], *(i for i in range(len(field.levels)) if i != matches[0])]
-    return replace(field, levels=field.levels.gather(order))
+    return replace(field, levels=_with_first(field.levels, matches[0]))
+
+
+def _with_first(levels: pl.Series, first: int) -> pl.Series:
+    return levels.gather([first, *(place for place in range(len(levels)) if place != first)])
 
 
 def _natural_order(column: Column, labels: pl.Series) -> pl.Series | None:
-    """The labels from untreated up, where the data says which that is. The alphabet does not."""
+    """The labels from untreated up, by what they mean or else by their declared order. The alphabet says nothing."""
+    ordered = None
+    numbers = labels.cast(pl.Float64, strict=False)
     if isinstance(column.dtype, pl.Enum):
         declared = column.dtype.categories
-        return declared.filter(declared.is_in(labels.implode()))
-    numbers = labels.cast(pl.Float64, strict=False)
-    if not numbers.has_nulls() and not numbers.is_nan().any():
-        return labels.gather(numbers.arg_sort())
-    plain = labels.str.strip_chars().str.to_lowercase().to_list()
-    for pair in _UNTREATED_FIRST:
-        if sorted(plain) == sorted(pair):
-            return labels.gather([plain.index(label) for label in pair])
-    return None
+        ordered = labels = declared.filter(declared.is_in(labels.implode()))
+    elif not numbers.has_nulls() and not numbers.is_nan().any():
+        ordered = labels = labels.gather(numbers.arg_sort())
+    untreated = place_of_untreated(labels.to_list()) if len(labels) <= MOST_ARMS else None
+    return ordered if untreated is None else _with_first(labels, untreated)

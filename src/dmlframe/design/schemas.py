@@ -9,6 +9,7 @@ from dmlframe.design import columns
 from dmlframe.design.columns import Column, Field
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name, Roles
+from dmlframe.design.text import Misreading, MisreadTextError
 from dmlframe.errors import DMLError, unknown
 
 
@@ -20,12 +21,30 @@ def schema_of(
     for name in references:
         if name not in roles.d:
             raise unknown("treatment in reference=:", name, roles.d)
-    values: dict[Name, Field] = {name: columns.outcome_field(column(name)) for name in roles.y}
-    values |= {name: columns.treatment_field(column(name), references.get(name), arms) for name in roles.d}
+    values: dict[Name, Field] = {}
+    misread: list[Misreading] = []
+
+    def read(name: Name, field_of: Callable[..., Field], *options: Any) -> None:
+        try:
+            values[name] = field_of(column(name), *options)
+        except MisreadTextError as error:  # a file that spoils one column tends to spoil several
+            misread.extend(error.found)
+        except DMLError:
+            if not misread:  # otherwise it probably has the same cause
+                raise
+
+    for name in roles.y:
+        read(name, columns.outcome_field)
+    for name in roles.d:
+        read(name, columns.treatment_field, references.get(name), arms)
     for role in ("x", "z"):
-        values |= {name: columns.control_field(column(name), role) for name in getattr(roles, role)}
+        for name in getattr(roles, role):
+            read(name, columns.control_field, role)
     for role in ("weights", "propensity"):
-        values |= {name: columns.number_field(column(name), role) for name in getattr(roles, role)}
+        for name in getattr(roles, role):
+            read(name, columns.number_field, role)
+    if misread:
+        raise MisreadTextError(misread)
     values |= {name: columns.fold_field(column(name)) for name in roles.folds}
     labels = {
         name: columns.label_field(column(name), role)

@@ -6,6 +6,7 @@ import copy
 import datetime
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +16,7 @@ import polars as pl
 import pyarrow as pa
 
 from dmlframe.arrays import Ints
-from dmlframe.design.columns import Column, Field
+from dmlframe.design.columns import Column, Field, label_of
 from dmlframe.design.roles import Name
 from dmlframe.errors import DMLError
 from dmlframe.sources.memory import MemorySource, blank_to_null
@@ -44,7 +45,7 @@ class PandasSource(MemorySource):
     def column(self, name: Name) -> Column:
         if self._plain(name):
             return Column(name, pl.Float64(), lambda: self.series(name).unique())
-        return super().column(name)
+        return replace(super().column(name), native=self._types[name])
 
     def read(self, field: Field) -> np.ndarray:
         if field not in self._arrays and field.kind == "number" and self._plain(field.name):
@@ -93,6 +94,15 @@ class PandasSource(MemorySource):
 
 
 _TEXT = pd.StringDtype(na_value=np.nan)
+_PART_HOUR_ZONES = {  # places that keep such an offset all year
+    "-09:30": "Pacific/Marquesas",
+    "+04:30": "Asia/Kabul",
+    "+05:30": "Asia/Kolkata",
+    "+05:45": "Asia/Kathmandu",
+    "+06:30": "Asia/Yangon",
+    "+08:45": "Australia/Eucla",
+    "+09:30": "Australia/Darwin",
+}
 
 
 def from_polars(series: pl.Series) -> Any:
@@ -118,7 +128,7 @@ def _converted(series: pd.Series) -> pl.Series:
         values = series.to_numpy()
         return pl.Series(values if dtype.isnative and dtype.itemsize <= 8 else values.astype(np.float64))
     if isinstance(dtype, pd.CategoricalDtype):
-        labels = pl.Series([_label(value) for value in dtype.categories], dtype=pl.String)
+        labels = pl.Series([label_of(value) for value in dtype.categories], dtype=pl.String)
         labelled = labels.gather(pl.Series(series.cat.codes.to_numpy()).replace(-1, None))
         return labelled.cast(pl.Enum(labels.unique(maintain_order=True)) if dtype.ordered else pl.Categorical)
     if isinstance(dtype, pd.SparseDtype):
@@ -126,7 +136,7 @@ def _converted(series: pd.Series) -> pl.Series:
     if isinstance(dtype, pd.PeriodDtype):
         series = series.dt.to_timestamp()
     elif isinstance(dtype, pd.DatetimeTZDtype):
-        series = series.dt.tz_convert("UTC")  # Polars knows fewer zones than pandas
+        series = series.dt.tz_convert(_zone_name(dtype.tz))
     array = _objects(series) if dtype == np.dtype(object) else pa.array(series, from_pandas=True)
     if pa.types.is_dictionary(array.type):
         return _converted(array.to_pandas())
@@ -134,6 +144,18 @@ def _converted(series: pd.Series) -> pl.Series:
         raise TypeError
     # Polars panics on decimals of more than 38 digits, and Decimal(0.1) has 55.
     return pl.Series(array.cast(pa.float64()) if pa.types.is_decimal256(array.type) else array)
+
+
+def _zone_name(zone: datetime.tzinfo) -> str:
+    """A zone with the same clock that Polars knows, or else UTC. Polars has no zones that are bare offsets."""
+    with suppress(pa.ArrowException, pl.exceptions.PolarsError, TypeError, ValueError):
+        name = pa.timestamp("ms", zone).tz.rpartition("zoneinfo/")[2]  # dateutil names a zone by its file
+        if name[0] in "+-":
+            whole_hours = f"Etc/GMT{-int(name[:3]):+}" if name.endswith(":00") else "UTC"  # these names flip the sign
+            name = _PART_HOUR_ZONES.get(name, whole_hours)
+        pl.Series([0], dtype=pl.Datetime("ms", "UTC")).dt.convert_time_zone(name)
+        return name
+    return "UTC"
 
 
 def _objects(series: pd.Series) -> Any:
@@ -158,10 +180,6 @@ def _objects(series: pd.Series) -> Any:
     if pa.types.is_nested(array.type):
         raise TypeError
     return array
-
-
-def _label(value: Any) -> str:
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
 def _selector_type(series: pd.Series) -> pl.DataType:

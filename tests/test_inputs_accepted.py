@@ -17,7 +17,6 @@ import dmlframe
 
 DATA = clean()
 WHOLE = DATA.with_columns((col("y", "d", "a", "b") * 10).round())
-ONE_DAY = 86_400
 
 
 @pytest.mark.parametrize("learner", ["lasso", "ols", "plugin_lasso", "forest"])
@@ -118,8 +117,7 @@ def test_every_pandas_form_of_a_gap_is_missing(gap, convert):
 
 
 TIMES = {
-    "date": col("b").cast(pl.Int32).cast(pl.Date),
-    "datetime": (col("b") * ONE_DAY * 1e3).cast(pl.Int64).cast(pl.Datetime("ms")),
+    "datetime": (col("b") * 1e6).cast(pl.Int64).cast(pl.Datetime("ms")),
     "zoned": (col("b") * 1e9 + 1.7e15).cast(pl.Int64).cast(pl.Datetime("us", "Asia/Tokyo")),
     "duration": (col("b") * 1e6).cast(pl.Int64).cast(pl.Duration("us")),
     "nanoseconds": col("b").cast(pl.Int64).cast(pl.Duration("ns")),
@@ -128,17 +126,22 @@ TIMES = {
 
 
 @pytest.mark.parametrize("form", TIMES)
-def test_a_time_is_a_control_as_elapsed_time(kind, form):
+def test_a_duration_or_a_time_within_one_day_is_a_control_as_elapsed_time(kind, form):
     assert_same(fit(kind(WHOLE.with_columns(TIMES[form])), key="id"), fit(WHOLE, key="id"), rtol=1e-6)
 
 
-def test_pandas_periods_and_date_objects_are_elapsed_time():
+def test_pandas_periods_and_date_objects_equal_timestamps():
     frame = WHOLE.to_pandas()
     moments = pd.Timestamp("2020-01-01") + pd.to_timedelta(frame["b"] * 12, unit="h")
     mixed = objects(moment.to_pydatetime() if moment.hour else moment.date() for moment in moments)
     offset = moments.dt.tz_localize(dt.timezone(dt.timedelta(hours=5, minutes=30)))
     for column in (moments.dt.to_period("h"), mixed, offset):
-        assert_same(fit(frame.assign(b=column), key="id"), fit(WHOLE, key="id"), rtol=1e-6)
+        assert_same(fit(frame.assign(b=column), key="id"), fit(frame.assign(b=moments), key="id"), rtol=1e-6)
+
+
+def test_a_date_equals_its_midnight(kind):
+    dates = WHOLE.with_columns(col("b").cast(pl.Int32).cast(pl.Date))
+    assert_same(fit(kind(dates.with_columns(col("b").cast(pl.Datetime("ns"))))), fit(dates))
 
 
 def test_a_duration_as_the_outcome_counts_in_days(kind):

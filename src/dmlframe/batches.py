@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -40,6 +40,16 @@ class Block:
         return Block(numbers, np.empty((0, numbers.shape[1]), np.int32))
 
 
+class Original(NamedTuple):
+    """What it takes to turn a column's variables back into the caller's column."""
+
+    dtype: Any  # in Polars
+    native: Any  # in pandas, if it came from there
+    typical: float | str | None  # stands in where the column is constant or left out
+    labels: tuple[str | None, ...] = ()  # of each code, with None for missing values
+    parts: tuple[str, ...] = ()  # the names of the numbers that hold its hour, weekday and season
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """What a block's variables are. Spelled out, its columns are the numbers and then one for each level."""
@@ -48,6 +58,7 @@ class Layout:
     sources: tuple[Hashable, ...]  # the frame's column behind each number, and then each category
     levels: tuple[tuple[str, ...], ...]  # of each category
     centre: Floats  # near each number's mean
+    originals: Mapping[Hashable, Original] = field(default_factory=dict)  # also of columns that left no variable
 
     @cached_property
     def sizes(self) -> Ints:
@@ -83,7 +94,8 @@ class Layout:
         mine, theirs = len(self.names), len(other.names)
         sources = self.sources[:mine] + other.sources[:theirs] + self.sources[mine:] + other.sources[theirs:]
         centre = np.concatenate([self.centre, other.centre])
-        return Layout(self.names + other.names, sources, self.levels + other.levels, centre)
+        originals = {**other.originals, **self.originals}
+        return Layout(self.names + other.names, sources, self.levels + other.levels, centre, originals)
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +188,7 @@ class Features:
             tuple(layout.sources[place] for place in kept),
             tuple(layout.levels[place] for place in categories),
             layout.centre[numbers],
+            layout.originals,
         )
 
         def block(batch: Batch) -> Block:

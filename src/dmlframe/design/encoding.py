@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlframe.arrays import Codes, Floats
-from dmlframe.batches import Block, Layout
+from dmlframe.batches import Block, Layout, Original
+from dmlframe.design.calendar_parts import Calendar, calendars_of
 from dmlframe.design.profile import Profile
-from dmlframe.design.raw import Schema
+from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.roles import Name
 from dmlframe.errors import DMLError
+from dmlframe.samples import Sample
 
 _ID_SHARE = 0.8  # a category with more levels than this for each row is an id
 
@@ -34,6 +36,7 @@ class Encoding:
     layout: Layout
     numbers: slice | Sequence[_Number]  # a slice where the rows can be used as they are
     categories: Sequence[tuple[int, Codes]]  # each one's row, and its new code for each old one
+    calendars: Sequence[Calendar] = ()  # their parts follow the other numbers
 
     def apply(self, numbers: Floats, codes: Codes) -> Block:
         n = numbers.shape[1]
@@ -42,18 +45,25 @@ class Encoding:
             out[:] = new_codes[codes[row]]
         if isinstance(self.numbers, slice):
             return Block(numbers[self.numbers], recoded)
-        encoded = np.empty((len(self.numbers), n))
-        for values, number in zip(encoded, self.numbers, strict=True):
+        encoded = np.empty((len(self.layout.names), n))
+        for values, number in zip(encoded, self.numbers, strict=False):
             if number.by_code is not None:
                 values[:] = number.by_code[codes[number.row]]
             else:
                 gaps = np.isnan(numbers[number.row])
                 values[:] = gaps if number.flag else np.where(gaps, number.mean, numbers[number.row])
+        start = len(self.numbers)
+        for calendar in self.calendars:
+            calendar.write(numbers[calendar.row], encoded[start : start + len(calendar.parts)])
+            start += len(calendar.parts)
         return Block(encoded, recoded)
 
 
-def encoding_of(names: tuple[Name, ...], schema: Schema, profile: Profile) -> Encoding:
-    """Constant columns and unseen levels go, and a category with two levels becomes one 0/1 number."""
+def encoding_of(names: tuple[Name, ...], schema: Schema, profile: Profile, raws: Sample[Raw] | None = None) -> Encoding:
+    """Constant columns and unseen levels go, and a category with two levels becomes one 0/1 number.
+
+    Given the rows, a column of times also gives its hour, weekday and season.
+    """
     varies, means, incomplete = (
         (profile.low < profile.high).tolist(),
         profile.mean.tolist(),
@@ -61,9 +71,12 @@ def encoding_of(names: tuple[Name, ...], schema: Schema, profile: Profile) -> En
     )
     numbers: list[_Number] = []
     categories, sources, levels = [], [], []
+    originals: dict[Name, Original] = {}
     untouched = True
     for name in names:
+        field = schema.values[name]
         if (row := schema.numbers.get(name)) is not None:
+            originals[name] = Original(field.dtype, field.native, means[row])
             if varies[row]:
                 numbers.append(_Number(str(name), name, row, means[row]))
             if incomplete[row]:
@@ -80,6 +93,8 @@ def encoding_of(names: tuple[Name, ...], schema: Schema, profile: Profile) -> En
                 "Pass it as key=, cluster= or absorb=, or leave it out."
             )
         labels = schema.level_names(name)
+        present = tuple(labels[code] if code < len(field.labels) else None for code in seen)
+        originals[name] = Original(field.dtype, field.native, present[0] if present else None, present)
         if len(seen) == 2:
             share = counts[seen[1]] / profile.rows
             by_code = np.full(len(counts) + 1, share)  # the extra entry answers code -1
@@ -93,6 +108,11 @@ def encoding_of(names: tuple[Name, ...], schema: Schema, profile: Profile) -> En
             sources.append(name)
             levels.append(tuple(labels[code] for code in seen))
     titles, origins, rows, centre, *_ = zip(*numbers, strict=True) if numbers else ((), (), (0,), ())
-    layout = Layout(titles, (*origins, *sources), tuple(levels), np.array(centre, float))
-    as_they_are = untouched and rows[-1] - rows[0] < max(len(numbers), 1)
-    return Encoding(layout, slice(rows[0], rows[0] + len(numbers)) if as_they_are else numbers, categories)
+    calendars = [] if raws is None else calendars_of(names, schema, profile, raws)
+    for calendar in calendars:
+        titles, centre = titles + calendar.names, centre + calendar.centre
+        origins += (calendar.source,) * len(calendar.parts)
+        originals[calendar.source] = originals[calendar.source]._replace(parts=calendar.names)
+    layout = Layout(titles, (*origins, *sources), tuple(levels), np.array(centre, float), originals)
+    as_they_are = untouched and not calendars and rows[-1] - rows[0] < max(len(numbers), 1)
+    return Encoding(layout, slice(rows[0], rows[0] + len(numbers)) if as_they_are else numbers, categories, calendars)

@@ -1,4 +1,4 @@
-"""One contract over every built-in learner, and learners from outside."""
+"""One contract over every built-in learner, and other libraries' estimators."""
 
 import pickle
 import warnings

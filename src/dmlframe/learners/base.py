@@ -36,6 +36,11 @@ class Learner(ABC):
         return 1
 
     @property
+    def takes_missing(self) -> bool:
+        """Whether it deals with missing controls itself, so that no row need be dropped for them."""
+        return False
+
+    @property
     def identity(self) -> Hashable:
         """Equal for two learners that do the same work."""
         return type(self), repr(self.get_params(deep=False))

@@ -8,7 +8,7 @@ from typing import Any
 
 from dmlframe.errors import DMLError, one_of
 from dmlframe.learners.base import Learner
-from dmlframe.learners.outside import Outside
+from dmlframe.learners.sklearn_adapter import SklearnAdapter
 
 NAMED: dict[str, type[Learner]] = {}  # filled by the package, which knows every learner
 
@@ -21,8 +21,10 @@ def as_learner(value: Any) -> Learner:
         return copy.copy(value)
     if isinstance(value, type):
         raise DMLError(f"A learner must be an object, not a class: pass {value.__name__}().")
-    if hasattr(value, "fit") and (hasattr(value, "predict") or hasattr(value, "predict_proba")):
-        return Outside(value)
+    # A stacking ensemble may hide its class's methods until it is fitted.
+    predicts = any(hasattr(owner, name) for owner in (value, type(value)) for name in ("predict", "predict_proba"))
+    if hasattr(value, "fit") and predicts:
+        return SklearnAdapter(value)
     raise DMLError(f"A learner is a name, or an object with fit and predict, not {value!r}.")
 
 

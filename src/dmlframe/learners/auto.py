@@ -11,7 +11,7 @@ from dmlframe.learners.linear_model import LinearModel
 from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.plugin import PluginLasso
 from dmlframe.learners.regression import Regression
-from dmlframe.learners.spline import SplineLasso
+from dmlframe.learners.spline import GuardedSplineLasso
 from dmlframe.learners.stack import Blend, stack, with_held_out_rows
 from dmlframe.learners.task import CrossFitter, Fitted, Member, Task
 
@@ -52,7 +52,7 @@ def _lassos(task: Task) -> dict[str, CrossFitter]:
     if task.features.layout.width:
         members["plugin_lasso"] = _Refitted() if task.target.binary else PluginLasso()
         if task.rows >= FEWEST_FOR_CURVES:
-            members["spline_lasso"] = SplineLasso()
+            members["spline_lasso"] = GuardedSplineLasso()
     return members
 
 

@@ -167,6 +167,42 @@ class Products:
         return _t((left @ right.T)[lead, last], (left**2 @ (right**2).T)[lead, last], residual)
 
 
+@dataclass(frozen=True, eq=False)
+class Dictionary:
+    """The terms that a model uses. With `limits`, each term stays flat past its lower and upper one."""
+
+    bases: Bases
+    parts: Sequence[Curves | Products]
+    limits: Floats | None = None  # (2, terms, 1)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def expand(self, block: Block) -> Block:
+        """The block with the terms after its own numbers."""
+        numbers, values = len(block.numbers), self.bases.values(block)
+        out = np.empty((numbers + len(self), block.numbers.shape[1]))
+        out[:numbers], start = block.numbers, numbers
+        for part in self.parts:
+            part.write(values, out[start : start + len(part)])
+            start += len(part)
+        if self.limits is not None:
+            out[numbers:].clip(*self.limits, out=out[numbers:])
+        return Block(out, block.codes)
+
+    def reach(self, terms: Floats, skipped: int) -> Floats:
+        """Limits twice as far from each term's mean as its values go, less the `skipped` most extreme at each end.
+
+        Hinges of the first part have none. They already go on as lines, and may be there to cancel a column's own.
+        """
+        ordered = np.sort(terms, axis=1)
+        inner = ordered[:, skipped : terms.shape[1] - skipped]
+        limits = (2 * inner[:, [0, -1]] - inner.mean(axis=1, keepdims=True)).T[:, :, None]
+        assert isinstance(self.parts[0], Curves)
+        limits[:, np.flatnonzero(self.parts[0].power == 0)] = [[[-np.inf]], [[np.inf]]]
+        return limits
+
+
 def _multiply(bases: Floats, factors: list[int], out: Floats) -> None:
     out[:] = bases[factors[0]]
     for factor in factors[1:]:

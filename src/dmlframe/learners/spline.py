@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -13,12 +13,13 @@ from dmlframe.arrays import Codes, Floats, Mask
 from dmlframe.batches import Batch, Block, Features, Layout
 from dmlframe.errors import check_number
 from dmlframe.learners.base import Learner
-from dmlframe.learners.dictionary import Bases, Curves, Products
+from dmlframe.learners.dictionary import Bases, Curves, Dictionary, Products
 from dmlframe.learners.linear_model import LinearModel, Solution, index_of
 from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.rows import Rows, collect
 from dmlframe.learners.solver import Penalty
+from dmlframe.learners.stack import with_held_out_rows
 from dmlframe.learners.task import Fitted, Task
 
 _SAMPLE, _SAMPLE_VALUES = 20_000, 500_000  # the most rows, and values, that knots and screening look at
@@ -26,6 +27,9 @@ _IN_PAIRS, _IN_TRIPLES = 150, 14  # up to so many bases, every product is screen
 _ROUNDS = 3
 _STRONG = 4.5  # a term with a t statistic past this may hide others, so the rest are screened again
 _MOST_MIXED = 3  # pairs of columns for which a fold tries curved interactions
+_TAIL_ROWS = 5  # a term's most extreme rows, which are too few to support it
+_USUAL = 6  # a tail is predicted well if its mean loss is within so many times that of the other rows
+_DECISIVE = 2  # or if flat terms would multiply its loss by so much; a smaller win on a row or two may be luck
 
 
 @dataclass(eq=False)
@@ -60,7 +64,7 @@ class SplineLasso(Learner):
         assert isinstance(linear, LinearModel)
         if not task.features.layout.width:
             return fitted
-        rows, targets = collect(task, int(np.clip(_SAMPLE_VALUES / task.features.layout.width, 2000, _SAMPLE)))
+        rows, targets = _sample(task)
         knots = self.knots or int(np.clip(0.7 * task.rows ** (1 / 3), 5, 15)) // 2 * 2 + 1
         bases, families = _dictionary(task, rows, linear, knots)
         values = bases.values(rows.block)
@@ -88,31 +92,23 @@ class SplineLasso(Learner):
             strongest[:] = task.each_fold(screen)
             if not any(strongest):
                 break
-            fitted = self._fit(task, bases, families, rows)
+            parts = [family.terms.only(family.chosen.max(axis=0)) for family in families]
+            chosen = np.hstack([family.chosen for family in families])
+            fitted = self._fit(task, Dictionary(bases, parts), chosen[:, chosen.any(axis=0)], rows)
         return fitted
 
-    def _fit(self, task: Task, bases: Bases, families: list[_Family], rows: Rows) -> Fitted:
-        """One set of cross-products holds every fold's terms, and each fold uses only its own."""
+    def _fit(self, task: Task, dictionary: Dictionary, chosen: Mask, rows: Rows) -> _Expanded:
+        """One set of cross-products holds every fold's terms, and each fold uses only those `chosen` for it."""
         plain, token, numbers = task.features, object(), len(task.features.layout.names)
-        parts = [family.terms.only(family.chosen.max(axis=0)) for family in families]
-        chosen = np.hstack([family.chosen for family in families])
-        chosen = chosen[:, chosen.any(axis=0)]
-        ends = numbers + np.cumsum([0, *map(len, parts)])
-
-        def expand(block: Block) -> Block:
-            out, values = np.empty((ends[-1], block.numbers.shape[1])), bases.values(block)
-            out[:numbers] = block.numbers
-            for part, start, stop in zip(parts, ends, ends[1:], strict=False):
-                part.write(values, out[start:stop])
-            return Block(out, block.codes)
+        end = numbers + len(dictionary)
 
         def block(batch: Batch) -> Block:
-            if task.rows * ends[-1] > 1e7:  # a tall dictionary is made anew for each pass
-                return expand(plain.block(batch))
-            return batch.once(token, lambda batch: expand(plain.block(batch)))
+            if task.rows * end > 1e7:  # a tall dictionary is made anew for each pass
+                return dictionary.expand(plain.block(batch))
+            return batch.once(token, lambda batch: dictionary.expand(plain.block(batch)))
 
-        names = tuple(f"term {index}" for index in range(chosen.shape[1]))
-        centre = expand(rows.block.take(np.arange(min(len(rows.weights), 200)))).numbers[numbers:].mean(axis=1)
+        names = tuple(f"term {index}" for index in range(len(dictionary)))
+        centre = dictionary.expand(rows.block.take(np.arange(min(len(rows.weights), 200)))).numbers[numbers:].mean(1)
         expanded = replace(
             task, features=Features(plain.layout.beside(Layout(names, names, (), centre)), block, plain.always)
         )
@@ -120,11 +116,66 @@ class SplineLasso(Learner):
         def fit(fold: int) -> Solution:
             regression = Regression(expanded, fold, task.target.binary, self.cv)
             loadings = regression.standard_loadings().copy()
-            loadings[numbers : ends[-1]][~chosen[fold]] = np.inf
+            loadings[numbers:end][~chosen[fold]] = np.inf
             return regression.solve(loadings, Penalty(None))
 
         expanded.moments(self.cv)
-        return _Expanded(task, LinearModel(expanded, task.each_fold(fit), task.target.binary, selects=False), expand)
+        model = LinearModel(expanded, task.each_fold(fit), task.target.binary, selects=False)
+        fitted = _Expanded(task, model, dictionary, chosen)
+        fitted.flattened = dictionary.limits is not None
+        return fitted
+
+
+@dataclass(frozen=True)
+class GuardedSplineLasso:
+    """The spline lasso, with its powers and products held flat in a long tail unless they predict that tail.
+
+    A cube fitted to a skewed column can miss one held-out row by more than all the others together. Yet a true square
+    has to be followed to its last row, or it confounds. The held-out errors in the tail tell the two apart.
+    """
+
+    @property
+    def identity(self) -> Hashable:
+        return self
+
+    def cross_fit(self, task: Task) -> Fitted:
+        free = task.fit(SplineLasso())
+        if not isinstance(free, _Expanded):
+            return free
+        rows, targets = _sample(task)
+        dictionary, crossed = free.dictionary, with_held_out_rows(task)
+        terms = dictionary.expand(rows.block).numbers[len(rows.block.numbers) :]
+        limits = dictionary.reach(terms, min(_TAIL_ROWS, len(rows.weights) // 10))
+        tail = ((terms < limits[0]) | (terms > limits[1])).any(axis=0)
+
+        def flattened() -> _Expanded:
+            return SplineLasso()._fit(task, replace(dictionary, limits=limits), free.chosen, rows)
+
+        if crossed is not task:  # one model for all the rows follows the choice that folds made
+            tested = crossed.fit(self)
+            if isinstance(tested, _Expanded) and tested.flattened:
+                return flattened()
+        elif tail.any() and not tail.all():
+            losses = _held_out_losses(free, rows, targets)
+            if losses[tail].mean() > _USUAL * losses[~tail].mean():
+                flat = flattened()
+                if _held_out_losses(flat, rows, targets)[tail].sum() < _DECISIVE * losses[tail].sum():
+                    return flat
+        if task.arm is None:
+            return free
+        # The other arms' rows may lie further out still, where nothing has tested this model.
+        return _Expanded(task, free.model, replace(dictionary, limits=dictionary.reach(terms, 0)), free.chosen)
+
+
+def _sample(task: Task) -> tuple[Rows, Floats]:
+    return collect(task, int(np.clip(_SAMPLE_VALUES / task.features.layout.width, 2000, _SAMPLE)))
+
+
+def _held_out_losses(fitted: Fitted, rows: Rows, targets: Floats) -> Floats:
+    """Each row's weighted squared error or, for a 0/1 target, log loss, under the model that did not see it."""
+    models = rows.fold_block if fitted.task.folds.count > 1 else np.zeros_like(rows.fold_block)
+    errors = targets[models % len(targets), np.arange(len(models))] - fitted.predict(rows.block, models)
+    return rows.weights * (-np.log1p(-np.abs(errors)) if fitted.task.target.binary else errors**2)
 
 
 class _Family(NamedTuple):
@@ -207,9 +258,11 @@ def _mixed(
 
 
 class _Expanded(Fitted):
-    def __init__(self, task: Task, model: LinearModel, expand: Callable[[Block], Block]) -> None:
+    flattened = False  # whether it was trained on terms with limits
+
+    def __init__(self, task: Task, model: LinearModel, dictionary: Dictionary, chosen: Mask) -> None:
         super().__init__(task)
-        self.model, self.expand, self.notes = model, expand, model.notes
+        self.model, self.dictionary, self.chosen, self.notes = model, dictionary, chosen, model.notes
 
     def predict(self, block: Block, models: Codes) -> Floats:
-        return self.model.predict(self.expand(block), models)
+        return self.model.predict(self.dictionary.expand(block), models)

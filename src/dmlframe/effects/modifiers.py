@@ -11,7 +11,7 @@ import polars as pl
 
 from dmlframe.arrays import Ints
 from dmlframe.batches import Block, Layout
-from dmlframe.design.columns import is_text
+from dmlframe.design.columns import control_field, is_text
 from dmlframe.design.encoding import Encoding, encoding_of
 from dmlframe.design.limits import check_values
 from dmlframe.design.profile import profile
@@ -54,10 +54,9 @@ def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Row, Evidence],
     """A gap in these columns drops no row, since the rows are the fit's: it gets an indicator."""
     source = in_memory(results, "on=")
     missing = "raise" if results.plan.missing == "raise" else "indicator"
-    try:
-        whole = schema_of(Roles(y=results.plan.roles.y, x=on), source.column, missing)
-    except DMLError as error:
-        raise DMLError(str(error).replace("x=", "on=")) from None
+    for name in on:  # the schema reads these as controls, so its refusals would name x=
+        control_field(source.column(name), "on")
+    whole = schema_of(Roles(y=results.plan.roles.y, x=on), source.column, missing)
     for name in on:
         if (doubt := whole.values[name].doubt) and name not in results.plan.roles.x:
             warn(doubt)
@@ -112,5 +111,5 @@ def column_stems(rows: Sequence[Row], stem: str) -> list[str]:
 
 
 def _arm(row: Row) -> str | None:
-    """The "B" of the contrast "B - A"."""
-    return row.contrast and row.contrast.rsplit(" - ", 1)[0]
+    """The "B" of the contrast "B - A". A contrast such as "per unit" has no arm."""
+    return (row.contrast or "").rpartition(" - ")[0] or None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
@@ -10,7 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 import polars as pl
 
-from dmlframe.design.roles import Columns, Name, as_list, resolve
+from dmlframe.design.roles import Columns, Name, _expand, _items
+from dmlframe.effects.derived import check_not_derived
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request, check_report
 from dmlframe.engine.rows import Evidence, Row
@@ -59,20 +61,28 @@ def level_of(results: Results, level: float | None) -> float:
 
 def further_columns(results: Results, columns: Columns, option: str) -> tuple[Name, ...]:
     """Names that effects may vary with. A selector passes over every column with a role other than control."""
-    source, roles = results.source, results.plan.roles
-    barred = {role: getattr(roles, role) for role in ("y", "d", "z", "by")}
-    passed = {role.name: getattr(roles, role.name) for role in fields(roles) if role.name not in ("x", "always")}
+    source, roles = in_memory(results, f"{option}="), results.plan.roles
+    barred = {name: role for role in ("y", "d", "z", "by") for name in getattr(roles, role)}
+    passed = {name for role in fields(roles) if role.name not in ("x", "always") for name in getattr(roles, role.name)}
+    counts = Counter(source.names)
     names: list[Name] = []
-    for item in as_list(columns):
-        try:
-            names += resolve(
-                source.names, source.dtypes, {**(passed if isinstance(item, pl.Expr) else barred), "x": item}
-            ).x
-        except DMLError as error:
-            raise DMLError(str(error).replace("x=", f"{option}=")) from None
+    for item in _items(columns, option, counts):
+        if not isinstance(item, pl.Expr):
+            names.append(item)
+        elif free := [name for name in _expand(item, source.names, source.dtypes(), option) if name not in passed]:
+            names += free
+        else:
+            raise DMLError(f"The selector {item} in {option}= matches no column that is free for that role.")
     if not names:
         raise DMLError(f"{option}= names no column.")
-    return tuple(dict.fromkeys(names))
+    for name in names:
+        if counts[name] > 1:
+            raise DMLError(f"The frame has {counts[name]} columns named {name!r}. Rename or drop all but one.")
+        if name in barred:
+            raise DMLError(f"Column {name!r} is in both {barred[name]}= and {option}=. A column has one role.")
+    distinct = tuple(dict.fromkeys(names))
+    check_not_derived(source, roles, distinct, option)
+    return distinct
 
 
 def applicable(results: Results, objection: Callable[[Request], str | None]) -> list[Row]:

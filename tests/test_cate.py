@@ -158,7 +158,8 @@ def test_learners_against_slow_versions(data, kind, estimand, learner):
     models = np.array([fitted(fold != k) for k in range(4)])
     options = {"folds": "fold", "weights": "w", "estimand": estimand, "learner": "linear", "n_jobs": 1}
     found = kind(data).dml.with_effects("y", "d", X, on="x1", learner_effect=learner, **options)
-    assert found["effect"].to_numpy() == approx(models[fold, np.arange(1200)], abs=1e-5)
+    levels = np.average(models, axis=1, weights=w * v**2)
+    assert found["effect"].to_numpy() == approx(models[fold, np.arange(1200)] - levels[fold] + levels.mean(), abs=1e-5)
     cate = analyze(data, **options).cate("x1", learner=learner)
     assert cate.predict(data)["effect"].to_numpy() == approx(models.mean(axis=0), abs=1e-5)
 
@@ -240,8 +241,6 @@ def test_arms_and_outcomes_get_a_column_each():
     assert fit.cate("x1").tidy().filter(coefficient="(average)")["estimate"].to_list() == approx(
         fit.tidy()["estimate"], abs=0.02
     )
-    with pytest.raises(DMLError, match="estimand='ate'"):
-        fit.cate("x1", learner="lasso")
 
 
 def test_what_is_refused(data):
@@ -294,3 +293,56 @@ def test_a_collected_lazy_frame_is_refused(data):
     """A selector would see only the columns that the fit collected."""
     with pytest.raises(DMLError, match="in memory"):
         analyze(data.lazy(), x="x1").cate(cs.starts_with("x"))
+
+
+def steep(rows=2000):
+    """The effect is 1 + 3a + 2b, so the means of a and b are most of the average's error."""
+    rng, site = np.random.default_rng(0), np.arange(rows) // 20
+    a, b, d = rng.normal(size=rows // 20)[site] + rng.normal(size=rows), rng.normal(size=rows), rng.random(rows) < 0.5
+    y = d * (1 + 3 * a + 2 * b) + rng.normal(size=rows)
+    return pl.DataFrame({"a": a, "b": b, "d": d, "y": y, "site": site, "w": rng.uniform(0.2, 3, rows)})
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "w"}, {"cluster": "site"}, {"cluster": "site", "repeats": 3}])
+def test_the_average_of_a_projection_has_the_error_of_the_ate(options):
+    fit = analyze(steep(), x=["a", "b"], estimand="ate", vcov="HC0", **options)
+    for cate in (fit.cate(["a", "b"]), fit.cate("a", basis="spline")):
+        numbers = ["estimate", "std_error"]
+        assert cate.tidy(joint=True)[numbers].row(0) == approx(fit.tidy()[numbers].row(0), rel=1e-8)
+
+
+def test_a_curve_counts_the_error_of_the_means_that_it_averages_over():
+    cate = analyze(frame := steep(), x=["a", "b"], estimand="ate", vcov="HC0").cate(["a", "b"])
+    curve = cate.curve("b", points=3)
+    fixed = cate.predict(curve.select("b", a=frame["a"].mean()))
+    assert curve["estimate"].to_numpy() == approx(fixed["effect"].to_numpy())
+    added = curve["std_error"] ** 2 - fixed["effect_std_error"] ** 2
+    slope = cate.tidy().filter(coefficient="a")["estimate"][0]
+    assert np.interp(frame["b"].mean(), curve["b"], added) == approx(slope**2 * frame["a"].var(ddof=0) / 2000)
+
+
+@pytest.mark.parametrize("options", [{}, {"estimand": "coef", "repeats": 3}, {"cluster": "site", "weights": "w"}])
+def test_folds_carry_no_ranking_of_a_constant_effect(data, options):
+    flat = dmlframe.learners.Lasso(penalty=10)
+    found = data.dml.with_effects("y", "d", X, learner="linear", learner_effect=flat, n_jobs=1, **options)
+    assert found["effect"].n_unique() == 1
+    assert found["effect"][0] == approx(1, abs=0.3)
+
+
+def test_the_r_learner_holds_the_other_arms_fixed():
+    """The residuals of two arms have a correlation of -1/2, so each would take half the other's effect."""
+    rng = np.random.default_rng(0)
+    x, arm = rng.normal(size=6000), rng.integers(3, size=6000)
+    y = (arm == 1) * (1 + x) + (arm == 2) * 4 + x + rng.normal(size=6000)
+    frame = pl.DataFrame({"x": x, "d": np.array(["control", "a", "b"])[arm], "y": y})
+    cate = analyze(frame, x="x", reference="control").cate("x", learner="ols")
+    found = cate.predict(pl.DataFrame({"x": [-1.0, 1.0]}))
+    assert [*found["effect_a"], *found["effect_b"]] == approx([0, 2, 4, 4], abs=0.15)
+
+
+def test_messages_leave_the_names_of_columns_alone(data):
+    fit = analyze(data.with_columns(pl.concat_list("x1").alias("sex=male")))
+    with pytest.raises(DMLError, match="'sex=male' in on= has type"):
+        fit.cate("sex=male")
+    with pytest.raises(DMLError, match=r"in column=: 'sex=mael'\. Did you mean 'sex=male'"):
+        fit.group_effects("sex=mael")

@@ -26,6 +26,11 @@ class Basis:
     kept: Ints
     note: str | None
 
+    @property
+    def columns(self) -> list[Hashable]:
+        """The frame's columns that have a term."""
+        return list(dict.fromkeys(self.sources[1:]))
+
     def values(self, block: Block) -> Floats:
         """(names, rows), on a standard scale."""
         centred = (_stacked(self.pieces, block)[self.kept] - self.centre[:, None]) / self.scale[1:, None]

@@ -106,7 +106,7 @@ class Cate(Generic[Frame]):
         check_number("quantiles", quantiles, 2, 100, whole=True)
 
         def coefficients(model: Projection) -> list[Finding]:
-            own = model.band_level(np.eye(len(model.basis.names)), level, results.plan.seed) if joint else None
+            own = model.band_level(model.coefficient_points, level, results.plan.seed) if joint else None
             return [replace(each, joint_level=own) for each in model.coefficients()]
 
         if self.has_bands:
@@ -195,11 +195,11 @@ def learned(results: Results, on: tuple[Name, ...], learner: Any) -> tuple[list[
 
 
 def held_out_columns(results: Results, on: tuple[Name, ...], learner: Any) -> dict[str, pl.Series]:
-    """Each fitted row's effect by the models that did not train on it."""
+    """Each fitted row's effect by the models that did not train on it, at a level that all folds share."""
     rows, models = learned(results, on, learner)
     stems, height = column_stems(rows, "effect"), in_memory(results, "with_effects").height
     columns: dict[str, Floats] = {stem: np.full(height, np.nan) for stem in dict.fromkeys(stems)}
     for stem, model in zip(stems, models, strict=True):
         if not isinstance(model, str):
-            columns[stem][model.repeats[0].batch.positions] = model.held_out
+            columns[stem][model.repeats[0].batch.positions] = model.levelled()
     return {name: floats(name, values) for name, values in columns.items()}

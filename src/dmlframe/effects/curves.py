@@ -79,9 +79,8 @@ def _mixed(modifiers: Modifiers, column: Name, own: Ints, others: Ints) -> Block
 
 
 def _projected(model: Projection, column: Name, grid: Ints, level: float, seed: int) -> Floats:
-    # The basis is additive and centred, so averaging over the other columns sets their terms to zero.
     moved = model.basis.values(model.modifiers.block.take(grid))
-    points = moved * np.array([source in (None, column) for source in model.basis.sources])[:, None]
+    points = model.averaged(moved, [other for other in model.basis.columns if other != column])
     pair, dof = model.at(points), np.array(model.dof)
     alone, band = t_columns(*pair, dof, level), t_columns(*pair, dof, model.band_level(points, level, seed))
     return np.array([*pair, alone["conf_low"], alone["conf_high"], band["conf_low"], band["conf_high"]])

@@ -55,7 +55,7 @@ class Flexible:
     repeats: Sequence[Scored]
     weighted: Sequence[Scored]  # the same, with the weights that the learner was given
     fits: Sequence[Fitted]
-    held_out: Floats  # each fitted row's effect, from models that did not train on it
+    held_out: Sequence[Floats]  # for each repeat, each fitted row's effect from the model that did not train on it
     note: str | None
 
     def predict(self, block: Block) -> Floats:
@@ -65,6 +65,23 @@ class Flexible:
             count = fit.task.folds.count
             means.append(sum(fit.predict(block, np.full(size, fold, np.int32)) for fold in range(count)) / count)
         return np.median(np.array(means), axis=0)
+
+    def levelled(self) -> Floats:
+        """The held-out effects, with each fold's model moved to the mean level of all the models.
+
+        A model's level is the other folds' mean effect, so it is lowest for the fold that did best, and would rank
+        the rows backwards. Levels are measured on all the rows, which keeps real differences between the folds.
+        """
+        block, effects = self.modifiers.block, []
+        for scored, fit, held_out in zip(self.weighted, self.fits, self.held_out, strict=True):
+            models = (np.full(scored.batch.size, fold, np.int32) for fold in range(fit.task.folds.count))
+            weights = scored.batch.weights * scored.terms.regressors[0] ** 2
+            levels = np.array([np.average(fit.predict(block, model), weights=weights) for model in models])
+            deviations = held_out - levels[scored.block]
+            # Rounding error differs by fold too, and a sort would find it.
+            deviations[np.abs(deviations) < 1e-12 * np.abs(levels).max()] = 0
+            effects.append(levels.mean() + deviations)
+        return np.median(effects, axis=0)
 
     @cached_property
     def forward(self) -> list[Floats]:
@@ -107,18 +124,24 @@ def learn(row: Row, evidence: Evidence, modifiers: Modifiers, learner: Learner) 
         fits.append(fit)
     notes = [*(note for fit in fits for note in fit.notes), absorbed_note(evidence, [*block.numbers, *block.codes])]
     note = " ".join(dict.fromkeys(filter(None, notes))) or None
-    return Flexible(row, evidence, modifiers, learner, repeats, weighted, fits, np.median(held_out, axis=0), note)
+    return Flexible(row, evidence, modifiers, learner, repeats, weighted, fits, held_out, note)
 
 
 def _signal(row: Row, evidence: Evidence, trial: Trial) -> Scored:
-    """Terms whose instruments are their regressors: the doubly robust signal on 1, or u on v whatever the score."""
+    """Terms whose instruments are their regressors: the doubly robust signal on 1, or u on v whatever the score.
+
+    Where one equation holds several treatments, the others' residuals are first partialled out of u and v.
+    """
     scored, fits = Scored.of(evidence, trial), trial.equation.fits
     if row.request.estimand != "coef":
         return scored
-    if len(fits["d"]) > 1:
-        raise DMLError(f"{row.term!r} has several arms, and a learner fits their effects with estimand='ate' only.")
-    treatment = joined(evidence, fits["d"][0].residual)[None]
-    return replace(scored, terms=Terms(joined(evidence, fits["y"][0].residual), treatment, treatment))
+    residuals = [joined(evidence, fit.residual) for fit in fits["d"]]
+    pair = np.array([joined(evidence, fits["y"][0].residual), residuals.pop(evidence.coefficient)])
+    if residuals:
+        others, root = np.array([each / np.abs(each).max() for each in residuals]), np.sqrt(scored.batch.weights)
+        pair -= np.linalg.lstsq((others * root).T, (pair * root).T, rcond=None)[0].T @ others
+    treatment = pair[1:]
+    return replace(scored, terms=Terms(pair[0], treatment, treatment))
 
 
 def _for_training(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from statistics import median
 
 import numpy as np
 
@@ -17,9 +17,10 @@ from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import Support
 from dmlframe.engine.rows import Evidence, Row
 from dmlframe.errors import DMLError, InapplicableError
-from dmlframe.inference.scores import Terms
+from dmlframe.inference import weak
+from dmlframe.inference.sandwich import Influence
+from dmlframe.inference.scores import Solution, Terms
 from dmlframe.inference.summary import over_repeats
-from dmlframe.inference.weak import STRONG
 
 _ROWS_FOR_EACH = 10  # coefficient
 
@@ -30,7 +31,7 @@ class Projection:
     modifiers: Modifiers
     basis: Basis
     estimates: Floats  # (repeats, coefficients)
-    covariances: Floats  # (repeats, coefficients, coefficients)
+    covariances: Floats  # for each repeat: of the coefficients, and then of each of `basis.columns`' mean part
     dofs: Floats
     note: str | None
 
@@ -40,23 +41,42 @@ class Projection:
         return float(self.dofs.min())
 
     def at(self, points: Floats) -> tuple[Floats, Floats]:
-        """The effect and its standard error at each column of `points`, which are values of the basis."""
-        variances = np.array([((covariance @ points) * points).sum(axis=0) for covariance in self.covariances])
-        return over_repeats(self.estimates @ points, np.sqrt(np.maximum(variances, 0)))
+        """The effect and its standard error at each column of `points`, values of the basis, or `averaged` ones."""
+        covariances = self._covariances(points)
+        variances = np.array([((covariance @ points) * points).sum(axis=0) for covariance in covariances])
+        return over_repeats(self.estimates @ points[: len(self.basis.names)], np.sqrt(np.maximum(variances, 0)))
+
+    def averaged(self, points: Floats, over: Sequence[Hashable]) -> Floats:
+        """`points`, averaged over some columns. The basis is additive and centred, so their terms become zero.
+
+        It is centred at the sample's means, and further rows count those means' errors wherever the constant counts.
+        """
+        kept = np.array([source not in over for source in self.basis.sources[1:]], bool)
+        means = np.outer([column in over for column in self.basis.columns], points[0])
+        return np.concatenate([points[:1], points[1:] * kept[:, None], means])
+
+    @property
+    def coefficient_points(self) -> Floats:
+        """The points whose effects are the coefficients, of which the first is the average over every column."""
+        points = np.diag(1 / self.basis.scale)
+        return np.concatenate([points, np.tile(points[0], (len(self.basis.columns), 1))])
+
+    def _covariances(self, points: Floats) -> Floats:
+        return self.covariances[:, : len(points), : len(points)]
 
     def predict(self, block: Block) -> Floats:
         return np.median(self.estimates @ self.basis.values(block), axis=0)
 
     def band_level(self, points: Floats, level: float, seed: int) -> float:
-        return together.band_level(points, self.covariances.mean(axis=0), level, seed)
+        return together.band_level(points, self._covariances(points).mean(axis=0), level, seed)
 
     def coefficients(self) -> list[Finding]:
-        each = zip(self.basis.names, *self.at(np.diag(1 / self.basis.scale)), self.dofs, strict=True)
+        each = zip(self.basis.names, *self.at(self.coefficient_points), self.dofs, strict=True)
         return [Finding(self.row, {"coefficient": name}, self.row.n_obs, self.note, *rest) for name, *rest in each]
 
     def test(self) -> Finding:
         """The F `statistic` and `p_value` for a constant effect: their medians over repeats."""
-        pairs = zip(self.estimates, self.covariances, strict=True)
+        pairs = zip(self.estimates, self._covariances(self.estimates.T), strict=True)
         statistic, p_value = np.median([together.wald(b[1:], v[1:, 1:], self.dof) for b, v in pairs], axis=0)
         note = self.note
         if np.isnan(p_value) and len(self.basis.names) > 1:
@@ -82,7 +102,7 @@ def project(row: Row, evidence: Evidence, modifiers: Modifiers, knots: int | Non
             "Put fewer columns in on=, or use learner=."
         )
     values, own = basis.values(block), slice(evidence.coefficient * width, (evidence.coefficient + 1) * width)
-    estimates, covariances, strengths = [], [], []
+    estimates, covariances, tests = [], [], []
     for scored, trial in zip(repeats, evidence.trials, strict=True):
         expanded = scored.times(values)
         if within := evidence.prepared.within:  # a product with the basis is no longer free of the absorbed effects
@@ -98,11 +118,30 @@ def project(row: Row, evidence: Evidence, modifiers: Modifiers, knots: int | Non
                 "on=: not identified. Put fewer columns in on=."
             ) from None
         estimates.append(solution.estimate[own])
-        covariances.append(solution.covariance[own, own])
+        covariances.append(_with_means(expanded, solution, own, basis, values))
         if instrument := trial.equation.instrument:
-            strengths.append(min(test.first_stage_f for test in expanded.first_stage(solution, instrument)[own]))
+            tests.append(expanded.first_stage(solution, instrument)[own])
     notes = [basis.note, expanded.sandwich.note(solution.dofs[own].min())]
-    if strengths and median(strengths) < STRONG:
-        notes.append(f"Weak instrument (least first-stage F = {median(strengths):.3g}): the intervals may not cover.")
+    if doubtful := [each for each in zip(*tests, strict=True) if weak.is_weak(each)]:
+        weakest = min(doubtful, key=lambda each: each[0].first_stage_f)
+        notes.append(f"{weak.describe(weakest)} for some coefficient: the intervals may not cover.")
     note = " ".join(filter(None, notes)) or None
     return Projection(row, modifiers, basis, np.array(estimates), np.array(covariances), solution.dofs[own], note)
+
+
+def _with_means(scored: Scored, solution: Solution, own: slice, basis: Basis, values: Floats) -> Floats:
+    """The covariance of the coefficients `own`, and then of each column's mean part in the projection."""
+    batch, sandwich, width = scored.batch, scored.sandwich, len(values)
+    if not basis.columns:
+        return solution.covariance[own, own]
+    loadings, residual, leverage = solution.root.influence(batch)
+    members = np.array([[source == column for source in basis.sources] for column in basis.columns])
+    parts = (members * solution.estimate[own]) @ values
+    influence = Influence(
+        np.concatenate([loadings[own], np.full(parts.shape, 1 / batch.weights.sum())]),
+        np.concatenate([np.broadcast_to(residual, values.shape), parts]),
+        leverage,
+    )
+    covariance = sandwich.covariance(sandwich.meat(batch, influence), solution.root.parameters)
+    covariance[:width, :width] = solution.covariance[own, own]
+    return covariance

@@ -9,6 +9,7 @@ from scipy import stats
 
 import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
+from dmlframe.effects.sensitivity import sensitivity
 
 X = names(5)
 PENSION = ["age", "inc", "educ", "fsize", "marr", "twoearn", "db", "pira", "hown"]
@@ -91,7 +92,8 @@ def test_bounds_and_benchmark_against_doubleml(data, estimand):
         full, short = theirs(X), theirs([name for name in X if name != "x2"])
         expected = full.sensitivity_analysis(0.04, 0.03).sensitivity_params["theta"]
         gains = doubleml.utils.gain_statistics(full, short)
-    plain, marked = analyze(data, folds="fold", estimand=estimand).sensitivity(0.04, 0.03, benchmark="x2").to_dicts()
+    results = analyze(data, folds="fold", estimand=estimand)._results
+    plain, marked = sensitivity(results, 0.04, 0.03, 1.0, "x2", 0.95, gain="losses").to_dicts()
     assert [plain["bound_low"], plain["bound_high"]] == approx([expected["lower"][0], expected["upper"][0]], rel=1e-6)
     assert [marked["cf_y"], marked["cf_d"], marked["shift"]] == approx(
         [gains[name][0] for name in ("cf_y", "cf_d", "delta_theta")], rel=1e-5
@@ -187,3 +189,31 @@ def test_a_benchmark_past_the_scale_says_so(data):
     found = fit.sensitivity(benchmark=["x5", "x4"])
     assert "cf_d capped at 1" in found["note"][1]
     assert found["note"].is_null().to_list() == [True, False, True]
+
+
+def test_a_benchmark_by_least_squares_is_the_partial_r2_and_gives_the_shift():
+    frame = datasets.partially_linear(500, 5)
+    found = analyze(frame, method="ols").sensitivity(benchmark="x1").row(1, named=True)
+
+    def left(target, columns):
+        return np.linalg.lstsq(np.c_[np.ones(500), frame[columns]], frame[target].to_numpy())[1][0]
+
+    assert found["cf_y"] == approx(left("y", ["d", *X[1:]]) / left("y", ["d", *X]) - 1)
+    assert found["cf_d"] == approx(left("d", X[1:]) / left("d", X) - 1)
+    bias = found["bound_high"] - found["estimate"]
+    assert bias * np.sqrt((1 - found["cf_d"]) / (1 + found["cf_d"])) == approx(abs(found["shift"]))
+
+
+def test_a_control_that_matters_a_little_for_the_treatment_is_a_stable_benchmark():
+    controls = ["sex", "race", "age", "education", "smokeintensity", "smokeyrs", "exercise", "active", "wt71"]
+    frame = pytest.importorskip("causaldata").nhefs_complete.load_pandas().data
+    frame = pl.from_pandas(frame[[*controls, "wt82_71", "qsmk"]].astype(float))
+    options = {"learner": "auto", "estimand": ["coef", "ate"]}
+    with quiet():
+        tables = [
+            analyze(frame, "wt82_71", "qsmk", controls, seed=seed, **options).sensitivity(benchmark="age")
+            for seed in range(5)
+        ]
+    for _, found in pl.concat(tables).filter(benchmark="age").group_by("estimand"):
+        assert found["cf_d"].max() < 2.5 * found["cf_d"].min()
+        assert ((found["bound_high"] - found["estimate"]) / found["shift"].abs()).is_between(2 / 3, 3).all()

@@ -25,7 +25,7 @@ from dmlframe.effects.questions import answer_each, applicable
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request
 from dmlframe.engine.rows import Evidence, Row
-from dmlframe.errors import DMLError, check_number, unknown, warn
+from dmlframe.errors import DMLError, check_number, one_of, unknown, warn
 from dmlframe.inference.sandwich import Influence
 from dmlframe.inference.scores import Root, inverse, root_of
 from dmlframe.inference.summary import over_repeats
@@ -54,6 +54,7 @@ class Scale(NamedTuple):
     scores: Callable[[Batch], Floats]
     poor: bool  # whether the debiased ν² came out lower than it can be
     plain: float  # the mean of the squared representer
+    values: Callable[[Batch], Floats]  # (2, rows): the outcome's residual and the representer
 
     @property
     def size(self) -> float:
@@ -98,7 +99,10 @@ def strength(cf_y: Floats, cf_d: Floats, rho: float) -> Floats:
     return abs(rho) * np.sqrt(cf_y * cf_d / (1 - cf_d))
 
 
-def sensitivity(results: Results, cf_y: Any, cf_d: Any, rho: float, benchmark: Any, level: float) -> Any:
+def sensitivity(
+    results: Results, cf_y: Any, cf_d: Any, rho: float, benchmark: Any, level: float, gain: str = "predictions"
+) -> Any:
+    one_of("gain", gain, ("predictions", "losses"))
     check_number("rho", rho, -1, 1)
     scenarios = list(product(_shares("cf_y", cf_y), _shares("cf_d", cf_d)))
     benchmarks = _benchmarks(benchmark, results.plan.roles.x)
@@ -114,11 +118,13 @@ def sensitivity(results: Results, cf_y: Any, cf_d: Any, rho: float, benchmark: A
     def work(row: Row, evidence: Evidence) -> tuple[Floats, list[str | None]]:
         scales = [_scale(row, evidence, each.context, each.equation, each.solution.root) for each in evidence.trials]
         exposure = _exposure(row, evidence, scales)
-        measured = [_gains(row, evidence, scales, names) for names in benchmarks.values()]
+        measured = [_gains(row, evidence, scales, names, gain) for names in benchmarks.values()]
         on_y, on_d, shift = np.array([(*scenario, math.nan) for scenario in scenarios] + measured).T
         value, value_conf = exposure.robustness(rho, level)
-        same = (np.full(len(labels), each) for each in (value_conf, value, row.estimate))
         bounds = exposure.bounds(strength(on_y, on_d, rho), level)
+        if math.isnan(row.std_error):  # what cannot support an interval cannot support these limits
+            value_conf, bounds[2:] = math.nan, np.nan
+        same = (np.full(len(labels), each) for each in (value_conf, value, row.estimate))
         poor = 2 * sum(scale.poor for scale in scales) >= len(scales)
         notes = [_note(poor, *pair) for pair in zip(on_y, on_d, strict=True)]
         return np.array([on_y, on_d, np.full(len(labels), rho), shift, *same, *bounds]), notes
@@ -184,7 +190,8 @@ def _scale(row: Row, evidence: Evidence, context: Context, equation: Equation, r
         parts = _linear_parts(root, evidence.coefficient, rows)
     else:
         parts = _arm_parts(row, context, equation, root)
-    outcome, debiased, plain, _, *shares = context.work.sample.reduce(lambda batch: parts(batch) @ batch.weights) / rows
+    sums = context.work.sample.reduce(lambda batch: parts(batch)[2:] @ batch.weights)
+    outcome, debiased, plain, _, *shares = sums / rows
     if not outcome > 0:
         raise DMLError(f"{row.outcome!r} is fitted exactly, which leaves a confounder nothing to explain.")
     # The debiased ν² errs low by the representer's mean squared error, and would pass poor propensities off as a robust
@@ -193,26 +200,26 @@ def _scale(row: Row, evidence: Evidence, context: Context, equation: Equation, r
     chosen, representer = (2, plain) if poor and plain > debiased else (1, debiased)
 
     def scores(batch: Batch) -> Floats:
-        values = parts(batch)
+        values = parts(batch)[2:]
         return np.array([values[0], values[chosen] - 2 * representer * values[3]])
 
-    return Scale(outcome, representer, scores, poor, plain)
+    return Scale(outcome, representer, scores, poor, plain, lambda batch: parts(batch)[:2])
 
 
 def _linear_parts(root: Root, coefficient: int, rows: int) -> Callable[[Batch], Floats]:
-    """For each row: the squared residual, the debiased and the plain term of ν², and zero."""
+    """For each row: the residual, the representer, the terms of σ² and of the debiased and plain ν², and zero."""
     direction = rows * inverse(root.sums.squares)[coefficient]
 
     def parts(batch: Batch) -> Floats:
-        squared = (direction @ root.score.terms(batch).instruments) ** 2
-        residual = root.influence(batch).residual[0]
-        return np.array([residual**2, 2 * direction[coefficient] - squared, squared, np.zeros(batch.size)])
+        representer, residual = direction @ root.score.terms(batch).instruments, root.influence(batch).residual[0]
+        debiased = 2 * direction[coefficient] - representer**2
+        return np.array([residual, representer, residual**2, debiased, representer**2, np.zeros(batch.size)])
 
     return parts
 
 
 def _arm_parts(row: Row, context: Context, equation: Equation, root: Root) -> Callable[[Batch], Floats]:
-    """The same for two arms. The fourth is the row's relative influence on the share treated, which `att` divides by,
+    """The same for two arms. The sixth is the row's relative influence on the share treated, which `att` divides by,
     and the last two say which arm it is in.
     """
     (treatment,), propensity = context.design.treatments, equation.propensity
@@ -227,9 +234,12 @@ def _arm_parts(row: Row, context: Context, equation: Equation, root: Root) -> Ca
         chances, untreated, treated = propensity.values(batch), first.mask(batch), second.mask(batch)
         residual = untreated * fits[0].residual(batch) + treated * fits[1].residual(batch)
         focus, expected = (treated / share, chances[arm] / share) if on_treated else (np.ones(batch.size), 1.0)
-        squared = (expected * (treated / chances[arm] - untreated / chances[0])) ** 2
+        representer = expected * (treated / chances[arm] - untreated / chances[0])
         moved = focus * expected * (1 / chances[arm] + 1 / chances[0])
-        return np.array([residual**2, 2 * moved - squared, squared, focus - 1, treated, untreated])
+        squared = representer**2
+        return np.array(
+            [residual, representer, residual**2, 2 * moved - squared, squared, focus - 1, treated, untreated]
+        )
 
     return parts
 
@@ -251,7 +261,9 @@ def _exposure(row: Row, evidence: Evidence, scales: Sequence[Scale]) -> Exposure
     )
 
 
-def _gains(row: Row, evidence: Evidence, scales: Sequence[Scale], names: Sequence[Name]) -> tuple[float, ...]:
+def _gains(
+    row: Row, evidence: Evidence, scales: Sequence[Scale], names: Sequence[Name], gain: str
+) -> tuple[float, ...]:
     """Fit again on the same folds without some controls: what they add to each model, and how the estimate moves."""
     prepared, j, found = evidence.prepared, evidence.coefficient, []
     design, swept = replace(prepared.design, controls=prepared.design.controls.without(names)), None
@@ -264,7 +276,22 @@ def _gains(row: Row, evidence: Evidence, scales: Sequence[Scale], names: Sequenc
         equation = next(each for each in row.request.model(context) if (row.term, row.contrast) in each.labels)
         root = root_of(equation.score, design.sample.reduce(equation.score.sums))
         short = _scale(row, evidence, context, equation, root)
-        rise = full.plain / short.plain if full.poor or short.poor else full.representer / short.representer
-        gains = np.clip([short.outcome / full.outcome - 1, rise - 1], 0, _MOST_SHARE)
-        found.append((*gains, root.estimate[j] - trial.solution.estimate[j]))
+        gains = _from_losses(full, short) if gain == "losses" else _from_predictions(context, full, short)
+        found.append((*gains.clip(0, _MOST_SHARE), root.estimate[j] - trial.solution.estimate[j]))
     return tuple(map(median, zip(*found, strict=True)))
+
+
+def _from_predictions(context: Context, full: Scale, short: Scale) -> Floats:
+    """The mean squared change in the outcome's predictions and in the representer, relative to σ² and ν².
+
+    These equal the rise in σ² and in ν², since each short function is a projection of the full one. Unlike those
+    differences they are never negative, and the shift is minus the mean product of the two changes.
+    """
+    sums = context.work.sample.reduce(lambda batch: (full.values(batch) - short.values(batch)) ** 2 @ batch.weights)
+    return sums / context.design.rows / [full.outcome, short.plain]
+
+
+def _from_losses(full: Scale, short: Scale) -> Floats:
+    """The relative rise in σ² and in ν², as DoubleML measures a benchmark."""
+    rise = full.plain / short.plain if full.poor or short.poor else full.representer / short.representer
+    return np.array([short.outcome / full.outcome - 1, rise - 1])

@@ -184,3 +184,13 @@ def test_no_module_imports_an_extra_as_it_loads():
     at_top_level = re.compile(r"^(?:import|from) (?:altair|great_tables|maketables|vl_convert)\b", re.MULTILINE)
     sources = Path(dmlframe.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if at_top_level.search(path.read_text("utf-8"))] == []
+
+
+def test_an_estimate_without_an_interval_does_not_look_exact(kind, tmp_path):
+    frame = result([1.0, 3.0], {"g": ["a", "b"]}, std_error=[0.1, None], interval=["t", None], p_adjusted=[0.01, None])
+    chart = kind(frame).dml.plot()
+    assert [(record["row"], record["bare"]) for record in records(chart, "bare")] == [("b", 3.0)]
+    assert [record["row"] for record in records(chart, "estimate")] == ["a"]
+    assert not records(chart, "failed") + records(chart, "hollow")
+    assert "A diamond marks an estimate whose uncertainty is unknown (1 of 2)." in drawn_text(chart, tmp_path)
+    assert len(records(kind(frame[1]).dml.plot(), "bare")) == 1

@@ -59,6 +59,7 @@ def test_failed_and_unbounded_rows_carry_their_notes(kind):
         n_obs=[100, 3, 50],
         std_error=[0.1, None, 5.0],
         note=[None, "Too few rows.", "Weak instrument."],
+        interval=["t", None, "anderson_rubin"],
         p_adjusted=[0.07, None, 1.0],
         conf_low=[0.8, None, -inf],
         conf_high=[1.2, None, inf],
@@ -197,3 +198,25 @@ def test_sensitivity_limits_are_not_shown_as_intervals(data):
 def test_the_value_of_a_policy_is_not_headed_as_the_average_effect(data):
     value = data.dml.analyze("y", "d", X, learner="linear", estimand="ate").policy(rule=pl.col("x1") > 0).tidy()
     assert rows(value)[0][:2] == ["versus", "Gain of the policy"]
+
+
+def test_only_the_interval_column_says_that_an_instrument_is_weak(kind):
+    frame = result([1.0, 1.0], {"g": ["a", "b"]}, note="A note.", conf_low=[0.9, 0.8], conf_high=[1.9, 1.2])
+    for plain in (frame, frame.with_columns(interval=pl.lit("score"))):
+        assert "Weak" not in str(rows(kind(plain))) + dmlframe.etable(kind(plain)).df.to_string()
+    marked = kind(frame.with_columns(interval=pl.Series(["score", "anderson_rubin"])))
+    assert [cell for line in rows(marked) for cell in line if cell.startswith("[")] == ["[0.800, 1.200]"]
+    assert [model.facts.get("Weak instruments") for model in dmlframe.to_models(marked)] == [None, "d: [0.8, 1.2]"]
+
+
+def test_an_estimate_without_an_error_keeps_its_figures(kind):
+    frame = kind(result([0.000314], std_error=pl.Series([None], dtype=pl.Float64), p_value=None))
+    found = rows(frame)
+    assert found[1:3] == [["d", "0.000314"], ["", "(—)"]]
+    assert "uncertainty is unknown" in found[-1][0]
+    assert "nan" not in dmlframe.etable(frame).df.to_string().lower()
+
+
+def test_a_slope_per_unit_lines_up_with_other_models():
+    (model,) = dmlframe.to_models(result([1.0], contrast=pl.Series(["per unit"])))
+    assert list(model.coefficients.index) == ["d"]

@@ -27,6 +27,7 @@ _ESTIMANDS = {"coef": "Coefficient", "ate": "ATE", "att": "ATT", "late": "LATE"}
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]+")
 ROW = "(row)"  # the key that tells rows apart when no column does
 MISSING = "(missing)"
+PER_UNIT = "per unit"  # the contrast of a numeric treatment with a few values
 
 Labels = Mapping[Any, str]
 
@@ -58,11 +59,16 @@ class Estimates:
 
     @property
     def weak(self) -> Mask:
-        """With weak instruments the interval is not the estimate ± a margin, and a standard error would mislead."""
-        estimate, low, high = map(self.numbers, ("estimate", "conf_low", "conf_high"))
-        with np.errstate(invalid="ignore"):
-            lopsided = np.abs(low + high - 2 * estimate) > 0.02 * (high - low)
-        return np.isinf(high - low) | (lopsided & np.array([bool(note) for note in self.notes]))
+        """The rows with an Anderson-Rubin interval, whose standard error would mislead."""
+        return np.array([kind == "anderson_rubin" for kind in self.columns.get("interval", [None] * self.height)])
+
+    @property
+    def bare(self) -> Mask:
+        """The rows with an estimate but neither a standard error nor an interval, in a frame with columns for them."""
+        names = [name for name in ("std_error", "conf_low", "conf_high") if name in self.columns]
+        if not names:
+            return np.zeros(self.height, bool)
+        return ~np.isnan(self.numbers("estimate")) & np.isnan([self.numbers(name) for name in names]).all(axis=0)
 
     @property
     def p_values(self) -> Floats:
@@ -154,7 +160,7 @@ def read(frame: Any, labels: Labels | None = None, needs: str = "estimate", keye
             "Use plot_sensitivity(), or great_tables.GT(frame)."
         )
     names = list(columns)
-    own = [name for name in names if name not in (*_LABELS, *_NUMBERS, "note")]
+    own = [name for name in names if name not in (*_LABELS, *_NUMBERS, "note", "interval")]
     first = min(place for place, name in enumerate(names) if name not in own)
     keys = [name for name in names if name in _LABELS or name in names[:first] or name in ("coefficient", "quantile")]
     # A column that came later may be a key or a joined measurement. It counts only if it tells rows apart.

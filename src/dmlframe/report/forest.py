@@ -129,7 +129,7 @@ def _records(estimates: Estimates, layout: Layout, independent: bool) -> list[Re
     scales = np.array(panels if independent else [""] * estimates.height)
     edges = {scale: _edges(*(each[scales == scale] for each in (estimate, low, high))) for scale in distinct(scales)}
     names, p_values = estimates.joined(estimates.keys, named=True), estimates.p_values
-    adjusted = "p_adjusted" in estimates.columns
+    adjusted, bare = "p_adjusted" in estimates.columns, estimates.bare
     records, seen = [], set()
     for i, (show, panel) in enumerate(zip(shows, panels, strict=True)):
         left, right = edges[scales[i]]
@@ -139,14 +139,15 @@ def _records(estimates: Estimates, layout: Layout, independent: bool) -> list[Re
             p_text(p_values[i]) and f"{'adjusted ' * adjusted}p {p_text(p_values[i])}",
             count_text(count[i]) and f"N {count_text(count[i])}",
         ]
-        hollow = adjusted and not p_values[i] < 0.05
+        hollow = adjusted and not bare[i] and not p_values[i] < 0.05
         point = estimate[i] if left <= estimate[i] <= right else None
         records.append(
             {
                 "row": rows[i] or " ",
                 "colour": colours[i] or "(none)",
                 "panel": panel,
-                "estimate": point,
+                "estimate": None if bare[i] else point,
+                "bare": point if bare[i] else None,
                 "hollow": point if hollow else None,
                 "low": min(max(low[i], left), right) if bounded else None,
                 "high": max(min(high[i], right), left) if bounded else None,
@@ -211,6 +212,8 @@ def _layers(estimates: Estimates, layout: Layout, records: list[Record]) -> tupl
     layers += [points(field, shape=shape, size=max(1.3 * size, 30)) for field, shape in arrows if present(field)]
     if present("failed"):
         layers.append(points("failed", shape=_CROSS, filled=False, size=max(size, 25), strokeWidth=1.2))
+    if present("bare"):
+        layers.append(points("bare", shape="diamond", filled=False, size=max(size, 25), strokeWidth=1.2))
     if present("hollow"):
         place = {channel: value for channel, value in shared.items() if channel != "color"}
         centres = layer("point", "hollow", filled=True, opacity=1, size=0.4 * size, color="white")
@@ -221,11 +224,13 @@ def _layers(estimates: Estimates, layout: Layout, records: list[Record]) -> tupl
 def _captions(estimates: Estimates, layout: Layout, records: list[Record]) -> list[str]:
     rows = len({record["row"] for record in records})
     failed = sum(record["failed"] is not None for record in records)
+    bare = sum(record["bare"] is not None for record in records)
     cut = any(record["open_low"] is not None or record["open_high"] is not None for record in records)
     return [
         estimates.shared(name for name in (*estimates.groups, *ESTIMATOR) if name not in (*layout.axis, ROW)),
         f"{rows:,} rows, of which 30 are named." * (rows > _MOST_LABELS),
         "A filled point has an adjusted p-value below 0.05." * ("p_adjusted" in estimates.columns),
         "An arrow marks an interval that is unbounded or runs off the chart." * cut,
+        f"A diamond marks an estimate whose uncertainty is unknown ({bare:,} of {len(records):,})." * bool(bare),
         f"A cross marks a row with no estimate ({failed:,} of {len(records):,})." * bool(failed),
     ]

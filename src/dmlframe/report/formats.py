@@ -44,12 +44,16 @@ def count_text(count: float) -> str:
 
 
 def number_formats(estimates: Estimates, digits: int | None = None) -> list[Callable[[float], str]]:
-    """For each row. Rows in the same units share their decimals: three figures of a typical standard error."""
+    """For each row. Rows in the same units share their decimals: three figures of a typical standard error.
+
+    Where none of them has a standard error, the estimates stand in.
+    """
     units = np.array(estimates.joined(["outcome", "term", "coefficient"]))
-    sizes = np.abs(estimates.numbers("std_error" if "std_error" in estimates.columns else "estimate"))
+    errors, sizes = estimates.numbers("std_error"), np.abs(estimates.numbers("estimate"))
     formats = {}
     for unit in distinct(units):
-        own = sizes[(units == unit) & (sizes > 0) & np.isfinite(sizes)]
+        own = (sizes if np.isnan(errors[units == unit]).all() else errors)[units == unit]
+        own = own[(own > 0) & np.isfinite(own)]
         typical, least = (np.median(own), own.min()) if len(own) else (1.0, 1.0)
         decimals = max(2 - math.floor(math.log10(typical)), -math.floor(math.log10(least)), 0)
         extreme = digits is None and (decimals > 7 or typical > 1e11)

@@ -118,7 +118,7 @@ def _stacks(
 ) -> tuple[list[list[Cell]], bool]:
     """The lines of each estimate's cell, and whether any has a weak-instrument interval beside its standard error."""
     estimate, error, low, high = map(estimates.numbers, ("estimate", "std_error", "conf_low", "conf_high"))
-    weak = estimates.weak
+    weak, bare = estimates.weak, estimates.bare
     p_values, notes, stacks = estimates.p_values, estimates.notes, []
     for i, show in enumerate(number_formats(estimates, digits)):
         mark = marks.get(notes[i], "+") if notes[i] else ""
@@ -127,6 +127,8 @@ def _stacks(
             stack.append(Cell(f"({show(error[i])})"))
         if (beneath == "interval" or weak[i]) and not math.isnan(high[i] - low[i]):
             stack.append(Cell(f"[{show(low[i])}, {show(high[i])}]"))
+        if bare[i]:
+            stack.append(Cell("(—)" if beneath == "std_error" else "[—]"))
         stacks.append(stack)
     return stacks, bool(weak.any())
 
@@ -144,6 +146,8 @@ def _notes(
         key += ["Standard errors in parentheses.", "Weak-instrument intervals in brackets." * robust]
     elif "conf_low" in estimates.columns:
         key.append("Confidence intervals in brackets.")
+    if estimates.bare.any():
+        key.append("A dash beneath an estimate means that its uncertainty is unknown.")
     if starred and not np.isnan(estimates.p_values).all():
         key.append(", ".join(f"{'*' * count} p < {cutoff}" for count, cutoff in enumerate(STARS, 1)))
         key[-1] += ", adjusted for multiple testing." if "p_adjusted" in estimates.columns else "."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -13,7 +13,7 @@ from urllib.parse import quote
 import numpy as np
 import pandas as pd
 
-from dmlframe.report.estimates import EFFECT, ESTIMATOR, read
+from dmlframe.report.estimates import EFFECT, ESTIMATOR, PER_UNIT, read
 from dmlframe.report.extras import optional
 from dmlframe.report.formats import as_latex
 
@@ -58,6 +58,9 @@ def to_models(frame: Any) -> list[Model]:
     `maketables.ETable` writes names into LaTeX as they are. `dmlframe.etable` escapes them.
     """
     estimates = read(frame)
+    if "contrast" in estimates.columns:  # any model's slope is per unit, and rows line up across models by their names
+        contrasts = [None if each == PER_UNIT else each for each in estimates.columns["contrast"]]
+        estimates = replace(estimates, columns={**estimates.columns, "contrast": contrasts})
     rows = [key for key in (*EFFECT, "coefficient") if key in estimates.keys]
     facts = {f"By {estimates.title([key])}": estimates.texts(key) for key in estimates.groups if key not in rows}
     facts |= {estimates.title([key]): estimates.texts(key) for key in (*ESTIMATOR, "estimand")}

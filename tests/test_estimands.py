@@ -166,11 +166,9 @@ def test_the_chain_equals_fit_with_an_instrument(kind):
 
 @pytest.mark.parametrize("method", ["dml2", "partialling_out"])
 def test_more_instruments_than_rows(method):
-    found = row(
-        datasets.instrumented(300, instruments=400, strength=1.5).dml.fit(
-            "y", "d", X, z=Z, method=method, learner="plugin_lasso"
-        )
-    )
+    frame = datasets.instrumented(300, instruments=400, strength=1.5)
+    with quiet():  # without folds, the idle instruments that the lasso keeps bias the estimate
+        found = row(frame.dml.fit("y", "d", X, z=Z, method=method, learner="plugin_lasso"))
     assert found["estimate"] == approx(0.5, abs=3 * found["std_error"])
     assert found["std_error"] < 0.06
 

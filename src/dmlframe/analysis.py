@@ -126,6 +126,7 @@ class Analysis(Generic[Frame]):
         rho: float = 1.0,
         benchmark: Any = None,
         level: float | None = None,
+        gain: Literal["predictions", "losses"] = "predictions",
     ) -> Frame:
         """Bounds on the effect under an unobserved confounder, their one-sided limits, and robustness values.
 
@@ -136,8 +137,9 @@ class Analysis(Generic[Frame]):
             benchmark: A control, or a list or dict of controls or of lists of them. Each adds a row for a confounder as
                 strong as it is, and costs one more fit.
             level: Of each one-sided limit. By default the fit's.
+            gain: Whether a benchmark is measured by the change in `predictions`, or as DoubleML does, in `losses`.
         """
-        return sensitivity(self._results, cf_y, cf_d, rho, benchmark, level_of(self._results, level))
+        return sensitivity(self._results, cf_y, cf_d, rho, benchmark, level_of(self._results, level), gain)
 
     def plot_overlap(self, rows: Rows = None) -> Chart:
         """Weighted histograms of the propensity in each arm, before clipping. For `late`, the arms are those of `z`.

@@ -80,6 +80,10 @@ class Folds:
         """The model that predicts each row."""
         return self.split.block(batch) if self.count > 1 else np.zeros(batch.size, np.int32)
 
+    def following(self, batch: Batch, step: int) -> Codes:
+        """For each row, the model that comes `step` after the one that predicts it."""
+        return (self.held_out(batch) + np.int32(step)) % np.int32(self.count)
+
     def trains(self, batch: Batch, model: int) -> Mask:
         return self.training[model].take(self.split.block(batch))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,17 @@ class Moments:
     @property
     def summed(self) -> bool:
         return self.source.cells.shape[2] > 0
+
+    def combined(self, factors: Mapping[int, float]) -> Moments:
+        """Summed products with one target alone: the sum of these targets, each times its factor."""
+        old, first = self.source.cells, 1 + self.features
+        targets, weights = first + np.array(list(factors)), np.array(list(factors.values()))
+        column = old[..., targets] @ weights
+        cells = np.zeros((*old.shape[:2], padded(first + 1), padded(first + 1)))
+        cells[..., :first, :first] = old[..., :first, :first]
+        cells[..., first, :first] = cells[..., :first, first] = column[..., :first]
+        cells[..., first, first] = column[..., targets] @ weights
+        return replace(self, source=_NOTHING._replace(cells=cells, squares=cells.diagonal(0, 2, 3).copy()))
 
     def blank(self) -> Gram:
         """Room for one training set at a time, for one thread."""

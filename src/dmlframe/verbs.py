@@ -11,15 +11,15 @@ from dmlframe.engine.calls import plan_of, run
 from dmlframe.engine.fold_columns import fold_columns
 from dmlframe.engine.lazy_columns import with_lazy_folds, with_lazy_residuals
 from dmlframe.engine.residuals import residual_columns
-from dmlframe.errors import DMLError
+from dmlframe.errors import DMLError, one_of
 from dmlframe.results.tidy import tidy
 from dmlframe.sources import open_source
 from dmlframe.sources.stream import StreamSource
 
 Frame = TypeVar("Frame")
 Names = str | Sequence[str]
-Missing = Literal["drop", "indicator", "raise"]
-Vcov = Literal["HC0", "HC1", "HC2", "HC3"]
+Missing = Literal["auto", "drop", "indicator", "raise"]
+Vcov = Literal["auto", "HC0", "HC1", "HC2", "HC3"]
 Adjust = Literal["holm", "bonferroni", "bh", "romano_wolf"]
 
 
@@ -37,9 +37,9 @@ def fit(
     learner_d: Any = None,
     learner_z: Any = None,
     estimand: Names = "coef",
-    score: Literal["partialling_out", "iv_type"] = "partialling_out",
+    score: Literal["auto", "partialling_out", "iv_type"] = "auto",
     folds: int | Columns = 5,
-    repeats: int = 1,
+    repeats: int | Literal["auto"] = "auto",
     seed: int = 0,
     key: Name = None,
     cluster: Columns = None,
@@ -49,8 +49,8 @@ def fit(
     reference: Any = None,
     propensity: float | str | None = None,
     clip: float = 0.01,
-    missing: Missing = "drop",
-    vcov: Vcov = "HC3",
+    missing: Missing = "auto",
+    vcov: Vcov = "auto",
     level: float = 0.95,
     adjust: Adjust | None = None,
     max_train_rows: int | None = None,
@@ -63,7 +63,7 @@ def fit(
     Args:
         frame: The data: a Polars frame, eager or lazy, or a pandas, DuckDB, Dask or Spark one.
         y: The outcome, or a list. Each outcome keeps its own complete rows.
-        d: The treatment, or a list. Each is estimated with the others among the controls.
+        d: The treatment, or a list. Each is estimated with the others held fixed.
         x: The controls: names, Polars selectors, or both. A selector passes over columns with another role. `[]` is
             no controls.
         z: Instruments.
@@ -76,25 +76,29 @@ def fit(
         learner_d: Replaces `learner` for the treatment.
         learner_z: Replaces `learner` for the instruments.
         estimand: `coef` (the partially linear coefficient), `ate`, `att` or `late`; or a list.
-        score: `partialling_out` or `iv_type`, for `coef`.
+        score: `auto` is doubly robust, compares arms in pairs, and absorbs levels that are too thin to learn.
+            `partialling_out` and `iv_type` are the textbook's.
         folds: A count, a column, or a list of columns (one for each repeat). 1 is no splitting, for linear learners.
-        repeats: How many times to split. The result is the median.
+        repeats: `auto` averages a noisy learner's predictions over a few splits. A count splits that often, and the
+            result is the median.
         seed: Fixes the folds and every learner.
         key: A row id. Folds then depend on it and the seed alone. With it or `cluster`, a lazy frame is streamed;
             with neither, the columns used are collected.
-        cluster: One or two columns that govern the folds and the variance. By default the first absorbed effect;
-            `[]` is none.
+        cluster: One or two columns that govern the folds and the variance. By default an absorbed effect, or
+            the units for which the treatment turns out to have been set; `[]` is none.
         weights: Sampling weights, used in every learner and in the score.
         absorb: Fixed effects.
         always: Controls that are never penalised or dropped by selection.
         reference: The untreated level of a categorical treatment, or a dict with one for each treatment.
         propensity: A known chance of treatment (with `z`, of the instrument): a number, a column or `"constant"`.
         clip: Estimated propensities are kept within `clip` and `1 - clip`.
-        missing: `drop` the rows, add an `indicator` (controls only), or `raise`.
-        vcov: `HC0` to `HC3`.
+        missing: `drop` the rows, add an `indicator` (controls only), or `raise`. `auto` drops them, unless the
+            propensity is known or the learners take missing values.
+        vcov: `auto` allows for dependent folds, few effective rows or clusters, and rare events. `HC0` to `HC3` are
+            the textbook's.
         level: The intervals' level.
         adjust: `holm`, `bonferroni`, `bh` or `romano_wolf` adds `p_adjusted`, over the rows of one method and learner.
-        max_train_rows: A bound on the rows that trees, networks and outside learners train on.
+        max_train_rows: A bound on the rows that trees, networks and scikit-learn estimators train on.
         memory_limit: A bound in bytes on what a fit may collect or allocate. By default half the machine's memory.
         n_jobs: Threads. By default all usable cores.
         progress: Whether to show a bar. By default one appears after two seconds, in a terminal or notebook.
@@ -120,9 +124,9 @@ def analyze(
     learner_d: Any = None,
     learner_z: Any = None,
     estimand: Names = "coef",
-    score: Literal["partialling_out", "iv_type"] = "partialling_out",
+    score: Literal["auto", "partialling_out", "iv_type"] = "auto",
     folds: int | Columns = 5,
-    repeats: int = 1,
+    repeats: int | Literal["auto"] = "auto",
     seed: int = 0,
     key: Name = None,
     cluster: Columns = None,
@@ -132,8 +136,8 @@ def analyze(
     reference: Any = None,
     propensity: float | str | None = None,
     clip: float = 0.01,
-    missing: Missing = "drop",
-    vcov: Vcov = "HC3",
+    missing: Missing = "auto",
+    vcov: Vcov = "auto",
     level: float = 0.95,
     adjust: Adjust | None = None,
     max_train_rows: int | None = None,
@@ -149,8 +153,8 @@ def analyze(
 
 def estimate(
     frame: Frame,
-    y: Columns,
-    d: Columns,
+    y: Columns = None,
+    d: Columns = None,
     *,
     z: Columns = None,
     folds: Columns = None,
@@ -158,12 +162,14 @@ def estimate(
     by: Columns = None,
     cluster: Columns = None,
     weights: Name = None,
-    vcov: Vcov = "HC3",
+    vcov: Vcov = "auto",
     level: float = 0.95,
     adjust: Adjust | None = None,
 ) -> Frame:
     """The tidy result from residual columns, whoever made them. Several treatments enter one regression.
 
+    After `with_residuals` it needs no arguments, and equals `fit`: whatever is left out comes from the `dml_design`
+    column. `[]` overrides an inherited `cluster`, `weights` or `by`, and naming `y` leaves out `by` and `z`.
     `folds` names the fold column, which only `dml1` needs. The other options are those of `fit`.
     """
     return _tidy(locals())
@@ -181,7 +187,9 @@ def with_residuals(
     learner_y: Any = None,
     learner_d: Any = None,
     learner_z: Any = None,
+    score: Literal["auto", "partialling_out"] = "auto",
     folds: int | Name = 5,
+    repeats: Literal["auto", 1] = "auto",
     seed: int = 0,
     key: Name = None,
     cluster: Columns = None,
@@ -189,7 +197,7 @@ def with_residuals(
     absorb: Columns = None,
     always: Columns = None,
     reference: Any = None,
-    missing: Missing = "drop",
+    missing: Missing = "auto",
     max_train_rows: int | None = None,
     memory_limit: float | None = None,
     n_jobs: int | None = None,
@@ -197,13 +205,15 @@ def with_residuals(
 ) -> Frame:
     """The frame plus `<column>_hat` and `<column>_resid` for each of `y`, `d` and `z`, cross-fitted on `x`.
 
-    It also adds `fold` when it makes the folds. Rows that are left out get nulls. The options are those of `fit`.
+    It also adds `dml_design`, from which `estimate` learns the clusters, weights and the rest, and `fold` when it makes
+    the folds. Rows that are left out get nulls. The options are those of `fit`.
     """
     options = dict(locals())
     source = open_source(frame)
     plan = plan_of(source, options)
     if len(plan.requests) > 1 or plan.repeats > 1:
         raise DMLError("with_residuals takes one learner and one fold column. To combine learners, use Stack([...]).")
+    one_of("score", score, ("auto", "partialling_out"))
     if isinstance(source, StreamSource):
         return with_lazy_residuals(source, plan)
     return source.with_columns(residual_columns(source, plan))

@@ -143,5 +143,5 @@ def single_threaded_blas() -> Iterator[None]:
 
 
 def single_threaded_openmp() -> Any:
-    """A context for an outside learner. OpenMP's limit belongs to the thread that sets it."""
+    """A context for a scikit-learn estimator. OpenMP's limit belongs to the thread that sets it."""
     return _libraries(len(sys.modules)).select(user_api="openmp").limit(limits=1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,28 +11,31 @@ import numpy as np
 from dmlframe.arrays import Floats
 from dmlframe.batches import Batch, Block, Features, Layout, Target
 from dmlframe.design.build import Design, Treatment
+from dmlframe.design.roles import Name
+from dmlframe.design.survey import constant_within, dense
 from dmlframe.errors import DMLError, listed
 from dmlframe.moments import check_memory
 
+_FEWEST_FOR_MEANS = 10
 _SWEPT_AWAY = 1e-16  # a column with less than this share of its variance left was constant within the effects
 
 
 class Effects:
     """The weighted projection on the levels of one resident batch."""
 
-    def __init__(self, design: Design, batch: Batch) -> None:
+    def __init__(self, design: Design, batch: Batch, columns: Mapping[Name, np.ndarray]) -> None:
         from scipy import sparse
 
-        self.names, self.sample, self.weights = design.schema.roles.absorb, design.sample, batch.weights
-        self.places = [np.unique(ids, return_inverse=True)[1] for ids in batch.absorbed]
+        self.names, self.sample, self.weights = tuple(columns), design.sample, batch.weights
+        self.places = [dense(ids) for ids in columns.values()]
         self.masses = [np.bincount(place, batch.weights) for place in self.places]
         starts = np.cumsum([0, *map(len, self.masses)])
         # Each level is scaled to length one, which is the diagonal preconditioner.
         pairs = list(zip(self.places, self.masses, strict=True))
         values = np.column_stack([mass[place] ** -0.5 for place, mass in pairs]).ravel()
-        columns = (np.column_stack(self.places) + starts[:-1]).ravel()
+        levels = (np.column_stack(self.places) + starts[:-1]).ravel()
         self.levels: Any = sparse.csr_array(
-            (values, columns, np.arange(0, len(values) + 1, len(pairs))), (batch.size, starts[-1])
+            (values, levels, np.arange(0, len(values) + 1, len(pairs))), (batch.size, starts[-1])
         )
         self.normal: Any = (self.levels.T @ self.levels.multiply(batch.weights[:, None])).tocsr()
         self.leverage = (
@@ -41,7 +44,7 @@ class Effects:
         )
         # Levels that lie inside clusters cost no degrees of freedom.
         self.parameters = sum(
-            len(mass) - 1 for place, mass in pairs if not any(_nested(place, ids) for ids in batch.clusters)
+            len(mass) - 1 for place, mass in pairs if not any(constant_within(place, ids) for ids in batch.clusters)
         )
 
     def sweep(self, values: Floats) -> Floats:
@@ -56,7 +59,24 @@ class Effects:
         if failed:
             raise DMLError(f"The effects {listed(self.names)} are too thinly connected to sweep out. Absorb fewer.")
         left = centred - self.levels @ effects
-        return left if self.weights @ left**2 > _SWEPT_AWAY * size**2 else np.zeros(len(left))
+        noise = max(_SWEPT_AWAY * size**2, self.weights.sum() * _rounding(values) ** 2)
+        return left if self.weights @ left**2 > noise else np.zeros(len(left))
+
+    @property
+    def columns(self) -> dict[Name, np.ndarray]:
+        return dict(zip(self.names, self.places, strict=True))
+
+    @property
+    def finest(self) -> int:
+        """The effect with the most levels."""
+        return max(range(len(self.names)), key=lambda way: (len(self.masses[way]), str(self.names[way])))
+
+    def means(self, values: Floats) -> Floats:
+        """Each row of `values`, averaged within the levels of the finest effect."""
+        place, mass = self.places[self.finest], self.masses[self.finest]
+        return np.array([(np.bincount(place, self.weights * row) / mass)[place] for row in values]).reshape(
+            values.shape
+        )
 
     def sweep_all(self, values: Floats) -> Floats:
         left = np.empty(values.shape)
@@ -64,10 +84,11 @@ class Effects:
         return left
 
 
-def _nested(place: np.ndarray, clusters: np.ndarray) -> bool:
-    example = np.empty(place.max() + 1, clusters.dtype)
-    example[place] = clusters
-    return bool((example[place] == clusters).all())
+def _rounding(values: Floats) -> float:
+    """How far storage in single precision may have moved the values, if that is where they come from."""
+    with np.errstate(over="ignore"):
+        single = (values.astype(np.float32) == values).all() and (values != np.rint(values)).any()
+    return float(np.abs(values).max()) * 2.0**-24 if single else 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +96,16 @@ class Within:
     """A design with the effects swept out of every target, control and instrument."""
 
     design: Design
+    plain: Design  # before sweeping
     effects: Effects
-    levels: Callable[[], Features]  # for flexible learners: each control, its part that the effects explain, the rest
+    levels: Callable[[], Features]  # for flexible learners: each control, what sweeping leaves, and unit means
 
 
-def within(design: Design, memory_limit: float) -> Within:
+def within(design: Design, columns: Mapping[Name, np.ndarray], memory_limit: float) -> Within:
+    """Sweep out the levels of `columns`, which have a value for each row of the design's one batch."""
     assert design.sample.resident is not None
     (batch,) = design.sample.resident
-    effects = Effects(design, batch)
+    effects = Effects(design, batch, columns)
 
     def target(old: Target, role: str) -> Target:
         values = effects.sweep(old.values(batch) * old.scale)[None]
@@ -99,10 +122,8 @@ def within(design: Design, memory_limit: float) -> Within:
         check_memory(16.0 * old.layout.width * batch.size, memory_limit, old.layout)
         values = effects.sweep_all(old.layout.dense(old.block(batch)))
         kept = np.array([column.any() for column in values], bool)
-        columns = [column for column, keep in zip(old.layout.columns, kept, strict=True) if keep]
-        layout = Layout(
-            tuple(name for name, _ in columns), tuple(source for _, source in columns), (), np.zeros(len(columns))
-        )
+        left = [column for column, keep in zip(old.layout.columns, kept, strict=True) if keep]
+        layout = Layout(tuple(name for name, _ in left), tuple(source for _, source in left), (), np.zeros(len(left)))
         block = Block.of(values if kept.all() else values[kept])
         return replace(old, layout=layout, block=lambda batch: block)
 
@@ -117,19 +138,26 @@ def within(design: Design, memory_limit: float) -> Within:
 
     def levels() -> Features:
         check_memory(80.0 * design.controls.layout.width * batch.size, memory_limit, design.controls.layout)
-        return _with_means(design.controls, swept_design.controls, batch)
+        return _with_means(design.controls, swept_design.controls, batch, effects)
 
-    return Within(swept_design, effects, levels)
+    return Within(swept_design, design, effects, levels)
 
 
-def _with_means(plain: Features, swept: Features, batch: Batch) -> Features:
+def _with_means(plain: Features, swept: Features, batch: Batch, effects: Effects) -> Features:
+    """The means are those of the finest effect alone, and only if it has many levels.
+
+    Means of both group and period would tell a learner each cell, and so give away the treatment of a difference in
+    differences.
+    """
     place = {column: row for row, column in enumerate(plain.layout.columns)}
     whole = plain.layout.dense(plain.block(batch))[[place[column] for column in swept.layout.columns]]
     whole -= whole.mean(axis=1, keepdims=True)
     deviations = swept.block(batch).numbers
-    values = np.concatenate([deviations, whole - deviations])
+    kinds, values = ["within"], deviations
+    if len(effects.masses[effects.finest]) >= _FEWEST_FOR_MEANS:
+        kinds, values = ["within", "mean"], np.concatenate([deviations, effects.means(whole)])
     # Sweeping leaves equal values apart by rounding, which depends on the order of the rows. A tree would split them.
-    grid = np.concatenate([deviations.std(axis=1), whole.std(axis=1)])[:, None] / 2**20
+    grid = np.concatenate([deviations.std(axis=1), whole.std(axis=1)])[: len(values), None] / 2**20
     block = Block.of(np.rint(values / grid) * grid)
-    names = tuple(f"{name}[{kind}]" for kind in ("within", "mean") for name in swept.layout.names)
+    names = tuple(f"{name}[{kind}]" for kind in kinds for name in swept.layout.names)
     return plain.beside(Features(Layout(names, names, (), np.zeros(len(names))), lambda batch: block))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats
+from dmlframe.arrays import Codes, Floats, Hashes
 from dmlframe.batches import Batch, Features, Target
 from dmlframe.design.encoding import Encoding, encoding_of
 from dmlframe.design.profile import Profile
@@ -20,7 +20,7 @@ from dmlframe.kernels.hashing import hash_rows
 from dmlframe.samples import Keyed, Sample
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Treatment:
     """A continuous or two-valued treatment has one target, and a multi-arm one has one for each arm but the first."""
 
@@ -33,6 +33,10 @@ class Treatment:
 
     def arm(self, batch: Batch) -> Codes:
         return sum(i * target.values(batch) for i, target in enumerate(self.targets, 1)).astype(np.int32)  # type: ignore[union-attr]
+
+    def values(self, batch: Batch) -> Floats:
+        """The dose, or the number of the arm."""
+        return self.targets[0].values(batch) if len(self.targets) == 1 else self.arm(batch).astype(float)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +52,11 @@ class Design:
     excluded: Features  # the instruments as features
     encoding: Encoding
     fold_labels: tuple[tuple[str, ...], ...]  # of each fold column
-    clusters: tuple[Keyed, ...]  # for each cluster column, the rows of each cluster in each stratum
+    clusters: tuple[Keyed, ...] = ()  # for each cluster column, the rows of each cluster in each stratum
+    cluster_names: tuple[str, ...] = ()  # quoted, for messages
+    implied: bool = False  # whether the clusters are those of an absorbed effect, which nobody asked for
+    units: tuple[Name, ...] = ()  # the columns whose cells were found to be the last clusters
+    whole_units: bool = False  # whether the treatment was set for whole clusters
     notes: tuple[str, ...] = ()
 
     @property
@@ -56,10 +64,15 @@ class Design:
         return self.outcomes + tuple(target for part in self.treatments + self.instruments for target in part.targets)
 
     @property
+    def assigned(self) -> tuple[Treatment, ...]:
+        """What was set from outside: the instruments if each is a target, and otherwise the treatments."""
+        listed = tuple(part for part in self.treatments if part.name in self.schema.residual_instruments)
+        return self.instruments or listed or self.treatments
+
+    @property
     def discrete(self) -> tuple[Treatment, ...]:
         """The first treatment and the instrument, where they have arms for the folds to balance."""
-        instruments = self.instruments or [p for p in self.treatments if p.name in self.schema.residual_instruments]
-        return tuple(part for part in (self.treatments[0:1] + tuple(instruments[:1])) if part.arms)
+        return tuple(part for part in dict.fromkeys(self.treatments[:1] + self.assigned[:1]) if part.arms)
 
     @property
     def cluster_count(self) -> int | None:
@@ -100,7 +113,9 @@ class _Targets:
         row, labels = schema.codes[name], schema.level_names(name)
         counts = profile.level_counts[row]
         seen = np.flatnonzero(counts).tolist()
-        if len(seen) < 2:
+        if schema.pair is not None and schema.pair[0] == name and not counts[schema.pair[1]]:
+            raise DMLError(f"No row of {name!r} has the level {labels[schema.pair[1]]!r}.")
+        if len(seen) < 2 and schema.pair is None:
             raise DMLError(f"{role} {name!r} is constant ({labels[seen[0]]!r} in all {profile.rows:,} rows).")
         if seen[0] != 0 and role == "Treatment":
             raise DMLError(f"No row of {name!r} has the untreated level {labels[0]!r}.")
@@ -135,7 +150,7 @@ class _Recipe(NamedTuple):
             values[:] = make(raw)
         for codes, name, new_codes in zip(folds, roles.folds, self.fold_codes, strict=True):
             codes[:] = new_codes[raw.codes[schema.codes[name]]]
-        clusters = raw.hashes[: len(roles.cluster)]
+        clusters, marked = raw.hashes[: len(roles.cluster)], roles.absorb + roles.marks
         if roles.key:
             ids = raw.hashes[schema.hashes[roles.key[0]]]
         else:
@@ -149,7 +164,7 @@ class _Recipe(NamedTuple):
             raw.numbers[schema.numbers[roles.weights[0]]] / self.mean_weight if roles.weights else np.ones(n),
             ids,
             clusters,
-            raw.hashes[[schema.hashes[name] for name in roles.absorb]] if roles.absorb else clusters[:0],
+            raw.hashes[[schema.hashes[name] for name in marked]] if marked else clusters[:0],
             folds,
             raw.numbers[schema.numbers[roles.propensity[0]]] if roles.propensity else None,
             raw.positions,
@@ -162,7 +177,8 @@ def build(raws: Sample[Raw], schema: Schema, profile: Profile) -> Design:
     roles, targets = schema.roles, _Targets()
     outcomes = tuple(targets.number(name, "Outcome", schema, profile) for name in roles.y)
     treatments = tuple(targets.treatment(name, "Treatment", schema, profile) for name in roles.d)
-    controls, excluded = encoding_of(schema.controls, schema, profile), encoding_of(schema.instruments, schema, profile)
+    controls = encoding_of(schema.controls, schema, profile, raws)
+    excluded = encoding_of(schema.instruments, schema, profile)
 
     instruments: tuple[Treatment, ...] = ()
     if roles.z:
@@ -195,19 +211,25 @@ def build(raws: Sample[Raw], schema: Schema, profile: Profile) -> Design:
         Features(excluded.layout, attrgetter("instruments"), order=roles.z),
         controls,
         fold_labels,
-        (),
+        cluster_names=tuple(map(repr, roles.cluster)),
     )
     return replace(design, clusters=_count_clusters(design)) if roles.cluster else design
 
 
+def with_clusters(design: Design, names: tuple[str, ...], clusters: Callable[[Batch], Hashes]) -> Design:
+    """The design with other clusters than the caller's."""
+    sample = design.sample.map(lambda batch: replace(batch, clusters=clusters(batch), memo={}))
+    design = replace(design, sample=sample, cluster_names=names)
+    return replace(design, clusters=_count_clusters(design))
+
+
 def _count_clusters(design: Design) -> tuple[Keyed, ...]:
-    roles = design.schema.roles
     assigned = design.discrete[-1:]  # the instrument, if there is one, is what was assigned
 
     def summarise(batch: Batch) -> tuple[Keyed, ...]:
         members: Floats = np.ones((1, batch.size))
         for part in assigned:
             members = (part.arm(batch) == np.arange(len(part.arms))[:, None]).astype(float)
-        return tuple(batch.by_cluster(way, members) for way in range(len(roles.cluster)))
+        return tuple(batch.by_cluster(way, members) for way in range(len(batch.clusters)))
 
     return design.sample.reduce(summarise)

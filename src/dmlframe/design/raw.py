@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Hashes, Ints
+from dmlframe.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.design.columns import Field
 from dmlframe.design.roles import Name, Roles
 
@@ -26,6 +26,9 @@ class Schema:
     missing: str
     residual_instruments: tuple[Name, ...] = ()  # instruments listed among the treatments, each to be predicted
     siblings: tuple[Name, ...] = ()  # the call's other treatments, listed among the controls
+    requests: tuple[int, ...] | None = None  # which of the call's requests it serves; by default all
+    # Only the rows of one arm of this treatment and of the reference arm. A residual has a value on just those rows.
+    pair: tuple[Name, int] | None = None
 
     @cached_property
     def controls(self) -> tuple[Name, ...]:
@@ -39,9 +42,11 @@ class Schema:
     def fields(self) -> tuple[Field, ...]:
         """Numbers, then levels, then hashes."""
         roles = self.roles
-        names = (*roles.y, *roles.d, *self.instruments, *self.controls, *roles.weights, *roles.propensity, *roles.folds)
+        names = (*roles.y, *roles.d, *self.instruments, *self.controls, *roles.weights, *roles.propensity)
+        names += (*roles.folds, *roles.design)
         ordered = sorted((self.values[name] for name in names), key=lambda field: field.kind == "level")
-        return (*ordered, *(self.labels[name] for name in dict.fromkeys(roles.cluster + roles.absorb + roles.key)))
+        hashed = dict.fromkeys(roles.cluster + roles.absorb + roles.key + roles.marks)
+        return (*ordered, *(self.labels[name] for name in hashed))
 
     @cached_property
     def numbers(self) -> dict[Name, int]:
@@ -58,8 +63,10 @@ class Schema:
     @cached_property
     def tolerated(self) -> np.ndarray:
         """For each field, whether a row stays when it is missing."""
-        controls = set(self.roles.x) if self.missing == "indicator" else set()
-        return np.array([field.name in controls for field in self.fields])
+        roles = self.roles
+        values = {*roles.design, *(roles.x if self.missing == "indicator" else ())}
+        hashes = set(roles.marks) - {*roles.cluster, *roles.absorb}
+        return np.array([field.name in (hashes if field.kind == "hash" else values) for field in self.fields])
 
     def level_names(self, name: Name) -> tuple[str, ...]:
         """A category's labels, and one more for missing values."""
@@ -105,7 +112,10 @@ def gather(
     for out, column in zip((*numbers, *codes, *hashes), columns, strict=True):
         out[:] = column[rows]
     raw = Raw(numbers, codes, hashes, positions, np.zeros(len(columns), np.int64), extra=extra)
-    if not n:
+    if schema.pair is not None:
+        raw = raw.keep(np.flatnonzero(_in_pair(schema, raw, *schema.pair)))
+        numbers, codes, hashes = raw.numbers, raw.codes, raw.hashes
+    if not len(raw.positions):
         return raw
     if np.isnan(numbers.min()) or (coded and codes.min() < 0) or (len(hashes) and not hashes.all()):
         raw = _complete(schema, raw)
@@ -114,6 +124,13 @@ def gather(
         if not weights.all():
             raw = raw.keep(np.flatnonzero(weights))
     return raw
+
+
+def _in_pair(schema: Schema, raw: Raw, name: Name, arm: int) -> Mask:
+    if name in schema.numbers:
+        return ~np.isnan(raw.numbers[schema.numbers[name]])
+    codes = raw.codes[schema.codes[name]]
+    return (codes <= 0) | (codes == arm)  # a row with no arm stays, to be counted as incomplete
 
 
 def _complete(schema: Schema, raw: Raw) -> Raw:

@@ -33,6 +33,8 @@ class Roles:
     folds: tuple[Name, ...] = ()
     propensity: tuple[Name, ...] = ()
     stratify: tuple[Name, ...] = ()
+    design: tuple[Name, ...] = ()  # the column in which residuals carry their design
+    marks: tuple[Name, ...] = ()  # columns whose cells that design may cluster on or absorb
     always: tuple[Name, ...] = ()
     x: tuple[Name, ...] = ()  # last, so that its selectors can pass over the others
 
@@ -53,12 +55,11 @@ def resolve(columns: Sequence[Name], dtypes: Callable[[], Sequence[pl.DataType]]
         if counts[name] > 1:
             raise DMLError(f"The frame has {counts[name]} columns named {name!r}. Rename or drop all but one.")
         other = role_of.setdefault(name, role)
-        if other != role and {other, role} not in _MAY_SHARE:
-            hint = " To hold its levels fixed, use absorb=." if {other, role} == {"cluster", "x"} else ""
-            raise DMLError(f"Column {name!r} is in both {other}= and {role}=. A column has one role.{hint}")
+        if not _is_free(other, role) and {other, role} != {"cluster", "x"}:  # strata, if named in both
+            raise DMLError(f"Column {name!r} is in both {other}= and {role}=. A column has one role.")
 
     # Names come first, so that a selector passes over them whichever role is earlier.
-    items = {role: _items(given.get(role), role, counts) for role in _ROLES}
+    items = {role: items_of(given.get(role), role, counts) for role in _ROLES}
     for role in _ROLES:
         for item in items[role]:
             if not isinstance(item, pl.Expr):
@@ -70,7 +71,7 @@ def resolve(columns: Sequence[Name], dtypes: Callable[[], Sequence[pl.DataType]]
             if not isinstance(item, pl.Expr):
                 names.append(item)
                 continue
-            selected = _expand(item, columns, dtypes(), role)
+            selected = expand(item, columns, dtypes(), role)
             free = [name for name in selected if _is_free(role_of.get(name, role), role)]
             if not free:
                 raise DMLError(f"The selector {item} in {role}= matches no column that is free for that role.")
@@ -81,8 +82,6 @@ def resolve(columns: Sequence[Name], dtypes: Callable[[], Sequence[pl.DataType]]
     for role in _SINGLE:
         if len(found[role]) > 1:
             raise DMLError(f"{role}= takes one column, not {len(found[role])}.")
-    if given.get("cluster") is None:
-        found["cluster"] = found["absorb"][:1]
     if len(found["cluster"]) > 2:
         raise DMLError(f"cluster= takes one or two columns, not {len(found['cluster'])}.")
     found["x"] = tuple(dict.fromkeys(found["x"] + found["always"]))
@@ -93,7 +92,7 @@ def _is_free(taken: str, wanted: str) -> bool:
     return taken == wanted or {taken, wanted} in _MAY_SHARE
 
 
-def _items(value: Any, role: str, columns: Collection[Name]) -> list[Any]:
+def items_of(value: Any, role: str, columns: Collection[Name]) -> list[Any]:
     """The selectors and the known names in one option."""
     whole = isinstance(value, tuple) and _is_name(value) and value in columns  # pandas columns of several levels
     items = [value] if whole else as_list(value)
@@ -135,7 +134,7 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if several and not is_data else [value]
 
 
-def _expand(selector: pl.Expr, columns: Sequence[Name], dtypes: Sequence[pl.DataType], role: str) -> list[Name]:
+def expand(selector: pl.Expr, columns: Sequence[Name], dtypes: Sequence[pl.DataType], role: str) -> list[Name]:
     by_text: dict[str, Name] = {}
     for name in columns:
         text = str(name)

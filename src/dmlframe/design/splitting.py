@@ -10,6 +10,8 @@ from dmlframe import folds
 from dmlframe.arrays import Codes, Floats, Hashes, Ints, distinct
 from dmlframe.batches import Batch, Block
 from dmlframe.design.build import Design
+from dmlframe.design.census import Census
+from dmlframe.design.limits import FEWEST_CLUSTERS, FEWEST_CLUSTERS_IN_ARM
 from dmlframe.errors import DMLError
 from dmlframe.folds import Folds, Split
 from dmlframe.kernels.hashing import hash_in_order, hash_rows
@@ -90,6 +92,14 @@ def _tells_apart(values: Floats, copies: Ints, share: float) -> bool:
     return bool(copied > _COPY_SHARE * len(values) and len(found) - 1 > max(share * originals, _VARIED))
 
 
+def by_cluster(design: Design) -> bool:
+    """Whether folds keep clusters whole. With too few for an interval, the estimate is better for splitting them."""
+    if (design.cluster_count or 0) < FEWEST_CLUSTERS:
+        return False
+    present = [np.sort(np.count_nonzero(keyed.sums, axis=1)) for keyed in design.clusters]
+    return all(counts[-2:].min() >= FEWEST_CLUSTERS_IN_ARM for counts in present)
+
+
 def make_folds(design: Design, count: int, seed: int, repeat: int, learns: bool = True) -> Folds:
     """Folds from the caller's column, or by cluster, or by key, or else dealt out over the rows."""
     roles, batches = design.schema.roles, design.sample.resident
@@ -100,7 +110,8 @@ def make_folds(design: Design, count: int, seed: int, repeat: int, learns: bool 
                 f"Fold column {roles.folds[repeat]!r} has {count:,} values; at most {MOST_FOLDS} are allowed."
             )
     split: Split
-    if roles.cluster:
+    if by_cluster(design):
+        count = count if roles.folds else min(count, design.cluster_count or count)
         splits = [
             folds.split_clusters(way, keyed.ids, folds.cluster_strata(keyed.sums), count, folds.salt(seed, repeat, way))
             for way, keyed in enumerate(design.clusters)
@@ -108,7 +119,9 @@ def make_folds(design: Design, count: int, seed: int, repeat: int, learns: bool 
         if len(splits) == 2 and not roles.folds and count > 1:
             return Folds.two_way(*splits)
         split = splits[0]
-    elif roles.key or batches is None or not learns:  # given residuals need no key: nothing is learned on their folds
+    elif (
+        roles.key or design.clusters or batches is None or not learns
+    ):  # given residuals need no key: nothing is learned on their folds
         split = folds.split_keys(count, folds.salt(seed, repeat, 0))
     else:
         assert batches is not None
@@ -127,26 +140,27 @@ def _strata(design: Design) -> Codes | None:
     return strata
 
 
-def check_folds(design: Design, crossed: Folds) -> tuple[str, ...]:
+def check_folds(design: Design, crossed: Folds, census: Census, flexible: bool) -> tuple[str, ...]:
     """Refuse folds that leave nothing to learn from, and describe any leak. Dealt rows need no check."""
     roles, layout, blocks = design.schema.roles, design.controls.layout, crossed.split.blocks
-    if blocks > design.rows // 2 and len(roles.cluster) < 2:
+    if blocks > design.rows // 2 and len(design.clusters) < 2:
         raise DMLError(f"{design.rows} rows are too few for {blocks} folds. Use fewer folds.")
-    if crossed.count == 1 or not (roles.folds or roles.cluster or roles.key):
+    if crossed.count == 1 or not (roles.folds or design.clusters or roles.key):
         return ()
-    layouts = (layout, design.excluded.layout) if roles.cluster else ()
+    layouts = (layout, design.excluded.layout) if by_cluster(design) else ()
     names = [name for each in layouts for name in each.sources[len(each.names) :]]
     categories = [size for each in layouts for size in each.sizes]
     sizes = [1, *(len(part.arms) for part in design.discrete), *categories]
 
     def summarise(batch: Batch) -> tuple[tuple[Ints, ...], tuple[Keyed, ...]]:
         block = crossed.split.block(batch).astype(np.int64)
-        codes = [0, *(part.arm(batch) for part in design.discrete), *batch.controls.codes, *batch.instruments.codes]
+        codes = [0, *(part.arm(batch) for part in design.discrete)]
+        codes += [*design.controls.block(batch).codes, *batch.instruments.codes] if categories else []
         counts = [
             np.bincount(block * size + code, minlength=blocks * size) for code, size in zip(codes, sizes, strict=False)
         ]
         powers = np.array([np.ones(batch.size), block, block**2])
-        return tuple(counts), tuple(batch.by_cluster(way, powers) for way in range(len(roles.cluster)) if roles.folds)
+        return tuple(counts), tuple(batch.by_cluster(way, powers) for way in range(len(batch.clusters)) if roles.folds)
 
     counts, spreads = design.sample.reduce(summarise)
     held = [count.reshape(blocks, -1) for count in counts]
@@ -154,11 +168,11 @@ def check_folds(design: Design, crossed: Folds) -> tuple[str, ...]:
     if trained[0].min() < 5:
         raise DMLError(f"One fold has only {trained[0].min()} rows to train on. Use more even folds.")
     for part, rows in zip(design.discrete, trained[1:], strict=False):
-        if rows.min() < 2:
-            arm = part.arms[int(rows.min(axis=0).argmin())]
-            raise DMLError(
-                f"Too few rows with {part.name!r} = {arm} lie outside one fold to learn from. Use other folds."
-            )
+        for arm, least, count in zip(part.arms, rows.min(axis=0), census.arms[part], strict=True):
+            if least < 2 and count.learnable:
+                raise DMLError(
+                    f"Too few rows with {part.name!r} = {arm} lie outside one fold to learn from. Use other folds."
+                )
     first = len(held) - len(categories)
     for name, test, train in zip(names, held[first:], trained[first:], strict=True):
         if (unseen := test[train == 0].sum()) > design.rows / 4:
@@ -172,8 +186,12 @@ def check_folds(design: Design, crossed: Folds) -> tuple[str, ...]:
                 f"{role} {name!r} cannot be learned across clusters: for {unseen:,} of {design.rows:,} rows, "
                 f"its level appears in no other fold. {remedy}"
             )
-    return tuple(
-        f"Fold column {roles.folds[0]!r} splits clusters of {name!r}, so learners see the clusters that they predict."
-        for name, keyed in zip(roles.cluster, spreads, strict=False)
-        if len(roles.cluster) == 1 and (keyed.sums[0] * keyed.sums[2] > keyed.sums[1] ** 2).any()
-    )
+    if len(spreads) != 1 or not (spreads[0].sums[0] * spreads[0].sums[2] > spreads[0].sums[1] ** 2).any():
+        return ()
+    leak = f"Fold column {roles.folds[0]!r} splits clusters of {design.cluster_names[0]}"
+    if design.whole_units and flexible:
+        raise DMLError(
+            f"{leak}, for which the treatment was set, so a learner would read it off their other rows. "
+            "Leave out folds=, or make them with with_folds(cluster=...)."
+        )
+    return (f"{leak}, so learners see the clusters that they predict.",)

@@ -24,14 +24,13 @@ from dmlframe.effects.questions import Finding, answer_each, applicable, further
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import Support, absorbed_note
 from dmlframe.engine.calls import Results
-from dmlframe.engine.notes import weak_note
 from dmlframe.engine.plan import Request
 from dmlframe.engine.rows import Evidence, Row, Trial
 from dmlframe.errors import DMLError, listed
-from dmlframe.inference import multiple
-from dmlframe.inference.scores import fold_estimates
+from dmlframe.inference import multiple, weak
+from dmlframe.inference.scores import fold_estimates, root_of
 from dmlframe.inference.summary import over_repeats
-from dmlframe.inference.weak import STRONG, AndersonRubin
+from dmlframe.inference.weak import AndersonRubin
 from dmlframe.samples import Keyed, merge
 from dmlframe.sources.group_index import rows_of_each
 
@@ -39,9 +38,9 @@ from dmlframe.sources.group_index import rows_of_each
 class _Part(NamedTuple):
     """One level in one repeat."""
 
-    estimate: float
     std_error: float
     dof: float
+    skew: float
     test: AndersonRubin | None
     influence: Keyed | None  # of each cluster
 
@@ -107,15 +106,16 @@ def level_effects(
     solved = {}
     for code, first in members[0].items():
         rows = [each.get(code, first[:0]) for each in members]
-        finding = Finding(row, {"level": code}, len(first), next(filter(None, map(support.shortfall, rows)), None))
+        # Clusters that nobody asked for must not stand in the way of each cluster's own effect.
+        clustered = not (evidence.prepared.design.implied and np.ptp(repeats[0].batch.clusters[0, first]) == 0)
+        finding = Finding(row, {"level": code}, len(first), next(filter(None, map(support.unidentified, rows)), None))
         if finding.note is None:
-            try:
-                triples = zip(repeats, rows, evidence.trials, strict=True)
-                parts = [_solve(row, evidence, scored.take(own), trial) for scored, own, trial in triples]
-            except DMLError as error:
-                finding = replace(finding, note=str(error))
-            else:
-                finding, solved[len(findings)] = _combined(finding, parts), parts
+            scoreds = [scored.take(own) for scored, own in zip(repeats, rows, strict=True)]
+            scoreds = scoreds if clustered else [each.unclustered() for each in scoreds]
+            reason = next(filter(None, (support.shortfall(own, clustered) for own in rows)), None)
+            finding, parts = _level(replace(finding, note=reason), evidence, scoreds)
+            if parts:
+                solved[len(findings)] = parts
         findings.append(finding)
     if not solved:
         return findings
@@ -125,28 +125,42 @@ def level_effects(
     return [replace(each, labels={**each.labels, "p_equal": p_value}, joint_level=joint_level) for each in findings]
 
 
-def _solve(row: Row, evidence: Evidence, scored: Scored, trial: Trial) -> _Part:
-    solution, j, batch = scored.solve(), evidence.coefficient, scored.batch
-    estimate, instrument = solution.estimate[j], trial.equation.instrument
-    if row.request.method == "dml1":
-        sums = solution.root.score.fold_sums(batch, scored.folds(trial.equation.folds))
-        if math.isnan(estimate := fold_estimates(sums)[:, j].mean()):
-            raise DMLError("method='dml1' solves each fold alone, and one has no rows of this level. Use 'dml2'.")
+def _level(finding: Finding, evidence: Evidence, repeats: Sequence[Scored]) -> tuple[Finding, list[_Part]]:
+    """One level's finding and its parts. If it has a note already, or can have no variance, it gets no interval."""
+    pairs = list(zip(repeats, evidence.trials, strict=True))
+    try:
+        estimates = [_estimate(finding.row, evidence, *pair) for pair in pairs]
+        finding = replace(finding, estimate=median(estimates))
+        parts = [] if finding.note else [_spread(evidence, *pair) for pair in pairs]
+    except DMLError as error:
+        return replace(finding, note=str(error)), []
+    if not parts:
+        return finding, []
+    std_errors, dofs, skews, tests, _ = zip(*parts, strict=True)
+    std_error = over_repeats(estimates, std_errors)[1]
+    finding = replace(finding, std_error=std_error, dof=median(dofs), skew=median(skews))
+    if tests[0] and weak.is_weak(tests):
+        finding = replace(finding, note=weak.note(tests, evidence.prepared.plan.level), weak=tests)
+    return finding, parts
+
+
+def _estimate(row: Row, evidence: Evidence, scored: Scored, trial: Trial) -> float:
+    score, batch, j = scored.score, scored.batch, evidence.coefficient
+    if row.request.method != "dml1":
+        return float(root_of(score, score.sums(batch)).estimate[j])
+    if math.isnan(estimate := fold_estimates(score.fold_sums(batch, scored.folds(trial.equation.folds)))[:, j].mean()):
+        raise DMLError("method='dml1' solves each fold alone, and one has no rows of this level. Use 'dml2'.")
+    return float(estimate)
+
+
+def _spread(evidence: Evidence, scored: Scored, trial: Trial) -> _Part:
+    solution, j, batch, instrument = scored.solve(), evidence.coefficient, scored.batch, trial.equation.instrument
     influence = None
     if len(batch.clusters):
-        loadings, residual, _ = solution.root.influence(batch)
-        influence = batch.by_every_cluster(batch.weights * loadings[j] * residual)
+        own = solution.root.influence(batch)
+        influence = batch.by_every_cluster(batch.weights * own.loadings[j] * own.residual)
     test = None if instrument is None else scored.first_stage(solution, instrument)[j]
-    return _Part(float(estimate), float(solution.std_error[j]), solution.dofs[j], test, influence)
-
-
-def _combined(finding: Finding, parts: Sequence[_Part]) -> Finding:
-    estimate, std_error = over_repeats([part.estimate for part in parts], [part.std_error for part in parts])
-    finding = replace(finding, estimate=estimate, std_error=std_error, dof=parts[0].dof)
-    tests = [part.test for part in parts if part.test]
-    if tests and (strength := median(test.first_stage_f for test in tests)) < STRONG:
-        return replace(finding, note=weak_note(strength), weak=tests)
-    return finding
+    return _Part(float(solution.std_error[j]), solution.dofs[j], solution.skews[j], test, influence)
 
 
 def _compare(
@@ -154,13 +168,16 @@ def _compare(
 ) -> tuple[float, float | None]:
     """The p-value for equal effects, and the level for simultaneous intervals."""
     count, correlation = len(findings), None
-    if parts[0][0].influence is not None:
+    if all(each[0].influence is not None for each in parts):
         if count > multiple.MOST_LINKED:  # their correlation would not fit in memory, so Bonferroni's bound stands in
             return math.nan, joint and 1 - (1 - joint) / count
         correlation = together.correlation_of([merge([part.influence for part in each]) for each in parts])  # type: ignore[misc]
     # A weak instrument's standard error means nothing, so such a level stays out of the test.
     strong = np.flatnonzero([not each.weak for each in findings])
-    numbers: Floats = np.array([(each.estimate, each.std_error, each.dof) for each in findings])[strong].T
+    numbers: Floats = np.array([(each.estimate, each.std_error, each.dof, each.skew) for each in findings])[strong].T
+    if numbers[3].any():  # a level with few events is tested with the variance that the common effect would give it
+        common = np.average(numbers[0], weights=[findings[index].n_obs or 0 for index in strong.tolist()])
+        numbers[1] = np.sqrt(numbers[1] ** 2 + np.maximum(numbers[3] * (common - numbers[0]), 0))
     among = None if correlation is None else correlation[np.ix_(strong, strong)]
     p_value = together.p_equal(numbers[0], numbers[1], numbers[2], among, dof)
     if joint is None:

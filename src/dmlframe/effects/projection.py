@@ -134,7 +134,7 @@ def _with_means(scored: Scored, solution: Solution, own: slice, basis: Basis, va
     batch, sandwich, width = scored.batch, scored.sandwich, len(values)
     if not basis.columns:
         return solution.covariance[own, own]
-    loadings, residual, leverage = solution.root.influence(batch)
+    loadings, residual, leverage, _ = solution.root.influence(batch)
     members = np.array([[source == column for source in basis.sources] for column in basis.columns])
     parts = (members * solution.estimate[own]) @ values
     influence = Influence(

@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 import numpy as np
 import polars as pl
 
-from dmlframe.design.roles import Columns, Name, _expand, _items
+from dmlframe.design.roles import Columns, Name, expand, items_of
 from dmlframe.effects.derived import check_not_derived
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request, check_report
 from dmlframe.engine.rows import Evidence, Row
 from dmlframe.errors import DMLError, warn
 from dmlframe.inference.weak import AndersonRubin
-from dmlframe.results.tidy import counts, floats, frame, numbers_of, text
+from dmlframe.results.tidy import counts, floats, frame, interval_kinds, numbers_of, text
 from dmlframe.sources.collected import Collected
 from dmlframe.sources.memory import MemorySource
 from dmlframe.workers import Workers, single_threaded_blas
@@ -66,10 +66,10 @@ def further_columns(results: Results, columns: Columns, option: str) -> tuple[Na
     passed = {name for role in fields(roles) if role.name not in ("x", "always") for name in getattr(roles, role.name)}
     counts = Counter(source.names)
     names: list[Name] = []
-    for item in _items(columns, option, counts):
+    for item in items_of(columns, option, counts):
         if not isinstance(item, pl.Expr):
             names.append(item)
-        elif free := [name for name in _expand(item, source.names, source.dtypes(), option) if name not in passed]:
+        elif free := [name for name in expand(item, source.names, source.dtypes(), option) if name not in passed]:
             names += free
         else:
             raise DMLError(f"The selector {item} in {option}= matches no column that is free for that role.")
@@ -133,4 +133,9 @@ def report(
     columns = [pl.Series(name, [each.labels.get(name) for each in findings], dtype) for name, dtype in own.items()]
     columns = [column.fill_nan(None) if column.dtype.is_float() else column for column in columns]
     columns += [counts("n_obs", (each.n_obs for each in findings)), text("note", (each.note for each in findings))]
-    return frame(results, [each.row for each in findings], [*columns, *map(floats, numbers, numbers.values())], keys)
+    return frame(
+        results,
+        [each.row for each in findings],
+        [*columns, interval_kinds(findings), *map(floats, numbers, numbers.values())],
+        keys,
+    )

@@ -14,7 +14,7 @@ from dmlframe.engine.rows import Evidence, Trial
 from dmlframe.folds import Folds, Split
 from dmlframe.inference import weak
 from dmlframe.inference.sandwich import Sandwich
-from dmlframe.inference.scores import Score, Solution, Terms, solve
+from dmlframe.inference.scores import Noise, Score, Solution, Terms, solve
 from dmlframe.samples import Resident
 from dmlframe.workers import SERIAL
 
@@ -40,10 +40,12 @@ class Scored:
     block: Codes  # of the fit's folds
     rank: Codes  # whose remainder is the inner fold
     vcov: str
+    inflation: float  # beyond 1, for each row: a part of the rows has fewer pairs that depend on each other
+    noise: Noise | None
 
     @staticmethod
     def of(evidence: Evidence, trial: Trial) -> Scored:
-        score, split = trial.equation.score, trial.equation.folds.split
+        score, noise, split = trial.equation.score, trial.equation.score.noise, trial.equation.folds.split
         names = ("weights", "ids", "clusters", "positions")
         batch = bare_batch(*(joined(evidence, lambda batch, name=name: getattr(batch, name)) for name in names))  # type: ignore[misc]
         return Scored(
@@ -53,7 +55,9 @@ class Scored:
             score.others / batch.size,
             joined(evidence, split.block),
             joined(evidence, lambda batch: split.place(batch)[1]),
-            evidence.prepared.sandwich.kind,
+            trial.sandwich.kind,
+            (trial.sandwich.inflation - 1) / batch.size,
+            noise and Noise(*(joined(evidence, lambda batch, i=i: noise(batch)[i]) for i in range(2))),  # type: ignore[misc]
         )
 
     def take(self, rows: Ints) -> Scored:
@@ -65,6 +69,7 @@ class Scored:
             leverage=None if self.leverage is None else self.leverage[rows],
             block=self.block[rows],
             rank=self.rank[rows],
+            noise=self.noise and Noise(*(part.take(rows, axis=-1) for part in self.noise)),
         )
 
     def times(self, basis: Floats, instruments: Floats | None = None) -> Scored:
@@ -74,8 +79,9 @@ class Scored:
             return (values[:, None] * by).reshape(-1, self.batch.size)
 
         outcome, regressors, own = self.terms
-        terms = Terms(outcome, spread(regressors, basis), spread(own, basis if instruments is None else instruments))
-        return replace(self, terms=terms)
+        instruments = basis if instruments is None else instruments
+        noise = self.noise and self.noise._replace(representer=spread(self.noise.representer, instruments))
+        return replace(self, terms=Terms(outcome, spread(regressors, basis), spread(own, instruments)), noise=noise)
 
     def folds(self, like: Folds) -> Folds:
         return Folds(Split.of_rows(like.split.blocks, self.block, self.rank), like.training)
@@ -95,13 +101,24 @@ class Scored:
         """The fit's own kind, with the counts of these rows."""
         batch = self.batch
         clusters = tuple(len(batch.cluster_places(way)[0]) for way in range(len(batch.clusters)))
-        return Sandwich(self.vcov, batch.size, clusters)
+        return Sandwich(self.vcov, batch.size, clusters, 1 + self.inflation * batch.size)
+
+    def unclustered(self) -> Scored:
+        return replace(self, batch=replace(self.batch, clusters=self.batch.clusters[:0], memo={}))
+
+    @property
+    def score(self) -> Score:
+        terms, leverage, noise = self.terms, self.leverage, self.noise
+        others = round(self.others * self.batch.size)
+        return Score(
+            lambda batch: terms,
+            others,
+            None if leverage is None else lambda batch: leverage,
+            noise and (lambda batch: noise),
+        )
 
     def solve(self) -> Solution:
-        terms, leverage = self.terms, self.leverage
-        others = round(self.others * self.batch.size)
-        score = Score(lambda batch: terms, others, None if leverage is None else lambda batch: leverage)
-        return solve(Resident([self.batch], SERIAL), score, self.sandwich)
+        return solve(Resident([self.batch], SERIAL), self.score, self.sandwich)
 
     def first_stage(self, solution: Solution, instrument: weak.Instrument) -> list[weak.AndersonRubin]:
         sandwich, root = self.sandwich, solution.root

@@ -29,7 +29,7 @@ from dmlframe.errors import DMLError, check_number, one_of, unknown, warn
 from dmlframe.inference.sandwich import Influence
 from dmlframe.inference.scores import Root, inverse, root_of
 from dmlframe.inference.summary import over_repeats
-from dmlframe.models.average import arms_of
+from dmlframe.models.arms import arms_of
 from dmlframe.models.base import Context, Equation
 from dmlframe.results.tidy import counts, floats, frame, text
 
@@ -222,9 +222,11 @@ def _arm_parts(row: Row, context: Context, equation: Equation, root: Root) -> Ca
     """The same for two arms. The sixth is the row's relative influence on the share treated, which `att` divides by,
     and the last two say which arm it is in.
     """
-    (treatment,), propensity = context.design.treatments, equation.propensity
+    (treatment,), propensity = context.plain.treatments, equation.propensity
     assert propensity is not None
     arm, on_treated = 1 + treatment.contrasts.index(row.contrast), row.request.estimand == "att"
+    if context.within is not None:
+        return _absorbed_parts(root, context.design.rows, on_treated)
     first, second = arms_of(treatment)[0], arms_of(treatment)[arm]
     # `att` had no need of the treated arm's outcome model, but σ² does.
     fits = [equation.fits["y"][0], context.fit("y", equation.outcome, second) if on_treated else equation.fits["y"][1]]
@@ -244,6 +246,24 @@ def _arm_parts(row: Row, context: Context, equation: Equation, root: Root) -> Ca
     return parts
 
 
+def _absorbed_parts(root: Root, rows: int, on_treated: bool) -> Callable[[Batch], Floats]:
+    """The same under absorbed effects, whose weights balance each level exactly, so that ν² needs no debiasing."""
+
+    def parts(batch: Batch) -> Floats:
+        influence = root.influence(batch)
+        assert influence.noise is not None
+        representer, residual = rows * influence.noise.loadings[0], influence.noise.residual[0]
+        if on_treated:  # the treated have no model of their own, so the effect stands in for one
+            residual = np.where(
+                representer > 0,
+                influence.residual[0] * root.bread[0, 0] * rows / np.maximum(representer, 1e-300),
+                residual,
+            )
+        return np.array([residual, representer, residual**2, representer**2, representer**2, np.zeros(batch.size)])
+
+    return parts
+
+
 def _exposure(row: Row, evidence: Evidence, scales: Sequence[Scale]) -> Exposure:
     design, sandwich, j = evidence.prepared.design, evidence.prepared.sandwich, evidence.coefficient
     roots, rows = [trial.solution.root for trial in evidence.trials], design.rows
@@ -256,6 +276,9 @@ def _exposure(row: Row, evidence: Evidence, scales: Sequence[Scale]) -> Exposure
 
     meats = design.sample.reduce(lambda batch: tuple(meat(batch, *pair) for pair in zip(roots, scales, strict=True)))
     covariances = [sandwich.covariance(each, root.parameters) for each, root in zip(meats, roots, strict=True)]
+    for covariance, trial in zip(covariances, evidence.trials, strict=True):  # the estimate keeps the fit's own error
+        factors = np.sqrt([trial.solution.covariance[j, j] / covariance[0, 0], 1])
+        covariance *= np.outer(factors, factors)
     return Exposure(
         np.array(evidence.estimates), np.array([each.size for each in scales]), np.array(covariances), row.dof
     )
@@ -267,10 +290,11 @@ def _gains(
     """Fit again on the same folds without some controls: what they add to each model, and how the estimate moves."""
     prepared, j, found = evidence.prepared, evidence.coefficient, []
     design, swept = replace(prepared.design, controls=prepared.design.controls.without(names)), None
-    if prepared.within is not None:
-        swept = within(design, prepared.plan.bytes_allowed)
-        design = swept.design
     design = replace(design, outcomes=tuple(each for each in design.outcomes if each.name == row.outcome))
+    absorbed = prepared.within.effects.columns if prepared.within else {}
+    if absorbed := {name: levels for name, levels in absorbed.items() if name not in names}:
+        swept = within(design, absorbed, prepared.plan.bytes_allowed)
+        design = swept.design
     for trial, full in zip(evidence.trials, scales, strict=True):
         context = replace(trial.context, design=design, within=swept)
         equation = next(each for each in row.request.model(context) if (row.term, row.contrast) in each.labels)

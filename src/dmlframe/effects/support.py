@@ -3,68 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Ints, distinct
+from dmlframe.arrays import Ints
 from dmlframe.batches import Batch
-from dmlframe.design import limits
-from dmlframe.design.build import Treatment
+from dmlframe.design.census import Census
+from dmlframe.design.survey import take
 from dmlframe.effects.scored import joined
 from dmlframe.engine.rows import Evidence, Row
 
 _SLIGHT_PULL = 0.02  # of a difference between effects, lost to sweeping out fixed effects
 
 
-class _Arms(NamedTuple):
-    part: Treatment
-    codes: Codes
-    needed: Sequence[int]
-
-
 class Support:
     """Whether some of the fitted rows would pass the limits that a fit on them alone has to."""
 
     def __init__(self, row: Row, evidence: Evidence, batch: Batch) -> None:
-        design = evidence.prepared.design
-        self.batch, self.cluster_names = batch, design.schema.roles.cluster
-        self.arms = []
-        for part in design.treatments + design.instruments:
-            if part.arms:
-                paired = row.request.estimand in ("ate", "att") and part.name == row.term
-                needed = (0, 1 + part.contrasts.index(row.contrast)) if paired else range(len(part.arms))
-                self.arms.append(_Arms(part, joined(evidence, part.arm), needed))
+        self.design, self.term, self.arms = evidence.prepared.design, row.term, evidence.trials[0].equation.arms
+        self.batch = replace(batch, targets=joined(evidence, lambda batch: batch.targets))
         # Under fixed effects these are the swept values, so that a treatment has to vary within the effects.
-        doses = [target for part in evidence.trials[0].context.design.treatments for target in part.targets]
-        self.doses = [(target.name, joined(evidence, target.values)) for target in doses if not target.binary]
+        parts = [part for part in evidence.trials[0].context.design.treatments if part.name == row.term]
+        self.doses = [
+            (each.name, joined(evidence, each.values)) for part in parts for each in part.targets if not each.binary
+        ]
         self.least = [1e-8 * np.ptp(values) for _, values in self.doses]
 
-    def shortfall(self, rows: Ints) -> str | None:
-        weights = self.batch.weights[rows]
-        if len(rows) < limits.FEWEST_ROWS:
-            return f"Too few rows: {len(rows)}. An interval needs at least {limits.FEWEST_ROWS}."
-        if (effective := weights.sum() ** 2 / (weights @ weights)) < limits.FEWEST_ROWS * (1 - 1e-9):
-            return f"Too few rows carry the weight: {effective:.1f}. An interval needs at least {limits.FEWEST_ROWS}."
-        clusters = list(zip(self.cluster_names, self.batch.clusters[:, rows], strict=True))
-        for name, ids in clusters:
-            if (count := len(distinct(ids))) < limits.FEWEST_CLUSTERS:
-                return f"Too few clusters in {name!r}: {count}. An interval needs at least {limits.FEWEST_CLUSTERS}."
-        for part, codes, needed in self.arms:
-            for arm in needed:
-                members = codes[rows] == arm
-                sizes = [("rows", int(members.sum()), limits.FEWEST_IN_ARM)]
-                if part is self.arms[-1].part:  # the instrument, if there is one, is what was assigned
-                    fewest = limits.FEWEST_CLUSTERS_IN_ARM
-                    sizes += [(f"clusters of {name!r}", len(distinct(ids[members])), fewest) for name, ids in clusters]
-                for unit, count, fewest in sizes:
-                    if count < fewest:
-                        where = f"{part.name!r} = {part.arms[arm]}"
-                        return f"Too few {unit} with {where}: {count}. An interval needs at least {fewest}."
+    def shortfall(self, rows: Ints, clustered: bool = True) -> str | None:
+        """Why these rows can have no interval."""
+        return self._census(rows, clustered).shortfall(self.term, self.arms) or self.unidentified(rows)
+
+    def unidentified(self, rows: Ints) -> str | None:
+        """Why they cannot even have an estimate."""
+        for part, counts in self._census(rows, False).arms.items():
+            for arm in self.arms if self.arms and part.name == self.term else range(len(counts)):
+                if not counts[arm].rows:
+                    return f"No row here has {part.name!r} = {part.arms[arm]}: no effect is identified."
         for (name, values), least in zip(self.doses, self.least, strict=True):
-            if np.ptp(values[rows]) <= least:
+            if len(rows) < 2 or np.ptp(values[rows]) <= least:
                 return f"{name!r} does not vary here: no effect is identified."
         return None
+
+    def _census(self, rows: Ints, clustered: bool) -> Census:
+        batch = take(self.batch, rows)
+        return Census.of(self.design, batch if clustered else replace(batch, clusters=batch.clusters[:0]))
 
 
 def absorbed_note(evidence: Evidence, columns: Sequence[np.ndarray]) -> str | None:

@@ -33,7 +33,7 @@ def with_effects(
     learner_effect: Any = "auto",
     estimand: Literal["coef", "ate"] | None = None,
     folds: int | Columns = 5,
-    repeats: int = 1,
+    repeats: int | Literal["auto"] = "auto",
     seed: int = 0,
     key: Name = None,
     cluster: Columns = None,
@@ -43,7 +43,7 @@ def with_effects(
     reference: Any = None,
     propensity: float | str | None = None,
     clip: float = 0.01,
-    missing: Literal["drop", "indicator", "raise"] = "drop",
+    missing: Literal["auto", "drop", "indicator", "raise"] = "auto",
     max_train_rows: int | None = None,
     memory_limit: float | None = None,
     n_jobs: int | None = None,
@@ -62,7 +62,7 @@ def with_effects(
 
     The other options are those of `fit`.
     """
-    options = {**locals(), "learner_z": None}
+    options = {**locals(), "learner_z": None, "score": "auto"}
     source = open_memory(frame)
     plan = plan_of(source, {**options, "estimand": "coef"})
     if len(plan.requests) > 1:

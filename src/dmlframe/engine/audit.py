@@ -63,7 +63,7 @@ def sketch(raws: Sample[Raw], schema: Schema) -> tuple[Lowest, ...]:
 def audit(prepared: Prepared, raws: Sample[Raw], seen: Profile, sketches: tuple[Lowest, ...]) -> Prepared:
     design = prepared.design
     for (hashes, tolerated), lowest in zip(_checks(design.schema), sketches, strict=True):
-        if lowest.repeated <= tolerated:
+        if lowest.repeated <= tolerated or (tolerated and design.clusters):
             continue
         # The rows of the last hash may be any number, so unless all rows were seen, each batch gives two at most.
         whole = len(lowest.hashes) == design.rows

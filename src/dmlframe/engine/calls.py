@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import resolve
-from dmlframe.design.schemas import schema_of
+from dmlframe.engine.carried import Carried
 from dmlframe.engine.estimate import estimate_group
-from dmlframe.engine.groups import Job, run_groups, schemas_of, warn_about
+from dmlframe.engine.groups import Job, run_groups, warn_about
 from dmlframe.engine.plan import Plan, Request, choices, requests_of
 from dmlframe.engine.routes import settle
 from dmlframe.engine.rows import Row
-from dmlframe.errors import DMLError, warn
+from dmlframe.engine.schemas import schemas_of, whole_schema
+from dmlframe.errors import DMLError, one_of, warn
 from dmlframe.learners.given import Given
 from dmlframe.models.base import Learners
 from dmlframe.sources.base import Groups, Source
 
 _SETTINGS = {setting.name for setting in fields(Plan)} - {"folds", "propensity", "repeats"}
 RESULT_COLUMNS = (
-    *("term", "method", "learner", "outcome", "estimand", "contrast", "n_obs", "note"),
+    *("term", "method", "learner", "outcome", "estimand", "contrast", "n_obs", "note", "interval"),
     *("statistic", "p_value", "p_adjusted", "estimate", "std_error", "conf_low", "conf_high"),
 )
 
@@ -37,6 +38,12 @@ class Results:
 
 def plan_of(source: Source, options: Mapping[str, Any]) -> Plan:
     """Check a verb's options. Without `x`, the columns are residuals already."""
+    carried = None
+    if "x" not in options:
+        carried = Carried.find(source, options["y"])
+        if carried is None and (options["y"] is None or options["d"] is None):
+            raise DMLError("Name the residuals in y= and d=: the frame has no 'dml_design' column from with_residuals.")
+        options = options if carried is None else carried.completed(dict(options))
     folds, propensity, repeats = options.get("folds"), options.get("propensity"), options.get("repeats", 1)
     counted = isinstance(folds, numbers.Number)
     in_column = isinstance(propensity, str) and propensity != "constant"
@@ -61,6 +68,11 @@ def plan_of(source: Source, options: Mapping[str, Any]) -> Plan:
             raise DMLError("folds= must name the fold column that the residuals were made on.")
         methods = choices("method", options["method"], ("dml1", "dml2"))
         requests = tuple(Request(method, None, "coef", Learners(Given(), Given(), Given())) for method in methods)
+    if carried is not None:
+        roles = replace(roles, marks=carried.marks, design=(carried.column,) if len(carried.designs) > 1 else ())
+    if steadies := isinstance(repeats, str):
+        one_of("repeats=", repeats, ("auto",))
+        repeats = 1
     if roles.folds and repeats not in (1, len(roles.folds)):
         raise DMLError(f"repeats={repeats!r} needs a fold column for each repeat, but folds= names {len(roles.folds)}.")
     return Plan(
@@ -68,21 +80,19 @@ def plan_of(source: Source, options: Mapping[str, Any]) -> Plan:
         requests,
         folds=folds if counted else 1,  # type: ignore[arg-type]
         repeats=len(roles.folds) or repeats,
+        steadies=steadies and not roles.folds,
+        infers=options.get("cluster") is None or bool(roles.cluster),
+        carried=carried,
         propensity="column" if in_column else propensity,
         **{name: value for name, value in options.items() if name in _SETTINGS},
     )
-
-
-def whole_schema(source: Source, plan: Plan) -> Schema:
-    arms = all(request.estimand != "coef" for request in plan.requests)
-    return schema_of(plan.roles, source.column, plan.missing, plan.reference, arms)
 
 
 def estimation_job(plan: Plan, keep: bool) -> Job[Row]:
     def failure(group: int, schema: Schema, rows: int, cause: str) -> list[Row]:
         return [
             Row(group, request, term, outcome, contrast, rows, (cause,))
-            for request in plan.requests
+            for request in plan.serving(schema).requests
             for outcome in schema.roles.y
             for term in schema.roles.d
             for contrast in _contrasts(schema, term)
@@ -98,7 +108,8 @@ def estimation_job(plan: Plan, keep: bool) -> Job[Row]:
 
 def _contrasts(schema: Schema, term: Any) -> list[str | None]:
     labels = schema.values[term].labels if term in schema.codes else ()
-    return [f"{label} - {labels[0]}" for label in labels[1:]] or [None]
+    arms = labels[1:] if schema.pair is None or not labels else [labels[schema.pair[1]]]
+    return [f"{label} - {labels[0]}" for label in arms] or [None]
 
 
 def run(source: Source, plan: Plan, keep: bool) -> Results:
@@ -111,19 +122,38 @@ def run(source: Source, plan: Plan, keep: bool) -> Results:
     groups = source.groups(plan.roles.by)
     reports = run_groups(groups, schemas, plan, estimation_job(plan, keep))
     rows = _in_order(plan, [row for report in reports for row in report.results])
+    if not plan.roles.by and all(row.failed for row in rows):
+        raise DMLError(rows[0].notes[0])
     warn_about(reports, schemas)
     if alerted := [row for row in rows if row.warns]:
         where = (
             f"{len(alerted):,} of {len(rows):,} rows of the result have a note. The first: " if len(rows) > 1 else ""
         )
         warn(where + " ".join(alerted[0].notes))
+    if plan.carried is not None and not plan.carried.named:
+        rows = _as_first_named(plan.carried, rows)
     return Results(source, plan, groups, rows)
+
+
+def _as_first_named(carried: Carried, rows: tuple[Row, ...]) -> tuple[Row, ...]:
+    """Rows of residuals, labelled as the fit of the columns that they were made from."""
+    outcomes, terms = ({name: each for fit in carried.fits for name, each in fit[role].items()} for role in "yd")
+
+    def renamed(row: Row) -> Row:
+        term, contrast = terms.get(str(row.term), (row.term, row.contrast))
+        request = row.request._replace(learner=carried.designs[0]["learner"])
+        return replace(
+            row, request=request, outcome=outcomes.get(str(row.outcome), row.outcome), term=term, contrast=contrast
+        )
+
+    return tuple(map(renamed, rows))
 
 
 def _in_order(plan: Plan, rows: list[Row]) -> tuple[Row, ...]:
     """By group, and then in the order of the result's columns, each as the caller listed it."""
     roles = plan.roles
     pairs = list(dict.fromkeys(request[:2] for request in plan.requests))
+    estimands = list(dict.fromkeys(request.estimand for request in plan.requests))
     return tuple(
         sorted(
             rows,
@@ -132,6 +162,7 @@ def _in_order(plan: Plan, rows: list[Row]) -> tuple[Row, ...]:
                 roles.d.index(row.term),
                 pairs.index(row.request[:2]),
                 roles.y.index(row.outcome),
+                estimands.index(row.request.estimand),
             ),
         )
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import TypeVar
 
 from dmlframe.design.limits import describe_nulls
@@ -19,7 +18,7 @@ from dmlframe.sources.base import Groups
 from dmlframe.sources.stream import StreamGroups
 from dmlframe.workers import single_threaded_blas
 
-__all__ = ["Job", "Report", "Tick", "run_groups", "schemas_of", "warn_about"]
+__all__ = ["Job", "Report", "Tick", "run_groups", "warn_about"]
 
 T = TypeVar("T")
 
@@ -50,18 +49,5 @@ def warn_about(reports: Sequence[Report[T]], schemas: Sequence[Schema]) -> None:
         dropped = sum(report.dropped for report in reports)
         warn(f"Dropped {dropped:,} rows with missing values ({describe_nulls(nulls)}).{own}")
     if failed := [report.causes[0] for report in reports if report.causes]:
-        warn(
-            f"{len(failed):,} of {len(reports):,} groups could not be estimated and have nulls. The first: {failed[0]}"
-        )
-
-
-def schemas_of(whole: Schema, plan: Plan) -> list[Schema]:
-    """Each treatment in turn, with the others among the controls. With instruments, all are estimated together."""
-    roles = whole.roles
-    if len(roles.d) == 1 or roles.z or plan.given:
-        return [whole]
-    others = [tuple(other for other in roles.d if other != name) for name in roles.d]
-    return [
-        replace(whole, roles=replace(roles, d=(name,), x=roles.x + rest), siblings=rest)
-        for name, rest in zip(roles.d, others, strict=True)
-    ]
+        which = f"{len(failed):,} of {len(reports):,} groups" if schemas[0].roles.by else "Some effects"
+        warn(f"{which} could not be estimated and have nulls. The first: {failed[0]}")

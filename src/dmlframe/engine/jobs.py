@@ -19,7 +19,7 @@ from dmlframe.engine.audit import audit, sketch
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.prepare import Prepared, prepare
 from dmlframe.engine.progress import Progress
-from dmlframe.errors import DMLError
+from dmlframe.errors import DMLError, InapplicableError
 from dmlframe.samples import Sample
 from dmlframe.sources.base import Groups
 from dmlframe.workers import SERIAL, Workers
@@ -54,7 +54,7 @@ def run_group(
     def attempt(schema: Schema, share: float, top: bool) -> list[tuple[Name, ...]]:
         """Returns the sets of outcomes that must be tried apart."""
         raws, outcomes = groups.sample(group, schema, workers), schema.roles.y
-        seen, prepared = _first_pass(raws, schema, plan)
+        seen, prepared = _first_pass(raws, schema, plan.serving(schema))
         if top:
             report.nulls |= Counter(null_counts(schema, seen))
             report.dropped = max(report.dropped, seen.dropped)
@@ -69,7 +69,9 @@ def run_group(
                 report.results += job.work(group, prepared(), lambda amount: tick(amount * share))
                 return []
             except DMLError as error:
-                if not groups.by or (seen.dropped and schema.missing == "raise"):
+                # One pair of arms, or one choice of method, must not sink the others.
+                isolated = len(schemas) > 1 and (schema.pair is not None or isinstance(error, InapplicableError))
+                if not (groups.by or isolated) or (seen.dropped and schema.missing == "raise"):
                     raise
                 if len(outcomes) == 1 or not job.by_outcome:
                     report.results += job.failure(group, schema, seen.rows, str(error))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +12,16 @@ import psutil
 from dmlframe.arrays import Hashes
 from dmlframe.batches import Batch
 from dmlframe.design.columns import hash_labels, is_number, is_text
-from dmlframe.design.raw import Raw, Schema
+from dmlframe.design.raw import Raw
 from dmlframe.design.roles import Roles
 from dmlframe.engine.fold_columns import fold_columns, fold_names, keyed_folds
 from dmlframe.engine.groups import run_groups
 from dmlframe.engine.jobs import Job, Tick
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.prepare import Prepared
-from dmlframe.engine.residuals import Piece, Residuals, assemble, residual_columns, residual_schema, warn_of_residuals
+from dmlframe.engine.residuals import Added, Piece, Residuals, residual_columns, warn_of_residuals
 from dmlframe.engine.routes import admit, obstacle, settle, used_for
+from dmlframe.errors import DMLError
 from dmlframe.samples import Replayable
 from dmlframe.sources.backend import named
 from dmlframe.sources.collected import Collected
@@ -73,30 +74,36 @@ class _Model:
         batch = self.encode(raw)
         for way, known in enumerate(self.clusters):
             places_among(known, batch.cluster_places(way)[0])  # a new cluster has no fold
-        return Piece(batch.positions, self.residuals.columns(batch), ())
+        return self.residuals.piece(batch)
 
 
 def _fit(group: int, prepared: Prepared, tick: Tick) -> list[_Model]:
-    sample, residuals = prepared.design.sample, Residuals(prepared)
-    assert isinstance(sample, Replayable)
+    sample = prepared.design.sample
+    if not isinstance(sample, Replayable):
+        raise DMLError(
+            f"{' '.join((prepared.adapted or prepared).remarks)} Such residuals cannot be made as the frame is read. "
+            "Collect it first."
+        )
+    residuals = Residuals(prepared)
     tick(1)
-    prepared.work.release()
+    for work in {prepared.work, (prepared.adapted or prepared).work}:
+        work.release()
     return [_Model(sample.recipe.replay, residuals, tuple(keyed.ids for keyed in prepared.design.clusters))]
 
 
 @dataclass(frozen=True, eq=False)
 class _Columns:
     index: GroupIndex
-    schema: Schema
-    models: Mapping[int, _Model]
-    names: list[str]
+    added: Added
+    models: Sequence[tuple[str, Sequence[_Model]]]  # for each group, its design and a model for each schema
 
     def __call__(self, batch: pl.DataFrame) -> pl.DataFrame:
-        raw_of, pieces = raws_of(batch), []
+        raw_of, groups = raws_of(batch), []
         for group, rows in self.index.split(batch) if len(batch) else ():
-            if group in self.models and len((raw := raw_of(self.schema, rows)).positions):
-                pieces.append(self.models[group].piece(raw))
-        return pl.DataFrame([assemble(name, pieces, len(batch)) for name in self.names])
+            text, models = self.models[group]
+            raws = [(model, raw_of(model.residuals.schema, rows)) for model in models]
+            groups.append((text, [model.piece(raw) for model, raw in raws if len(raw.positions)]))
+        return _frame(self.added.columns(groups, len(batch)))
 
 
 def with_lazy_residuals(source: StreamSource, plan: Plan) -> Any:
@@ -114,10 +121,9 @@ def with_lazy_residuals(source: StreamSource, plan: Plan) -> Any:
         )
     stream = settle(source, plan, keep=False)
     assert isinstance(stream, StreamSource)
-    schema, names = residual_schema(stream, plan, backend.names)
-    groups = stream.groups(plan.roles.by)
-    reports = run_groups(groups, [schema], plan, Job(_fit, lambda *_: [], by_outcome=False, keeps="models"))
-    models = {group: model for group, report in enumerate(reports) for model in report.results}
-    warn_of_residuals(reports, schema, [note for model in models.values() for note in model.residuals.notes])
-    added = {name: pl.Int64() if name == "fold" else pl.Float64() for name in names}
-    return backend.extend(used, _Columns(groups.index, schema, models, names), added)
+    added, groups = Added.of(stream, plan, backend.names), stream.groups(plan.roles.by)
+    reports = run_groups(groups, added.schemas, plan, Job(_fit, lambda *_: [], by_outcome=False, keeps="models"))
+    warn_of_residuals(reports, added.schemas, (model.residuals for report in reports for model in report.results))
+    models = [(added.text(plan, (model.residuals for model in report.results)), report.results) for report in reports]
+    types = {name: column.dtype for name, column in added.columns([], 0).items()}
+    return backend.extend(used, _Columns(groups.index, added, models), types)

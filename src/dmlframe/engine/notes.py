@@ -3,63 +3,59 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from dmlframe.engine.prepare import Prepared
 from dmlframe.engine.rows import Loss, Trial
 from dmlframe.errors import InapplicableError, listed
-from dmlframe.inference.scores import Sums
-from dmlframe.inference.weak import STRONG
 from dmlframe.learners.task import Fitted, Known
-from dmlframe.models.base import Equation
+from dmlframe.models.base import Context, Equation
 
 VOID = "Weak instruments: they do not predict the treatment at all (first-stage F = 0), so no effect can be ruled out."
 _WORSE_THAN_MEAN = -0.25  # out-of-fold R²
 
 
-def check_variation(equation: Equation, losses: Mapping[Fitted, Loss], siblings: Sequence[Hashable]) -> None:
+def check_variation(context: Context, equation: Equation, losses: Mapping[Fitted, Loss]) -> None:
     """A treatment that a learner predicts all but perfectly leaves only the learner's own error to estimate from."""
     for fit in equation.fits["d"]:
         if losses[fit].r2 > (0.98 if fit.task.target.binary else 1 - 1e-7):
+            remedy = (
+                "Leave out any control that follows from it. If it is the product of two controls, as in a difference "
+                "in differences, move those from x= to absorb=."
+            )
+            if (siblings := context.design.schema.siblings) and not context.learners.d.linear:
+                remedy = (
+                    f"With a named score=, the other treatments ({listed(siblings)}) are controls: use score='auto'."
+                )
             raise InapplicableError(
                 f"{fit.task.target.name!r} is all but fully explained by the controls (R² = {losses[fit].r2:.4f}): "
-                "no effect is identified. Look for a control that decides it or follows from it."
-                + (
-                    f" The other treatments ({listed(siblings)}) count as controls: beside its own square or "
-                    "interaction, a treatment needs a linear learner such as 'lasso'."
-                )
-                * bool(siblings)
+                f"no effect is identified. {remedy}"
             )
 
 
-def check_spread(equation: Equation, sums: Sums) -> None:
-    """An estimate that rests on one row fits it exactly, and its standard error then means nothing."""
-    if (rows := sums.effective_rows).min() < 1.2:
-        what = "the instrument for " * (equation.instrument is not None) + repr(equation.labels[int(rows.argmin())][0])
-        raise InapplicableError(
-            f"One row holds over 90% of what the controls leave of {what}, so the estimate would rest on it alone. "
-            "Look for a wild value, such as a code for missing, there or in a control."
+def withheld(trial: Trial, coefficient: int) -> str | None:
+    """Why a solved equation has no standard error. An estimate that rests on one row fits it exactly."""
+    equation = trial.equation
+    if trial.withheld is None and trial.solution.root.sums.effective_rows[coefficient] < 1.2:
+        term = repr(equation.labels[coefficient][0])
+        what = f"the instrument for {term}" if equation.instrument else term
+        return (
+            f"One row holds over 90% of what the controls leave of {what}, "
+            "so the estimate rests on it alone. Look for a wild value, there or in a control."
         )
+    return trial.withheld
 
 
-def weak_note(first_stage_f: float) -> str:
-    return f"Weak instrument (first-stage F = {first_stage_f:.3g}): the interval and p-value are Anderson-Rubin's."
-
-
-def alerts(trials: Sequence[Trial], first_stage_f: float, given: bool) -> tuple[str, ...]:
+def alerts(trials: Sequence[Trial], given: bool) -> tuple[str, ...]:
     """Notes that call for a warning."""
-    found = []
-    if first_stage_f < STRONG:
-        found.append(weak_note(first_stage_f))
-    if clipped := max(trial.overlap.clipped if trial.overlap else 0 for trial in trials):
-        assert trials[0].equation.propensity is not None
-        low, high = (bound[-1, 0] for bound in trials[0].equation.propensity.bounds)
-        found.append(f"{clipped:,} propensities were clipped to [{low:.3g}, {high:.4g}].")
+    found = list(next((trial.alerts for trial in trials if trial.alerts), ()))
     for role, fits in trials[0].equation.fits.items():
         for index, fit in enumerate(fits):
             found.extend(note for trial in trials for note in trial.equation.fits[role][index].notes)
-            found.extend(_thin_levels(fit))
+            if trials[0].context.score != "auto":
+                found.extend(_thin_levels(fit))
             r2 = sum(trial.losses[role][index].r2 for trial in trials) / len(trials)
             # With few rows, even the mean of the other folds misses by a good deal.
             if r2 < _WORSE_THAN_MEAN - 10 / fit.task.rows and not given and not isinstance(fit, Known):
@@ -96,14 +92,20 @@ def sparsity(trials: Sequence[Trial], rows: int) -> tuple[float, float, float]:
     return most, size / math.sqrt(rows), size / rows
 
 
-def remarks(trials: Sequence[Trial], rows: int) -> tuple[str, ...]:
-    """Notes that need no warning."""
+def remarks(prepared: Prepared, trials: Sequence[Trial], dof: float) -> tuple[str, ...]:
+    """Notes that need no warning, or whose warning is one for the whole call."""
+    design = prepared.design
+    dropped = f"Dropped {design.dropped:,} rows with missing values." if design.dropped else None
+    return tuple(filter(None, [dropped, *prepared.remarks, _density(trials, design.rows), prepared.sandwich.note(dof)]))
+
+
+def _density(trials: Sequence[Trial], rows: int) -> str | None:
     width, crossed = trials[0].context.design.controls.layout.width, trials[0].equation.folds.count > 1
     bound = 1.0 if crossed else 2.0
     if width * math.log(max(width, 1)) <= bound * (rows if crossed else math.sqrt(rows)):
-        return ()
+        return None
     kept, unsplit, split = sparsity(trials, rows)
     ratio, name = (split, "s·ln p/n") if crossed else (unsplit, "s·ln p/√n")
     if ratio > bound:
-        return (f"The lasso kept {kept:.0f} controls, many for {rows:,} rows ({name} = {ratio:.2g}): bias may remain.",)
-    return ()
+        return f"The lasso kept {kept:.0f} controls, many for {rows:,} rows ({name} = {ratio:.2g}): bias may remain."
+    return None

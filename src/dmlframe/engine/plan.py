@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import psutil
 
+from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Roles, as_list
 from dmlframe.design.splitting import MOST_FOLDS
+from dmlframe.engine.carried import Carried
 from dmlframe.errors import DMLError, check_number, one_of
 from dmlframe.inference.multiple import ADJUSTMENTS
 from dmlframe.inference.sandwich import KINDS
@@ -47,12 +49,15 @@ class Plan:
     score: str = "partialling_out"
     folds: int = 1
     repeats: int = 1
+    steadies: bool = False  # `repeats="auto"`: average a noisy learner over further splits
+    infers: bool = True  # whether to look for clusters; `cluster=[]` says not to
+    carried: Carried | None = None  # the design that residual columns came with
     seed: int = 0
     reference: Any = None
     propensity: float | str | None = None  # a number, "constant", or "column"
     clip: float = 0.01
-    missing: str = "drop"
-    vcov: str = "HC3"
+    missing: str = "auto"
+    vcov: str = "auto"
     level: float = 0.95
     adjust: str | None = None
     max_train_rows: int | None = None
@@ -61,8 +66,8 @@ class Plan:
     progress: bool | None = None
 
     def __post_init__(self) -> None:
-        one_of("score", self.score, ("partialling_out", "iv_type"))
-        one_of("missing=", self.missing, ("drop", "indicator", "raise"))
+        one_of("score", self.score, ("auto", "partialling_out", "iv_type"))
+        one_of("missing=", self.missing, ("auto", "drop", "indicator", "raise"))
         one_of("vcov", self.vcov, KINDS)
         check_report(self.level, self.adjust)
         check_number("folds", self.folds, 1, MOST_FOLDS, whole=True)
@@ -88,6 +93,16 @@ class Plan:
                     f"One fold is no splitting. Only linear learners can do without it, not {request.learner}. "
                     "Use two or more folds, or a learner such as 'plugin_lasso'."
                 )
+
+    def serving(self, schema: Schema) -> Plan:
+        """The plan with only the requests that a schema is for."""
+        if schema.requests is None:
+            return self
+        return replace(self, requests=tuple(self.requests[place] for place in schema.requests))
+
+    def adapts(self, request: Request) -> bool:
+        """Whether a request gets the default treatment of arms and levels, and not a textbook's."""
+        return request.crossed and self.score == "auto"
 
     @property
     def given(self) -> bool:
@@ -152,8 +167,6 @@ def _check_estimands(roles: Roles, estimands: list[str]) -> None:
         raise DMLError("estimand='late' needs an instrument in z=.")
     if roles.z and not {"coef", "late"} & set(estimands):
         raise DMLError(f"estimand={estimands[0]!r} uses no instrument. With z=, use estimand='late' or 'coef'.")
-    if roles.absorb and estimands != ["coef"]:
-        raise DMLError("absorb= works with estimand='coef' only. For an average effect, put the column in x=.")
 
 
 def _learners_for(

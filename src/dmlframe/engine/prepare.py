@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 
+import numpy as np
+
+from dmlframe.batches import Batch
 from dmlframe.design import limits
 from dmlframe.design.absorb import Within, within
 from dmlframe.design.build import Design, build
+from dmlframe.design.census import Census
+from dmlframe.design.findings import dose_levels, missing_confounders
+from dmlframe.design.levels import find_levels, with_codes
 from dmlframe.design.profile import Profile
 from dmlframe.design.raw import Raw, Schema
+from dmlframe.design.roles import Name
 from dmlframe.design.splitting import check_folds, identify_rows, make_folds
+from dmlframe.design.survey import Survey, in_one_batch
+from dmlframe.design.units import cluster_on_an_effect, cluster_on_units, with_units
+from dmlframe.design.wild import check_wild
+from dmlframe.engine.carried import Facts
 from dmlframe.engine.identification import check_identified
-from dmlframe.engine.plan import Plan
-from dmlframe.folds import salt
+from dmlframe.engine.plan import Plan, Request
+from dmlframe.errors import DMLError, listed
+from dmlframe.folds import Folds, salt
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.learners.task import Workspace
-from dmlframe.models.base import Context, Learners
+from dmlframe.models.base import Context
 from dmlframe.samples import Sample
 
 
@@ -26,33 +40,136 @@ class Prepared:
     within: Within | None
     work: Workspace
     sandwich: Sandwich
+    census: Census
+    facts: Facts  # what residuals brought along
+    withheld: Mapping[Name, str]  # treatments and instruments whose doses allow no interval, and why
+    doses: Mapping[Name, tuple[float, ...]]  # the values of each numeric treatment that has only a few
+    remarks: tuple[str, ...] = ()
+    adapted: Prepared | None = field(default=None, repr=False)  # the same, with thin levels absorbed and codes read
 
-    def contexts(self, repeat: int, learners: list[Learners]) -> tuple[list[Context], tuple[str, ...]]:
-        """A context for each choice of learners on one repeat's folds, and any notes on those folds."""
-        plan, design = self.plan, self.design
-        folds = make_folds(design, plan.folds, plan.seed, repeat, not plan.given)
+    def for_request(self, request: Request) -> Prepared:
+        return self.adapted if self.adapted is not None and self.plan.adapts(request) else self
+
+    def contexts(self, repeat: int, requests: list[Request]) -> tuple[list[Context], tuple[str, ...]]:
+        """A context for each request on one repeat's folds, and any notes on those folds."""
+        plan = self.plan
+        folds = make_folds(self.design, plan.folds, plan.seed, repeat, not plan.given)
         if folds.count == 1:
             plan.check_unsplit()
-        learns = not plan.given and any(request.crossed for request in plan.requests)
-        checks = [lambda: check_folds(design, folds)] if learns else []
-        fitted = design if self.within is None else self.within.design
-        if repeat == 0 and not plan.given:
-            inner = max(each.inner_folds for chosen in learners for each in chosen)
-            checks.append(lambda: check_identified(fitted, self.work, folds, inner))
-        notes = tuple(note for found in design.sample.sharing_passes(*checks) for note in found)
-        options = salt(plan.seed, repeat), self.within, plan.score, plan.propensity, plan.clip
-        return [Context(fitted, self.work, folds, chosen, *options) for chosen in learners], notes
+        own = [self.for_request(request) for request in requests]
+        checks = []
+        for each in () if plan.given else dict.fromkeys(own):
+            served = [request for request, other in zip(requests, own, strict=True) if other is each]
+            learners = [learner for request in served for learner in request.learners]
+            if any(request.crossed for request in served):
+                flexible = not all(learner.linear for learner in learners)
+                checks.append(partial(check_folds, each.design, folds, self.census, flexible))
+            if repeat == 0:
+                inner = max(learner.inner_folds for learner in learners)
+                checks.append(partial(check_identified, each._fitted, each.work, folds, inner))
+        notes = tuple(note for found in self.design.sample.sharing_passes(*checks) for note in found)
+        options = plan.score, plan.propensity, plan.clip, self.census
+        refold = partial(self._refolded, folds) if plan.steadies else None
+        return [
+            Context(
+                each._fitted, each.work, folds, request.learners, salt(plan.seed, repeat), each.within, *options, refold
+            )
+            for each, request in zip(own, requests, strict=True)
+        ], notes
+
+    @property
+    def _fitted(self) -> Design:
+        return self.design if self.within is None else self.within.design
+
+    def _refolded(self, first: Folds, split: int) -> Folds:
+        def make() -> Folds:
+            folds = make_folds(self.design, self.plan.folds, self.plan.seed, split)
+            try:
+                check_folds((self.adapted or self).design, folds, self.census, False)
+            except DMLError:  # this split leaves an arm nothing to learn from, which the first does not
+                return first
+            return folds
+
+        return self.work.once(("folds", split), make)
+
+    def shortfall(self, term: Name, arms: tuple[int, ...] | None = None) -> str | None:
+        """Why there can be no interval for a treatment."""
+        doses = (self.withheld.get(name) for name in (term, *self.design.schema.roles.z))
+        return self.facts.withheld or self.census.shortfall(term, arms) or next(filter(None, doses), None)
 
 
 def prepare(raws: Sample[Raw], schema: Schema, profile: Profile, plan: Plan) -> Prepared:
     limits.check_values(schema, profile)
     limits.check_rows(schema, profile)
     design = build(raws, schema, profile)
-    limits.check_members(design)
     if not plan.given:
         design = identify_rows(design)
-    swept = within(design, plan.bytes_allowed) if schema.roles.absorb else None
+    if schema.roles.absorb and plan.infers and not schema.roles.cluster:
+        design = cluster_on_an_effect(design)
+    if plan.given:
+        return _as_carried(design, profile, plan)
+    survey = Survey.of(design)
+    check_wild(survey, profile)
+    if plan.infers and not schema.roles.absorb and (design := cluster_on_units(survey)).units:
+        survey = Survey.of(design)
+    if plan.propensity is None:
+        design = replace(design, notes=design.notes + missing_confounders(survey))
+    adapts = plan.propensity is None and any(map(plan.adapts, plan.requests))
+    levels = find_levels(survey) if adapts else None
+    if levels and levels.swept:
+        names = listed(each.source for each in levels.swept)
+        design = in_one_batch(
+            design, plan.bytes_allowed, f"The levels of {names} are too thin to learn, and must be absorbed."
+        )
+    prepared = replace(_ready(design, profile, plan, {}, Census.of(design)), doses=dose_levels(survey))
+    if levels is None or not any(levels):
+        return prepared
+    columns = {each.source: each.read(_only_batch(design)) for each in levels.swept}
+    design = replace(design, controls=design.controls.without({each.source for each in levels.swept if each.category}))
+    adapted = _ready(with_codes(design, levels.codes), profile, plan, columns, prepared.census)
+    return replace(prepared, adapted=replace(adapted, doses=prepared.doses, remarks=levels.notes))
+
+
+def _as_carried(design: Design, profile: Profile, plan: Plan) -> Prepared:
+    """Residuals, with the units and levels that were found when they were made."""
+    schema, facts = design.schema, Facts()
+    if plan.carried is not None:
+        counts = [profile.level_counts[schema.codes[name]] for name in schema.roles.design] or [np.ones(1, np.int64)]
+        facts = plan.carried.facts(counts[0], schema.roles.d)
+
+    def mark(name: Name, batch: Batch) -> np.ndarray:
+        return batch.absorbed[len(schema.roles.absorb) + schema.roles.marks.index(name)]
+
+    if facts.units and plan.infers:
+        design = with_units(design, facts.units, [partial(mark, name) for name in facts.units])
+    if facts.swept:
+        design = in_one_batch(
+            design, plan.bytes_allowed, f"These residuals were made with {listed(facts.swept)} absorbed."
+        )
+    columns = {name: mark(name, _only_batch(design)) for name in facts.swept}
+    return replace(_ready(design, profile, plan, columns, Census.of(design)), facts=facts)
+
+
+def _only_batch(design: Design) -> Batch:
+    assert design.sample.resident is not None
+    return design.sample.resident[0]
+
+
+def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.ndarray], census: Census) -> Prepared:
+    """`levels` are swept out beside those that the caller absorbs."""
+    if absorb := design.schema.roles.absorb:
+        levels = dict(zip(absorb, _only_batch(design).absorbed, strict=False)) | levels
+    swept = within(design, levels, plan.bytes_allowed) if levels else None
     clusters = tuple(len(keyed.ids) for keyed in design.clusters)
     targets = (design if swept is None else swept.design).targets
-    work = Workspace(design.sample, design.rows, targets, bool(clusters), plan.max_train_rows, plan.bytes_allowed)
-    return Prepared(plan, design, swept, work, Sandwich(plan.vcov, design.rows, clusters))
+    work = Workspace(
+        design.sample,
+        design.rows,
+        targets,
+        bool(clusters),
+        plan.max_train_rows,
+        plan.bytes_allowed,
+        design.cluster_count,
+    )
+    sandwich = Sandwich(plan.vcov, design.rows, clusters)
+    return Prepared(plan, design, swept, work, sandwich, census, Facts(), limits.thin_doses(design.schema, profile), {})

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from dmlframe.arrays import Floats
 from dmlframe.engine.plan import Request
 from dmlframe.engine.prepare import Prepared
+from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Solution
 from dmlframe.inference.weak import AndersonRubin
 from dmlframe.models.base import Context, Equation
-from dmlframe.models.propensity import Overlap
 
 
 class Loss(NamedTuple):
@@ -43,8 +43,11 @@ class Trial:
     solution: Solution
     by_fold: Floats | None  # (folds, coefficients), where DML1 was asked for
     losses: Mapping[str, Sequence[Loss]]  # for each of `equation.fits`
-    overlap: Overlap | None
+    clipped: int | None  # propensities
     tests: Sequence[AndersonRubin]  # for each coefficient, with instruments
+    sandwich: Sandwich
+    alerts: tuple[str, ...] = ()
+    withheld: str | None = None  # why there is no variance
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +76,8 @@ class Row:
     weak: Sequence[AndersonRubin] = ()  # of each repeat, where these give the interval
     unbounded: bool = False  # the instruments say nothing at all
     evidence: Evidence | None = None
+    skew: float = 0.0
+    unit: str | None = None  # shown as the contrast of a numeric treatment, where that needs saying
 
     @property
     def failed(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +23,19 @@ class Terms(NamedTuple):
     instruments: Floats  # (coefficients, rows)
 
 
+class Noise(NamedTuple):
+    """The part of a score that is the outcome's own noise: representer · residual."""
+
+    representer: Floats  # (coefficients, rows)
+    residual: Floats  # (rows,)
+
+
 class Sums(NamedTuple):
     moment: Floats  # instruments · outcome
     jacobian: Floats  # instruments · regressors
     squares: Floats  # instruments · instruments
     fourths: Floats  # the squares of the terms in that diagonal
+    noise: Floats | None  # representer · representer
 
     @property
     def effective_rows(self) -> Floats:
@@ -39,6 +48,7 @@ class Score:
     terms: Callable[[Batch], Terms]
     others: int = 0  # further coefficients of the final regression, which were partialled out
     leverage: Callable[[Batch], Floats] | None = None  # what those add to each row's leverage
+    noise: Callable[[Batch], Noise] | None = None  # by default, the instruments and the score's own residual
 
     def sums(self, batch: Batch) -> Sums:
         outcome, regressors, instruments = self.terms(batch)
@@ -46,7 +56,11 @@ class Score:
         jacobian = weighted @ regressors.T
         moment, squares = weighted @ outcome, jacobian if instruments is regressors else weighted @ instruments.T
         weighted *= instruments
-        return Sums(moment, jacobian, squares, np.einsum("ki,ki->k", weighted, weighted))
+        noise = None
+        if self.noise is not None:
+            representer = self.noise(batch).representer
+            noise = (representer * batch.weights) @ representer.T
+        return Sums(moment, jacobian, squares, np.einsum("ki,ki->k", weighted, weighted), noise)
 
     def fold_sums(self, batch: Batch, folds: Folds) -> Floats:
         """(folds, coefficients, 1 + coefficients): the moment beside the jacobian."""
@@ -72,14 +86,22 @@ class Root(NamedTuple):
         return product(self.bread, self.score.terms(batch).instruments)
 
     def leverage(self, batch: Batch) -> Floats:
-        instruments = self.score.terms(batch).instruments
-        own = product(inverse(self.sums.squares), instruments) * instruments
+        return self._leverage(self.score.terms(batch).instruments, self.sums.squares, batch)
+
+    def _leverage(self, values: Floats, squares: Floats, batch: Batch) -> Floats:
+        own = product(inverse(squares), values) * values
         own = (own[0] if len(own) == 1 else own.sum(axis=0)) * batch.weights
         return own if self.score.leverage is None else own + self.score.leverage(batch)
 
     def influence(self, batch: Batch) -> Influence:
         outcome, regressors, _ = self.score.terms(batch)
-        return Influence(self.loadings(batch), outcome - product(self.estimate[None], regressors), self.leverage)
+        noise = None
+        if self.score.noise is not None and self.sums.noise is not None and not is_singular(self.sums.noise):
+            representer, residual = self.score.noise(batch)
+            leverage = partial(self._leverage, representer, self.sums.noise)
+            noise = Influence(product(self.bread, representer), residual[None], leverage)
+        residual = outcome - product(self.estimate[None], regressors)
+        return Influence(self.loadings(batch), residual, self.leverage, noise)
 
     @property
     def parameters(self) -> int:
@@ -90,6 +112,7 @@ class Solution(NamedTuple):
     root: Root
     covariance: Floats
     dofs: Floats  # for each coefficient
+    skews: Floats
 
     @property
     def estimate(self) -> Floats:

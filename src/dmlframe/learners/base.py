@@ -36,6 +36,11 @@ class Learner(ABC):
         return 1
 
     @property
+    def classifies(self) -> bool:
+        """Whether it can learn only a 0/1 target."""
+        return False
+
+    @property
     def takes_missing(self) -> bool:
         """Whether it deals with missing controls itself, so that no row need be dropped for them."""
         return False

@@ -13,6 +13,7 @@ from dmlframe.arrays import Floats
 from dmlframe.batches import Batch
 from dmlframe.design.absorb import Within
 from dmlframe.learners.base import Learner
+from dmlframe.learners.steadiness import as_steady_as
 from dmlframe.learners.task import Fitted, Known, Task
 
 _ROUNDS = 2
@@ -43,7 +44,7 @@ class Panel:
             target = replace(task.target, versions=_held(restored), centre=float(restored.mean()))
         result = Known(task, lambda batch: left)
         result.notes, result.members = fitted.notes, fitted.members
-        return result
+        return as_steady_as(fitted, result)
 
 
 def _held(values: Floats) -> Callable[[Batch], Floats]:

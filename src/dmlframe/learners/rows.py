@@ -89,20 +89,27 @@ class RowModel(Fitted):
         if batches is None or task.stores_models:
             self.predictors = task.each_fold(train)
             return
-        outs = [batch.once(self.token, lambda batch: np.empty(batch.size)) for batch in batches]
+        # Each row is predicted by its own model and, to measure their disagreement, by the two that follow.
+        steps = range(3 if task.may_be_noisy else 1)
+        outs = [np.empty((len(steps), batch.size)) for batch in batches]
+        models = [np.array([task.folds.following(batch, step) for step in steps]) for batch in batches]
 
         def train_and_predict(fold: int) -> None:
-            held = [np.flatnonzero(task.folds.held_out(batch) == fold) for batch in batches]
-            if not any(map(len, held)):
+            wanted = [np.nonzero(each == fold) for each in models]
+            if not any(len(rows) for _, rows in wanted):
                 return
-            blocks = [task.features.block(batch).take(rows) for batch, rows in zip(batches, held, strict=True)]
-            predictions = np.split(train(fold)(Block.join(blocks)), np.cumsum([len(rows) for rows in held]))
-            for out, rows, values in zip(outs, held, predictions, strict=False):
-                out[rows] = values
+            blocks = [task.features.block(batch).take(rows) for batch, (_, rows) in zip(batches, wanted, strict=True)]
+            predictions = np.split(train(fold)(Block.join(blocks)), np.cumsum([len(rows) for _, rows in wanted]))
+            for out, places, values in zip(outs, wanted, predictions, strict=False):
+                out[places] = values
 
         task.each_fold(train_and_predict)
+        for batch, out in zip(batches, outs, strict=True):
+            batch.memo[self.token] = out[0]
+            batch.memo[self.token, "disagreement"] = out[1] - out[2] if len(out) > 1 else np.zeros(batch.size)
 
     def predict(self, block: Block, models: Codes) -> Floats:
+        assert self.predictors, "These models were dropped once they had predicted their held-out rows."
         out = np.empty(len(models))
         for model, predictor in enumerate(self.predictors):
             if len(rows := np.flatnonzero(models == model)):

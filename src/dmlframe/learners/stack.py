@@ -15,7 +15,7 @@ from dmlframe.errors import DMLError
 from dmlframe.folds import Folds
 from dmlframe.learners.base import Learner
 from dmlframe.learners.names import labelled
-from dmlframe.learners.task import CrossFitter, Fitted, Member, Task
+from dmlframe.learners.task import CrossFitter, Fitted, Member, Sum, Task
 
 _EDGE = 1e-6  # how near a probability may come to 0 or 1
 
@@ -39,6 +39,14 @@ class Stack(Learner):
     @property
     def inner_folds(self) -> int:
         return max(member.inner_folds for member in labelled(self.learners).values())
+
+    @property
+    def classifies(self) -> bool:
+        return any(member.classifies for member in labelled(self.learners).values())
+
+    @property
+    def takes_missing(self) -> bool:
+        return all(member.takes_missing for member in labelled(self.learners).values())
 
     @property
     def identity(self) -> Hashable:
@@ -105,16 +113,17 @@ def _bounded(task: Task, predictions: Floats) -> Floats:
     return predictions.clip(_EDGE, 1 - _EDGE) if task.target.binary else predictions
 
 
-class Blend(Fitted):
+class Blend(Sum):
+    """A stack's members, each kept within 0 and 1 if the target is."""
+
     def __init__(
         self, task: Task, parts: Sequence[tuple[float, Fitted]], members: tuple[Member, ...], loss: float
     ) -> None:
-        super().__init__(task)
-        self.parts, self.members, self.loss = parts, members, loss
-        self.notes = tuple(dict.fromkeys(note for _, fit in parts for note in fit.notes))
+        super().__init__(task, parts)
+        self.members, self.loss = members, loss
 
     def predict(self, block: Block, models: Codes) -> Floats:
-        return sum(weight * _bounded(self.task, fit.predict(block, models)) for weight, fit in self.parts)  # type: ignore[return-value]
+        return self._total(lambda fit: _bounded(self.task, fit.predict(block, models)))
 
     def _held_out(self, batch: Batch) -> Floats:
-        return sum(weight * _bounded(self.task, fit.held_out(batch)) for weight, fit in self.parts)  # type: ignore[return-value]
+        return self._total(lambda fit: _bounded(self.task, fit.held_out(batch)))

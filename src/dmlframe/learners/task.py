@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -17,6 +17,21 @@ from dmlframe.moments import Moments
 from dmlframe.samples import Sample
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Combination(Target):
+    """A weighted sum of other targets, whose cross-products follow from theirs with no pass over the rows."""
+
+    parts: tuple[tuple[float, Target], ...] = ()
+
+    @staticmethod
+    def of(name: Hashable, parts: Sequence[tuple[float, Target]]) -> Combination:
+        def versions(batch: Batch) -> Floats:
+            return sum(factor * (part.versions(batch) - part.centre) for factor, part in parts)  # type: ignore[return-value]
+
+        token = object()
+        return Combination(name, lambda batch: batch.once(token, versions), 0.0, parts=tuple(parts))
 
 
 class CrossFitter(Protocol):
@@ -36,6 +51,7 @@ class Workspace:
     clustered: bool
     max_train_rows: int | None
     memory_limit: float
+    clusters: int | None = None  # the fewest in any cluster column
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -80,6 +96,12 @@ class Task:
     def stores_models(self) -> bool:
         return self.keep_models or self.sample.resident is None
 
+    @property
+    def may_be_noisy(self) -> bool:
+        """Whether the independent units are few enough that the learner's own noise is worth measuring."""
+        units = min(self.rows, self.work.clusters or self.rows)
+        return self.folds.count > 1 and units < max(5000, 100 * self.features.layout.width)
+
     def weights(self, batch: Batch) -> Floats:
         return batch.weights if self.arm is None else batch.weights * self.arm.mask(batch)
 
@@ -111,6 +133,11 @@ class Task:
         work, split = self.work, self.folds.split
         targets = work.companions if self.target in work.companions else (self.target,)
         key = split, self.features, targets, self.arm
+        if isinstance(self.target, Combination) and all(part in work.companions for _, part in self.target.parts):
+            shared, _ = replace(self, target=work.companions[0]).moments(inner)
+            if shared.summed:
+                factors = {work.companions.index(part): factor for factor, part in self.target.parts}
+                return work.once((key, shared), lambda: shared.combined(factors)), 1 + shared.features
 
         def rows(batch: Batch) -> tuple[Floats, Floats, Codes, Codes]:
             values = np.concatenate([target.versions(batch) for target in targets])
@@ -141,6 +168,8 @@ class Fitted(ABC):
     notes: tuple[str, ...] = ()
     kept: Mask | None = None  # (folds, columns), for a learner that selects
     members: tuple[Member, ...] = ()
+    splits = 1  # how many splits its predictions are averaged over
+    noise: float | None = None  # see `steadiness.noise_share`
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -156,6 +185,15 @@ class Fitted(ABC):
 
     def _held_out(self, batch: Batch) -> Floats:
         return self.predict(self.task.features.block(batch), self.task.folds.held_out(batch))
+
+    def disagreement(self, batch: Batch) -> Floats:
+        """For each row, the difference between the predictions of the two models that follow its own."""
+        return batch.once((self.token, "disagreement"), self._disagreement)
+
+    def _disagreement(self, batch: Batch) -> Floats:
+        block, folds = self.task.features.block(batch), self.task.folds
+        first, second = (self.predict(block, folds.following(batch, step)) for step in (1, 2))
+        return first - second
 
     def residual(self, batch: Batch) -> Floats:
         """In the target's own units."""
@@ -176,3 +214,28 @@ class Known(Fitted):
 
     def _held_out(self, batch: Batch) -> Floats:
         return self.values(batch) if callable(self.values) else np.full(batch.size, self.values)
+
+    def disagreement(self, batch: Batch) -> Floats:
+        return np.zeros(batch.size)
+
+
+class Sum(Fitted):
+    """A constant plus a weighted sum of other fits. The first of them says what was selected and stacked."""
+
+    def __init__(self, task: Task, parts: Sequence[tuple[float, Fitted]], constant: float = 0.0) -> None:
+        super().__init__(task)
+        self.parts, self.constant = parts, constant
+        self.kept, self.members = parts[0][1].kept, parts[0][1].members
+        self.notes = tuple(dict.fromkeys(note for _, fit in parts for note in fit.notes))
+
+    def _total(self, values: Callable[[Fitted], Floats]) -> Floats:
+        return sum(weight * values(fit) for weight, fit in self.parts)  # type: ignore[return-value]
+
+    def predict(self, block: Block, models: Codes) -> Floats:
+        return self.constant + self._total(lambda fit: fit.predict(block, models))
+
+    def _held_out(self, batch: Batch) -> Floats:
+        return self.constant + self._total(lambda fit: fit.held_out(batch))
+
+    def disagreement(self, batch: Batch) -> Floats:
+        return self._total(lambda fit: fit.disagreement(batch))

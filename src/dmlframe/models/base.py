@@ -10,14 +10,17 @@ from dmlframe.arrays import Floats
 from dmlframe.batches import Arm, Batch, Features, Target
 from dmlframe.design.absorb import Within
 from dmlframe.design.build import Design
+from dmlframe.design.census import Census
 from dmlframe.folds import Folds, salt
 from dmlframe.inference.scores import Score, Terms
 from dmlframe.inference.weak import Instrument
 from dmlframe.learners.base import Learner
 from dmlframe.learners.panel import Panel
-from dmlframe.learners.task import Fitted, Task, Workspace
+from dmlframe.learners.steadiness import steadied
+from dmlframe.learners.task import CrossFitter, Fitted, Task, Workspace
 
 if TYPE_CHECKING:
+    from dmlframe.models.overlap import Overlap
     from dmlframe.models.propensity import Propensity
 
 
@@ -40,17 +43,27 @@ class Context:
     score: str
     propensity: float | str | None
     clip: float
+    census: Census
+    refold: Callable[[int], Folds] | None = None  # further splits, under `repeats="auto"`
+    fewest_splits: int = 1
+
+    @property
+    def plain(self) -> Design:
+        """The design before any effects were swept out."""
+        return self.design if self.within is None else self.within.plain
 
     def task(self, role: str, target: Target, arm: Arm | None = None, features: Features | None = None) -> Task:
         seed = salt(self.seed, Learners._fields.index(role))
         return Task(self.work, self.folds, features or self.design.controls, target, seed, arm)
 
-    def fit(self, role: str, target: Target, arm: Arm | None = None) -> Fitted:
-        """Predict a target from the controls, with the learner of its role."""
-        learner = getattr(self.learners, role)
-        return self.task(role, target, arm).fit(
-            learner if self.within is None or learner.linear else Panel(learner, self.within)
-        )
+    def fit(self, role: str, target: Target, arm: Arm | None = None, learner: CrossFitter | None = None) -> Fitted:
+        """Predict a target from the controls, by default with the learner of its role."""
+        task, own, refold = self.task(role, target, arm), getattr(self.learners, role), self.refold
+        fitter = learner or (own if self.within is None or own.linear else Panel(own, self.within))
+        first = task.fit(fitter)
+        if refold is None or self.folds.count == 1 or target.count > 1:
+            return first
+        return steadied(first, lambda split: replace(task, folds=refold(split)).fit(fitter), self.fewest_splits)
 
     def together(self, jobs: Sequence[Callable[[], Fitted]]) -> list[Fitted]:
         return self.work.sample.each(lambda job: job(), jobs)
@@ -92,6 +105,8 @@ class Equation:
     instrument: Instrument | None = None
     propensity: Propensity | None = None
     untreated: Callable[[Batch], Floats] | None = None  # stands to the untreated mean as the outcome does to θ
+    overlap: Overlap | None = None
+    arms: tuple[int, ...] | None = None  # the arms that it compares; by default all
 
 
 def labels_of(design: Design) -> tuple[tuple[Hashable, str | None], ...]:

@@ -14,6 +14,7 @@ from dmlframe.batches import Batch, Target
 from dmlframe.inference.scores import Terms, root_of
 from dmlframe.learners.task import Fitted
 from dmlframe.models.base import Context, Equation, labels_of
+from dmlframe.models.baseline import outcome_fit
 from dmlframe.models.instruments import FirstStage, first_stage, residuals
 from dmlframe.models.propensity import assignment
 
@@ -23,9 +24,14 @@ def partially_linear(
 ) -> list[Equation]:
     """An equation for each outcome. `others` and `leverage` describe controls that were fitted on these same rows."""
     design = context.design
-    jobs: list[Any] = [partial(context.fit, "y", outcome) for outcome in design.outcomes]
-    done: list[Any] = context.work.sample.each(lambda job: job(), [*jobs, partial(_treatment_stage, context)])
-    stage: FirstStage = done.pop()
+    stage: FirstStage
+    if context.score == "auto":
+        stage = _treatment_stage(context)
+        done = context.together([partial(outcome_fit, context, each, stage.treatments) for each in design.outcomes])
+    else:
+        jobs: list[Any] = [partial(context.fit, "y", outcome) for outcome in design.outcomes]
+        found: list[Any] = context.work.sample.each(lambda job: job(), [*jobs, partial(_treatment_stage, context)])
+        *done, stage = found
 
     def equation(outcome: Fitted) -> Equation:
         def terms(batch: Batch) -> Terms:

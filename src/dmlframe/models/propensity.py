@@ -5,26 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 
 from dmlframe.arrays import Floats
 from dmlframe.batches import Batch, Target
-from dmlframe.design import limits
 from dmlframe.design.build import Treatment
 from dmlframe.errors import DMLError, InapplicableError, listed
 from dmlframe.learners.task import Fitted, Known
 from dmlframe.models.base import Context
+from dmlframe.samples import Keyed
 
-NO_OVERLAP = 0.3  # the share of rows with no counterpart in another arm, past which we refuse
 _RARE = 0.05  # an arm with a smaller share of the rows has bounds smaller in proportion
-
-
-class Overlap(NamedTuple):
-    clipped: int
-    stranded: float  # weight of the rows of interest that some other arm almost never resembles
-    of_interest: float
+_MISMATCH = 3.5  # a z statistic
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +25,11 @@ class Propensity:
     part: Treatment
     fits: Sequence[Fitted]  # of the treated arm, or with several, of every arm in order
     clip: float
-    treated_only: bool  # whether only the treated need counterparts
     token: object = field(default_factory=object)
+
+    @property
+    def known(self) -> bool:
+        return isinstance(self.fits[0], Known)
 
     def unclipped(self, batch: Batch) -> Floats:
         """(arms, rows), the untreated arm first."""
@@ -57,24 +53,13 @@ class Propensity:
     def values(self, batch: Batch) -> Floats:
         return batch.once(self.token, lambda batch: self.unclipped(batch).clip(*self.bounds))
 
-    def overlap(self, batch: Batch) -> Overlap:
-        chances = self.unclipped(batch)
-        clipped = int((chances != self.values(batch)).any(axis=0).sum()) if self.clip else 0
-        if isinstance(self.fits[0], Known):
-            return Overlap(clipped, 0.0, 1.0)
-        lacking = chances < 0.01 * self.rarity
-        weights = batch.weights * (self.part.arm(batch) > 0) if self.treated_only else batch.weights
-        return Overlap(
-            clipped, float(weights @ (lacking[0] if self.treated_only else lacking.any(axis=0))), float(weights.sum())
-        )
+    @cached_property
+    def slight(self) -> Floats:
+        """For each arm, the propensity below which it may well have no rows at all."""
+        return np.clip(10 / sum(self.part.counts), 0.025, 0.1) * self.rarity
 
-    def check(self, overlap: Overlap) -> None:
-        if (share := overlap.stranded / overlap.of_interest) > NO_OVERLAP:
-            who = "treated rows" if self.treated_only else "rows"
-            raise InapplicableError(
-                f"No overlap in {self.part.name!r}: the controls all but decide it for {share:.0%} of the {who}, "
-                "so they have no counterparts. Keep the rows that could go either way, or use estimand='coef'."
-            )
+    def clipped(self, batch: Batch) -> int:
+        return int((self.unclipped(batch) != self.values(batch)).any(axis=0).sum()) if self.clip else 0
 
 
 def _known(context: Context, role: str) -> float | str | None:
@@ -88,7 +73,7 @@ def assignment(context: Context, role: str, part: Treatment, targets: Sequence[T
     if known is None:
         return context.together([partial(context.fit, role, target) for target in targets])
     if context.within is not None:
-        raise DMLError("propensity= cannot be combined with absorb=.")
+        raise InapplicableError("For estimand='coef', propensity= cannot be combined with absorb=. Leave one out.")
     if not part.arms:
         raise DMLError(f"propensity= is the chance of an arm, but {part.name!r} is continuous.")
     if known != "constant" and len(part.arms) > 2:
@@ -102,22 +87,41 @@ def assignment(context: Context, role: str, part: Treatment, targets: Sequence[T
 
     def fit(target: Target) -> Fitted:
         task = context.task(role, target)
-
-        def summarise(batch: Batch) -> Floats:
-            stated = 0.0 if known == "constant" else _given(batch) if isinstance(known, str) else known
-            return np.array([batch.weights.sum(), batch.weights @ target.values(batch), (batch.weights * stated).sum()])
-
-        total, *sums = task.sample.reduce(summarise)
-        share, expected = (value / total for value in sums)
         if known == "constant":
-            return Known(task, share)
-        fitted, units = Known(task, _given if isinstance(known, str) else known), context.design.cluster_count
-        if abs(share - expected) > max(0.05, 5 * np.sqrt(expected * (1 - expected) / (units or task.rows))):
-            arm = f"{part.name!r} = {part.arms[1]}"
-            fitted.notes = (f"propensity= says that {expected:.0%} of the rows have {arm}, but {share:.0%} do.",)
+            mass, treated = task.sample.reduce(
+                lambda batch: (batch.weights.sum(), batch.weights @ target.values(batch))
+            )
+            return Known(task, treated / mass)
+        fitted = Known(task, _given if isinstance(known, str) else known)
+        fitted.notes = _mismatch(fitted, f"{part.name!r} = {part.arms[1]}")
         return fitted
 
     return [context.work.once(("known", context.folds, target), partial(fit, target)) for target in targets]
+
+
+def _mismatch(known: Fitted, arm: str) -> tuple[str, ...]:
+    """A test of the arms' counts against a known propensity: the sample ratio mismatch of an experiment.
+
+    Weights may undo a sampling of the arms or have nothing to do with it, so it must fail both with and without them.
+    """
+    task = known.task
+
+    def summarise(batch: Batch) -> tuple[Floats, Floats, Keyed | None]:
+        chances = known.held_out(batch)
+        weights = np.array([np.ones(batch.size), batch.weights])
+        misses = weights * (task.target.values(batch) - chances)
+        sums = np.array([misses.sum(axis=1), weights**2 @ (chances * (1 - chances))])
+        return sums, chances.sum(), batch.by_cluster(0, misses) if len(batch.clusters) else None
+
+    (misses, variances), expected, by_cluster = task.sample.reduce(summarise)
+    if by_cluster is not None:
+        variances = np.maximum(variances, by_cluster.sums.var(axis=1) * len(by_cluster.ids))
+    if (np.abs(misses) < _MISMATCH * np.sqrt(variances)).any():
+        return ()
+    return (
+        f"propensity= says that {expected / task.rows:.1%} of the rows have {arm}, but "
+        f"{(expected + misses[0]) / task.rows:.1%} do, which is no accident. Check the assignment, and any rows lost.",
+    )
 
 
 def _given(batch: Batch) -> Floats:
@@ -126,12 +130,11 @@ def _given(batch: Batch) -> Floats:
 
 
 def propensity_of(context: Context, role: str, part: Treatment, treated_only: bool = False) -> Propensity:
-    limits.check_arms(part, part.counts, "rows", limits.FEWEST_IN_ARM_FOR_AVERAGES)
     if not treated_only and context.design.schema.siblings:
         _check_not_exclusive(context, part)
     targets = part.targets if part.untreated is None else (part.untreated, *part.targets)
     clip = context.clip if _known(context, role) is None else 0.0
-    return Propensity(part, assignment(context, role, part, targets), clip, treated_only)
+    return Propensity(part, assignment(context, role, part, targets), clip)
 
 
 def _check_not_exclusive(context: Context, part: Treatment) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import median, stdev
 from typing import Any
@@ -14,6 +16,7 @@ from dmlframe.batches import Batch
 from dmlframe.engine.calls import Results
 from dmlframe.engine.notes import sparsity
 from dmlframe.engine.rows import Evidence, Loss, Row, Trial
+from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Score, Terms, fold_estimates, solve
 from dmlframe.inference.summary import over_repeats, t_columns
 from dmlframe.learners.task import Fitted
@@ -26,9 +29,10 @@ _GLANCE = {
     "n_controls": pl.Int64,
     **dict.fromkeys(("n_selected_y", "n_selected_d", "sparsity_no_split", "sparsity_cross_fit"), pl.Float64),
     "n_clipped": pl.Int64,
-    **dict.fromkeys(("first_stage_f", "untreated_mean", "lift", "lift_low", "lift_high", "repeat_sd"), pl.Float64),
+    **dict.fromkeys(("first_stage_f", "untreated_mean", "lift", "lift_low", "lift_high"), pl.Float64),
+    **dict.fromkeys(("repeat_sd", "fold_inflation"), pl.Float64),
     **dict.fromkeys(("folds", "repeats", "seed"), pl.Int64),
-    **dict.fromkeys(("score", "vcov"), pl.String),
+    **dict.fromkeys(("score", "vcov", "clustered_on"), pl.String),
 }
 
 
@@ -65,12 +69,15 @@ def _facts(row: Row, level: float) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "n_dropped": design.dropped,
         "n_clusters": design.cluster_count,
-        "dof": int(row.dof),
+        "dof": None if math.isnan(row.dof) else int(row.dof),
         "n_controls": 0 if row.request.method == "unadjusted" else design.controls.layout.width,
         "folds": first.equation.folds.count,
-        "repeats": len(trials),
+        "repeats": len(trials) * max(fit.splits for fits in first.equation.fits.values() for fit in fits),
+        "fold_inflation": median(trial.sandwich.inflation for trial in trials),
         "repeat_sd": stdev(row.evidence.estimates) if len(trials) > 1 else None,
-        "score": first.context.score if row.request.crossed and row.request.estimand == "coef" else None,
+        "score": _score(first) if row.request.crossed and row.request.estimand == "coef" else None,
+        "vcov": _vcov(first.sandwich),
+        "clustered_on": " and ".join(design.cluster_names) or None,
     }
     _, facts["sparsity_no_split"], facts["sparsity_cross_fit"] = sparsity(trials, design.rows)
     for role in first.equation.fits:
@@ -88,11 +95,24 @@ def _facts(row: Row, level: float) -> dict[str, Any]:
             if (fit := trial.equation.fits[role][i]).kept is not None
         ]
         facts[f"n_selected_{role}"] = float(np.mean(kept)) if kept else None
-    if first.overlap is not None:
-        facts["n_clipped"] = max(trial.overlap.clipped for trial in trials if trial.overlap)
+    if first.clipped is not None:
+        facts["n_clipped"] = max(trial.clipped or 0 for trial in trials)
     if first.tests:
         facts["first_stage_f"] = median(trial.tests[j].first_stage_f for trial in trials)
-    return facts | (_lift(row.evidence, row.dof, level) if first.equation.untreated else {})
+    return facts | (_lift(row.evidence, row.dof, level) if first.equation.untreated and row.dof > 0 else {})
+
+
+def _score(trial: Trial) -> str:
+    context = trial.context
+    if context.score != "auto":
+        return context.score
+    return "partialling_out" if context.learners.y.classifies else "doubly_robust"
+
+
+def _vcov(sandwich: Sandwich) -> str:
+    if sandwich.kind != "auto":
+        return sandwich.kind
+    return "HC2, effective dof" + (", dependent folds" if sandwich.inflation > 1 else "")
 
 
 def _own(trial: Trial, role: str, coefficient: int) -> list[int]:
@@ -109,11 +129,19 @@ def _pooled(trial: Trial, role: str, picks: list[int]) -> Loss:
 def _lift(evidence: Evidence, dof: float, level: float) -> dict[str, float]:
     """The effect over the untreated mean is the root of a linear score too."""
     prepared, means, lifts = evidence.prepared, [], []
+    task = evidence.trials[0].equation.fits["y"][0].task
+    target = task.target
+    if not task.sample.reduce(
+        lambda batch: task.weights(batch) @ np.abs(target.offset + target.scale * target.values(batch))
+    ):
+        return {"untreated_mean": 0.0}  # no untreated row has an event, and what a learner predicts is only rounding
     for trial in evidence.trials:
-        ratio = Score(partial(_over_untreated, trial.equation.score, trial.equation.untreated))
+        ratio = replace(
+            trial.equation.score, terms=partial(_over_untreated, trial.equation.score, trial.equation.untreated)
+        )
         if prepared.design.sample.reduce(ratio.sums).jacobian[0, 0] == 0:
             return {"untreated_mean": 0.0}
-        solution = solve(prepared.design.sample, ratio, prepared.sandwich)
+        solution = solve(prepared.design.sample, ratio, trial.sandwich)
         means.append(solution.root.sums.jacobian[0, 0] / trial.solution.root.sums.jacobian[0, 0])
         lifts.append((solution.estimate[0], solution.std_error[0]))
     lift, error = over_repeats(*zip(*lifts, strict=True))

@@ -23,11 +23,11 @@ from dmlframe.samples import Keyed
 _BUCKETS = np.uint64(2**20)
 _LABELS: dict[str, Callable[[Row], str | None]] = {
     "term": lambda row: str(row.term),
+    "contrast": lambda row: row.contrast or row.unit,
     "method": lambda row: row.request.method,
     "learner": lambda row: row.request.learner,
     "outcome": lambda row: str(row.outcome),
     "estimand": lambda row: row.request.estimand,
-    "contrast": lambda row: row.contrast,
 }
 
 
@@ -81,16 +81,23 @@ def tidy(results: Results, level: float, adjust: str | None, joint: bool = False
             }
     notes = text("note", (" ".join(row.notes) or None for row in rows))
     return frame(
-        results, rows, [counts("n_obs", (row.n_obs for row in rows)), notes, *map(floats, numbers, numbers.values())]
+        results,
+        rows,
+        [
+            counts("n_obs", (row.n_obs for row in rows)),
+            notes,
+            interval_kinds(rows),
+            *map(floats, numbers, numbers.values()),
+        ],
     )
 
 
 def numbers_of(rows: Sequence[Any], levels: Floats) -> dict[str, Floats]:
     """The numeric columns for rows, or findings. With weak instruments, intervals and p-values are Anderson-Rubin's."""
-    estimate, std_error, dof = (
-        np.array([(row.estimate, row.std_error, row.dof) for row in rows], float).reshape(-1, 3).T.copy()
+    estimate, std_error, dof, skew = (
+        np.array([(row.estimate, row.std_error, row.dof, row.skew) for row in rows], float).reshape(-1, 4).T.copy()
     )
-    numbers = t_columns(estimate, std_error, dof, levels)
+    numbers = t_columns(estimate, std_error, dof, levels, skew)
     for index, row in enumerate(rows):
         if row.weak or row.unbounded:
             robust = combined_interval(row.weak, levels[index]) if row.weak else (-np.inf, np.inf, 1.0)
@@ -98,11 +105,22 @@ def numbers_of(rows: Sequence[Any], levels: Floats) -> dict[str, Floats]:
     return numbers
 
 
+def interval_kinds(rows: Sequence[Any]) -> pl.Series:
+    """How each row's, or finding's, interval was made."""
+
+    def kind(row: Any) -> str | None:
+        if row.weak or row.unbounded:
+            return "anderson_rubin"
+        return None if np.isnan(row.std_error) else "score" if row.skew else "t"
+
+    return text("interval", map(kind, rows))
+
+
 def _families(rows: Sequence[Row]) -> list[list[int]]:
     """The estimated rows of each method and learner."""
     families = defaultdict(list)
     for index, row in enumerate(rows):
-        if not np.isnan(row.estimate):
+        if not np.isnan(row.std_error):
             families[row.request.method, row.request.learner].append(index)
     return list(families.values())
 

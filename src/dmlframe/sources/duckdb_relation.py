@@ -71,7 +71,8 @@ class DuckDBBackend(LocalBackend):
         """The function stays registered as long as the connection is open, since derived relations call it."""
         function = f"dmlframe_{uuid.uuid4().hex}"
         types = {
-            f"c{place}": "BIGINT" if dtype.is_integer() else "DOUBLE" for place, dtype in enumerate(added.values())
+            f"c{place}": "BIGINT" if dtype.is_integer() else "DOUBLE" if dtype.is_float() else "VARCHAR"
+            for place, dtype in enumerate(added.values())
         }
         # The connection holds the function, which must not hold the relation and with it the connection.
         durations = [self.schema[name] == pl.Duration for name in names]

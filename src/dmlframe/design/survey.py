@@ -1,0 +1,130 @@
+"""A hashed sample of a design's rows, in which its structure can be looked for. It is the same on every source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dmlframe.arrays import Floats, Ints
+from dmlframe.batches import Batch, Block
+from dmlframe.design.build import Design, Treatment
+from dmlframe.design.roles import Name
+from dmlframe.errors import DMLError
+from dmlframe.kernels.hashing import scramble
+from dmlframe.samples import Resident
+from dmlframe.workers import SERIAL
+
+_SALT = 0x5E11  # keeps the sample apart from the folds
+_FEWEST, _MOST, _MOST_VALUES = 1000, 50_000, 5_000_000
+_MOST_TIED = 60  # columns that are looked at, those with the most levels first
+
+
+class Tied(NamedTuple):
+    """A control whose values repeat."""
+
+    source: Name
+    row: int  # in the block's numbers or codes
+    category: bool
+    codes: Ints  # for each surveyed row; a number's count up in the order of its values
+    levels: int
+
+    def read(self, batch: Batch) -> np.ndarray:
+        return (batch.controls.codes if self.category else batch.controls.numbers)[self.row]
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    design: Design
+    batch: Batch
+
+    @staticmethod
+    def of(design: Design) -> Survey:
+        """8√n rows hold some 30 pairs from units of only two rows, however many rows there are."""
+        return Survey(design, _excerpt(design, max(_FEWEST, int(8 * design.rows**0.5))))
+
+    def enlarged(self) -> Survey:
+        count = min(_MOST, _MOST_VALUES // max(len(self.design.controls.layout.sources), 1))
+        return (
+            Survey(self.design, _excerpt(self.design, count))
+            if self.batch.size < min(count, self.design.rows)
+            else self
+        )
+
+    @cached_property
+    def ordered(self) -> Floats:
+        """Each numeric control, sorted."""
+        return np.sort(self.batch.controls.numbers, axis=1)
+
+    @cached_property
+    def tied(self) -> list[Tied]:
+        """Parts that were derived from a column, such as a flag or a weekday, are left out."""
+        layout, block = self.design.controls.layout, self.batch.controls
+        levels = 1 + np.count_nonzero(self.ordered[:, 1:] != self.ordered[:, :-1], axis=1)
+        sizes = np.concatenate([np.where(levels < self.batch.size - 4, levels, 0), layout.sizes])
+        found = []
+        for place in np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes > 1), _MOST_TIED)].tolist():
+            source, category = layout.sources[place], place >= len(levels)
+            if layout.sources.index(source) == place and source not in self.design.schema.siblings:
+                row = place - category * len(levels)
+                codes = dense((block.codes if category else block.numbers)[row])
+                found.append(Tied(source, row, category, codes, int(codes.max()) + 1))
+        return found
+
+    def assigned(self) -> Iterator[tuple[Treatment, Floats]]:
+        """Each instrument and treatment, with its values or the numbers of its arms."""
+        for part in reversed(self.design.treatments + self.design.instruments):
+            yield part, part.values(self.batch)
+
+
+def dense(values: np.ndarray) -> Ints:
+    """Each value's place among the distinct ones."""
+    return np.unique(values, return_inverse=True)[1]
+
+
+def constant_within(cells: Ints, values: np.ndarray) -> bool:
+    example = np.empty(cells.max() + 1, values.dtype)
+    example[cells] = values
+    return bool((example[cells] == values).all())
+
+
+def _excerpt(design: Design, count: int) -> Batch:
+    if count >= design.rows:
+        return _joined(design.sample.reduce(lambda batch: [batch]))
+    cut = np.uint64(count / design.rows * (2**64 - 2**12))
+    return _joined(design.sample.reduce(lambda batch: [take(batch, np.flatnonzero(scramble(batch.ids, _SALT) <= cut))]))
+
+
+def take(batch: Batch, rows: Ints) -> Batch:
+    return _remade([batch], lambda arrays: arrays[0].take(rows, axis=-1))
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    return batches[0] if len(batches) == 1 else _remade(batches, lambda arrays: np.concatenate(arrays, axis=-1))
+
+
+def _remade(batches: Sequence[Batch], change: Any) -> Batch:
+    """A batch whose every array is `change` of the batches' arrays."""
+
+    def remake(values: list[Any]) -> Any:
+        if isinstance(values[0], Block):
+            return Block(*(change([getattr(block, part.name) for block in values]) for part in fields(Block)))
+        return change(values) if isinstance(values[0], np.ndarray) else None
+
+    names = [part.name for part in fields(Batch) if part.name not in ("start", "memo")]
+    return Batch(**{name: remake([getattr(batch, name) for batch in batches]) for name in names})
+
+
+def in_one_batch(design: Design, memory_limit: float, reason: str) -> Design:
+    """The design with all its rows in memory together. A stream is collected, or refused for the `reason` given."""
+    sample = design.sample
+    if isinstance(sample, Resident):
+        return replace(design, sample=Resident([_joined(sample.batches)], sample.workers))
+    if 24.0 * design.rows * len(design.schema.fields) > memory_limit:
+        raise DMLError(f"{reason} That needs the rows in memory, and they pass the limit. Raise memory_limit=.")
+    batch = _excerpt(design, design.rows)
+    positions = (batch.ids >> np.uint64(1)).astype(np.int64)  # a stream's own mean nothing
+    return replace(design, sample=Resident([replace(batch, positions=positions, start=0, memo={})], SERIAL))

@@ -1,0 +1,100 @@
+"""Codes for a missing value that were left among the numbers, such as -999 in a dose or 99 in a 0/1 column."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import product
+
+import numpy as np
+
+from dmlframe.arrays import Floats
+from dmlframe.batches import Batch
+from dmlframe.design.profile import Profile
+from dmlframe.design.roles import Name
+from dmlframe.design.survey import Survey
+from dmlframe.errors import DMLError
+from dmlframe.samples import Keyed
+
+_MOST_CODES = 3  # at each end of a column
+_NINES = re.compile(r"-?9+[5-9](?:\.9*)?|-?88+|-9")
+# How many times the range of all the other values a gap must be: beside a row of nines, and beside any other number.
+_GAP_TO_A_CODE, _GAP = 3, 50
+_FEW = 0.05
+
+Reader = Callable[[Batch], Floats]
+
+
+def check_wild(survey: Survey, profile: Profile) -> None:
+    """Refuse values that lie so far from the rest that a line through the column would go through them alone."""
+    suspects = list(_suspects(survey, profile))
+    if not suspects:
+        return
+    readers, roles = [read for _, read in suspects], survey.design.schema.roles
+    ends = survey.design.sample.reduce(lambda batch: tuple(_ends(read(batch)) for read in readers))
+    for (name, _), keyed in zip(suspects, ends, strict=True):
+        # A long tail in an outcome widens the interval as it should, so there only codes count.
+        if found := _wild(keyed.ids.view(np.float64), keyed.sums[0], profile.rows, codes_only=name in roles.y):
+            values, count, low, high = found
+            raise DMLError(
+                f"Column {name!r} has the wild value {', '.join(f'{value:g}' for value in values)} in {count:,} of "
+                f"{profile.rows:,} rows, while the others lie from {low:g} to {high:g}. If it is a code for missing, "
+                "make it null. If it is real, cap it, take logs, or leave those rows out."
+            )
+
+
+def _suspects(survey: Survey, profile: Profile) -> Iterator[tuple[Name, Reader]]:
+    """Columns whose bulk spans little of their range, or that have a wide gap, as far as the survey shows."""
+    design, batch = survey.design, survey.batch
+    rows, layout, excluded = design.schema.numbers, design.controls.layout, design.excluded.layout
+    targets = [target for target in design.targets if not target.binary]
+    blocks: list[tuple[tuple[Name, ...], Floats, Callable[[int], Reader]]] = [
+        (
+            tuple(target.name for target in targets),
+            np.sort([target.values(batch) for target in targets] or np.empty((0, batch.size))),
+            lambda row: targets[row].values,
+        ),
+        (layout.sources, survey.ordered, lambda row: lambda batch: batch.controls.numbers[row]),
+        (
+            excluded.sources,
+            np.sort(batch.instruments.numbers),
+            lambda row: lambda batch: batch.instruments.numbers[row],
+        ),
+    ]
+    for names, ordered, reader in blocks:
+        if not len(ordered):
+            continue
+        places = [rows.get(name, -1) for name in names[: len(ordered)]]
+        low, high = profile.low[places], profile.high[places]
+        deciles = ordered[:, np.linspace(0.02 * batch.size, 0.98 * batch.size - 1, 9).astype(int)]
+        steps = np.diff(deciles, axis=1)
+        bulk = steps.sum(axis=1) - steps.max(axis=1)  # the largest step may be the gap itself
+        for row in np.flatnonzero(high - low > 2.5 * _GAP_TO_A_CODE * bulk / 1.2).tolist():
+            two_valued = ((ordered[row] == low[row]) | (ordered[row] == high[row])).all()
+            if places[row] >= 0 and names.index(names[row]) == row and not two_valued:
+                yield names[row], reader(row)
+
+
+def _ends(values: Floats) -> Keyed:
+    """The few lowest and highest distinct values, with their counts."""
+    found, counts = np.unique(values + 0.0, return_counts=True)
+    places = np.arange(len(found))
+    outer = np.minimum(places, places[::-1]) <= _MOST_CODES
+    return Keyed(found[outer].view(np.uint64), counts[outer][None].astype(float))
+
+
+def _wild(values: Floats, counts: Floats, rows: int, codes_only: bool) -> tuple[Floats, int, float, float] | None:
+    """The wild values, their rows, and the range of the others."""
+    order = values.argsort()
+    values, counts, size = values[order], counts[order], len(values)
+    for below, above in product(range(_MOST_CODES + 1), repeat=2):
+        if not 0 < below + above <= size - 2:
+            continue
+        low, high, outer = values[below], values[size - 1 - above], np.r_[:below, size - above : size]
+        gap = np.maximum(low - values[outer], values[outer] - high).min() / (high - low)
+        count, nines = int(counts[outer].sum()), all(_NINES.fullmatch(f"{value:.15g}") for value in values[outer])
+        # Zero is no code: most doses may lie close together, and far from none.
+        far = not codes_only and gap > _GAP and count <= max(_FEW * rows, 1) and values[outer].all()
+        if far or (nines and gap > _GAP_TO_A_CODE and count < rows / 2):
+            return values[outer], count, low, high
+    return None

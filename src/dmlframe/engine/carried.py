@@ -1,0 +1,140 @@
+"""The column in which residuals carry their design to `estimate`, through filters, joins and files.
+
+Each row holds a short JSON text, the same for all the rows of a group. Users store it, so every later release must
+read `VERSION` 1:
+
+    {"version": 1, "by": [...], "cluster": [...] or null, "weights": [...], "absorb": [...], "folds": [...],
+     "learner": "...", "fits": [{"y": {residual: outcome}, "d": {residual: [term, contrast]}, "z": [residual],
+                                 "inflation": {residual: factor}, "units": [...], "swept": [...], "withheld": ...}]}
+
+A treatment with several arms has a fit for each arm, and anything else has one.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dmlframe.arrays import Ints
+from dmlframe.design.columns import observed_levels
+from dmlframe.design.roles import Name, as_list
+from dmlframe.errors import DMLError, listed
+from dmlframe.sources.base import Source
+
+VERSION = 1
+_COLUMN = "dml_design"
+_INHERITED = ("cluster", "weights", "absorb")
+
+
+def column_name(taken: Iterable[object]) -> str:
+    """A frame may hold the residuals of several calls, each with a design of its own."""
+    names, count = set(taken), 1
+    while (name := _COLUMN + (f"_{count}" if count > 1 else "")) in names:
+        count += 1
+    return name
+
+
+def written(call: dict[str, Any], fits: list[dict[str, Any]]) -> str:
+    return json.dumps({"version": VERSION, **call, "fits": fits}, separators=(",", ":"), default=str)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What `with_residuals` found out about one group."""
+
+    inflation: dict[Name, float] = field(default_factory=dict)  # by outcome
+    units: tuple[Name, ...] = ()
+    swept: tuple[Name, ...] = ()
+    withheld: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Carried:
+    column: Name
+    texts: Any  # the column's distinct values, as a series
+    designs: Sequence[dict[str, Any]]  # one for each of those
+    names: dict[str, Name]  # the frame's columns, by their names as text
+    named: bool  # whether the caller named the residuals, whose names then label the result
+
+    @staticmethod
+    def find(source: Source, y: Any) -> Carried | None:
+        """The frame's design, or of several, the one that made the residual `y`."""
+        names = {str(name): name for name in source.names}
+        found = []
+        for text, name in names.items():
+            if re.fullmatch(rf"{_COLUMN}(_\d+)?", text) and len(texts := observed_levels(source.column(name))):
+                found.append(Carried(name, texts, [_parsed(name, each) for each in texts], names, y is not None))
+        if len(found) > 1:
+            wanted = {str(name) for name in as_list(y)}
+            found = [each for each in found if any(wanted & fit["y"].keys() for fit in each.fits)]
+            if len(found) != 1:
+                raise DMLError("The frame holds the residuals of several calls. Name those of one in y= and d=.")
+        return found[0] if found else None
+
+    @property
+    def fits(self) -> list[dict[str, Any]]:
+        """Each fit once, whichever groups have it."""
+        fits = {tuple(fit["d"]): fit for design in self.designs for fit in design["fits"]}
+        return [fits[key] for key in sorted(fits, key=lambda key: fits[key].get("arm", 0))]
+
+    def columns(self, texts: Iterable[str], role: str) -> list[Name]:
+        if lost := [text for text in texts if text not in self.names]:
+            raise DMLError(
+                f"These residuals were made with {listed(lost)} in {role}=, which the frame no longer has. "
+                f"Keep that column, or drop {self.column!r} to estimate without the design."
+            )
+        return [self.names[text] for text in texts]
+
+    def completed(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options of `estimate`, with those left out taken from the design."""
+        inherited = [*_INHERITED, *(() if self.named else ("by",))]
+        inherited += ["folds"] if "dml1" in as_list(options["method"]) else []
+        found = {}
+        for role in inherited:
+            if options.get(role) is None:
+                if any(design[role] != self.designs[0][role] for design in self.designs):
+                    raise DMLError(f"These rows' residuals were made with different {role}=. Estimate them apart.")
+                found[role] = self.designs[0][role] and self.columns(self.designs[0][role], role)
+        for role in () if self.named else "ydz":
+            if options[role] is None:
+                found[role] = self.columns(list(dict.fromkeys(name for fit in self.fits for name in fit[role])), role)
+        return options | found
+
+    @property
+    def marks(self) -> tuple[Name, ...]:
+        fits = [fit for design in self.designs for fit in design["fits"]]
+        return tuple(self.columns(sorted({name for fit in fits for name in (*fit["units"], *fit["swept"])}), "x"))
+
+    def facts(self, counts: Ints, treatments: Sequence[Name]) -> Facts:
+        """For rows that hold each design so many times. Groups that are pooled share their mean inflation."""
+        wanted, present = {str(name) for name in treatments}, []
+        for place in np.flatnonzero(counts[: len(self.designs)]).tolist():
+            fits = self.designs[place]["fits"]
+            fits = [fit for fit in fits if wanted & fit["d"].keys()] or fits
+            present += [(int(counts[place]), fit) for fit in fits[:1]]
+        if not present:
+            return Facts()
+        first, weights = max(present, key=lambda each: each[0])[1], [count for count, _ in present]
+        inflation = {
+            self.names[name]: float(np.average([fit["inflation"].get(name, 1) for _, fit in present], weights=weights))
+            for name in first["inflation"]
+            if name in self.names
+        }
+        units, swept = (tuple(self.columns(first[kind], "x")) for kind in ("units", "swept"))
+        return Facts(inflation, units, swept, first["withheld"] if len(present) == 1 else None)
+
+
+def _parsed(column: Name, text: Any) -> dict[str, Any]:
+    try:
+        design = json.loads(text)
+        version = design["version"]
+    except (ValueError, TypeError, KeyError):
+        raise DMLError(f"Column {column!r} does not hold what with_residuals wrote there. Drop or rename it.") from None
+    if version != VERSION:
+        raise DMLError(f"Column {column!r} was written by a later release of dmlframe. Upgrade to read it.")
+    return design

@@ -1,0 +1,76 @@
+"""How much of a fit's error is its own noise, and the average over several splits that calms it.
+
+A learner that fits noise makes the folds' scores depend on each other, and makes the estimate move with the seed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dmlframe.batches import Batch
+from dmlframe.learners.task import Fitted, Sum
+
+_MOST_NOISE = 0.35
+_CALM = 0.07  # the seed then moves an estimate by about √0.07 of its standard error
+_MOST_SPLITS = 16
+MOST_ROWS = 30_000  # that are cheap enough to fit twice; fewer may be fitted more often
+
+
+def noise_share(fit: Fitted) -> float:
+    """The variance of a fold's model, as a share of its out-of-fold squared error; about p/n for least squares."""
+    if fit.noise is None:
+        fit.noise = _measured(fit) if fit.task.may_be_noisy else 0.0
+    return fit.noise
+
+
+def _measured(fit: Fitted) -> float:
+    task = fit.task
+
+    def summarise(batch: Batch) -> tuple[Any, ...]:
+        parts = np.array([fit.disagreement(batch), task.observed(batch) - fit.held_out(batch)]) * task.weights(batch)
+        return np.square(parts).sum(axis=1), batch.by_cluster(0, parts) if len(batch.clusters) else None
+
+    squares, by_cluster = task.sample.reduce(summarise)
+    if by_cluster is not None:
+        squares = squares + np.square(by_cluster.sums).sum(axis=1)
+    training = task.folds.training
+    unshared = (training & ~np.roll(training, 1, axis=0)).sum() / training.sum()
+    # Two models differ by twice the variance of the rows that they do not share.
+    return min(float(squares[0] / (2 * unshared) / squares[1]), _MOST_NOISE) if squares[1] > 0 else 0.0
+
+
+def steadied(first: Fitted, refit: Callable[[int], Fitted], fewest: int) -> Fitted:
+    """`first`, or its average with `refit(1)`, `refit(2)` and so on, as far as that is needed and cheap."""
+    task = first.task
+    wanted = max(math.ceil(noise_share(first) / _CALM), fewest)
+    count = min(wanted, _MOST_SPLITS, 2 * MOST_ROWS // task.work.rows)
+    if count < 2:
+        return first
+
+    def average() -> Fitted:
+        fits = [first, *task.sample.each(refit, range(1, count))]
+        mean = Sum(task, [(1 / count, fit) for fit in fits])
+        mean.noise, mean.splits = noise_share(first), count
+        return mean
+
+    return task.work.once(("steadied", first, count), average)
+
+
+def as_steady_as(part: Fitted, whole: Fitted) -> Fitted:
+    """`whole`, in which only the noise of one part counts."""
+    whole.noise, whole.splits = noise_share(part), part.splits
+    return whole
+
+
+def inflation(*roles: Sequence[Fitted]) -> float:
+    """What the dependence between folds multiplies the variance by, given the fits on the two sides of a score.
+
+    Row i's noise is in the models that predict row j, and j's in those that predict i. The sandwich leaves out that
+    covariance, which needs noise on both sides, and which averaging over splits lessens.
+    """
+    sides = [np.mean([noise_share(fit) * (0.8 + 1 / fit.splits) for fit in fits]) for fits in roles]
+    return round(1 / (1 - math.prod(sides) ** (1 / len(sides))), 3)

@@ -1,0 +1,125 @@
+"""What an average effect needs learned: each arm's propensity, and a target's model in each arm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy import special
+
+from dmlframe.arrays import Floats
+from dmlframe.batches import Arm, Batch, Block, Features, Layout, Target
+from dmlframe.design.absorb import Effects, Within
+from dmlframe.design.build import Treatment
+from dmlframe.learners.auto import Auto
+from dmlframe.learners.borrowing import Borrowing
+from dmlframe.learners.steadiness import MOST_ROWS, as_steady_as
+from dmlframe.learners.task import Fitted, Known, Sum
+from dmlframe.models.base import Context
+from dmlframe.models.contrasts import Contrast
+from dmlframe.models.propensity import propensity_of
+
+_AMPLE = 5000  # rows in an arm that has no need to borrow
+_STEADY = 80  # effective rows in an arm, below which one split leaves too much to the seed
+
+
+def arms_of(part: Treatment) -> list[Arm]:
+    tests = [
+        (part.targets[0], 0) if part.untreated is None else (part.untreated, 1),
+        *((target, 1) for target in part.targets),
+    ]
+    return [Arm(*test, count, label) for test, count, label in zip(tests, part.counts, part.arms, strict=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class Arms:
+    """The arms of a treatment or instrument on one split."""
+
+    context: Context  # on rows that no effects were swept out of
+    part: Treatment
+    contrasts: Sequence[Contrast]  # of each arm with the first
+    strata: Effects | None
+
+    @staticmethod
+    def of(context: Context, role: str, part: Treatment, treated_only: bool = False) -> Arms:
+        within, strata = context.within, None
+        if within is not None:
+            controls = context.work.once(("shares", within, part), partial(_with_shares, within, part))
+            context = replace(context, design=replace(within.plain, controls=controls), within=None)
+            strata = within.effects
+
+        def contrasts() -> list[Contrast]:
+            propensity = propensity_of(context, role, part, treated_only)
+            return [Contrast(propensity, arm, treated_only, strata) for arm in range(1, len(part.arms))]
+
+        found = contrasts()
+        if context.refold is not None and context.design.rows <= MOST_ROWS:
+            squares = context.work.sample.reduce(partial(_weight_sums, found))
+            splits = math.ceil(_STEADY * (squares[1] / np.maximum(squares[0], 1e-300) ** 2).max())
+            context = replace(context, fewest_splits=splits)
+            found = contrasts() if splits > 1 else found
+        return Arms(context, part, found, strata)
+
+    def fits(self, role: str, target: Target, places: Sequence[int] | None = None) -> list[Fitted]:
+        """The target's model in each arm, or in some of them."""
+        context, arms, offset = self.context, arms_of(self.part), None
+        learned, places = target, range(len(arms)) if places is None else places
+        if self.strata is not None and not getattr(context.learners, role).classifies:
+            offset = _level_effects(self.strata, self.part, target, context)
+            left = target.versions(_only_batch(context)) - offset
+            learned = Target(target.name, lambda batch: left, float(left.mean()))
+        fits = context.together([partial(self._fit, role, learned, arm) for arm in places])
+        if offset is None:
+            return fits
+        tasks = [context.task(role, target, arms[place]) for place in places]
+        return [
+            as_steady_as(fit, Sum(task, [(1.0, fit), (1.0, Known(task, lambda batch: offset))]))
+            for task, fit in zip(tasks, fits, strict=True)
+        ]
+
+    def _fit(self, role: str, target: Target, place: int) -> Fitted:
+        context, arms = self.context, arms_of(self.part)
+        arm, learner = arms[place], getattr(context.learners, role)
+        if not context.census.arms[self.part][place].learnable:  # there will be no interval, but there is an estimate
+            task = context.task(role, target, arm)
+            total, mass = task.sample.reduce(
+                lambda batch: (task.weights(batch) @ target.values(batch), task.weights(batch).sum())
+            )
+            return Known(task, total / mass)
+        lender = max(arms, key=lambda each: each.rows)
+        borrows = isinstance(learner, Auto) and context.score == "auto" and arm != lender and arm.rows < _AMPLE
+        return context.fit(role, target, arm, Borrowing(learner, lender) if borrows else None)
+
+
+def _weight_sums(contrasts: Sequence[Contrast], batch: Batch) -> Floats:
+    weights = np.concatenate([contrast.weights(batch).arms for contrast in contrasts]) * batch.weights
+    return np.array([weights.sum(axis=1), np.square(weights).sum(axis=1)])
+
+
+def _only_batch(context: Context) -> Batch:
+    assert context.work.sample.resident is not None
+    return context.work.sample.resident[0]
+
+
+def _with_shares(within: Within, part: Treatment) -> Features:
+    """The controls, their unit means, and the share of each arm in the row's level (Arkhangelsky and Imbens 2024)."""
+    assert within.plain.sample.resident is not None
+    (batch,), effects = within.plain.sample.resident, within.effects
+    shares = effects.means(np.array([target.values(batch) for target in part.targets]))
+    sizes = np.bincount(place := effects.places[effects.finest])[place]
+    block = Block.of(np.concatenate([shares, special.logit((shares * sizes + 0.5) / (sizes + 1))]).round(9))
+    names = tuple(f"{target.name}[{kind}]" for kind in ("share", "log odds") for target in part.targets)
+    return within.levels().beside(Features(Layout(names, names, (), block.numbers.mean(axis=1)), lambda batch: block))
+
+
+def _level_effects(strata: Effects, part: Treatment, target: Target, context: Context) -> Floats:
+    """What the absorbed levels add to a target, beside a constant effect of each arm."""
+    batch = _only_batch(context)
+    values = np.array([each.values(batch) for each in (target, *part.targets)])
+    swept = strata.sweep_all(values)
+    weighted = swept[1:] * batch.weights
+    slopes = np.append(1, -np.linalg.lstsq(weighted @ swept[1:].T, weighted @ swept[0])[0])
+    return slopes @ (values - swept)

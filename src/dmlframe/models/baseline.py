@@ -1,0 +1,102 @@
+"""The outcome's model under `score="auto"`: E[Y | X] as ĝ(X) + θ₀·m̂(X), with ĝ learned on Y − θ₀D.
+
+Learning Y itself leaves θ times the treatment's learning error in the outcome's residual, which shrinks the estimate
+towards zero. Here that term is (θ − θ₀) times the error, and so negligible. Adding c·D to Y moves θ₀ by exactly c and
+leaves ĝ's target as it was, so the estimate moves by exactly c too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dmlframe.arrays import Floats
+from dmlframe.batches import Batch, Target
+from dmlframe.inference.scores import inverse, is_singular
+from dmlframe.learners.linear_model import LinearModel, Solution
+from dmlframe.learners.steadiness import as_steady_as, noise_share
+from dmlframe.learners.task import Combination, Fitted, Known, Sum
+from dmlframe.models.base import Context
+from dmlframe.moments import totals
+
+_ROUNDS = 3
+_WIDEST = 500  # columns that the pilot's least squares takes
+_UNSEEN_ERROR, _TOLERATED = 0.03, 0.15  # the treatment's learning error beyond its noise; a bias, in standard errors
+
+
+def outcome_fit(context: Context, outcome: Target, treatments: Sequence[Fitted]) -> Fitted:
+    """Predict an outcome from the controls, given the fits of its treatments."""
+    if context.score != "auto" or context.learners.y.classifies:
+        return context.fit("y", outcome)
+    targets = [fit.task.target for fit in treatments]
+    slopes = _pilot(context, outcome, treatments)
+    for _ in range(_ROUNDS):
+        used = slopes
+        remainder = Combination.of(outcome.name, [(1.0, outcome), *zip(-used, targets, strict=True)])
+        baseline = context.fit("y", remainder)
+        noise = max(map(noise_share, treatments))
+        if not noise:
+            break
+        step, std_errors = _regress(context, baseline, treatments, treatments)
+        if (np.abs(step) * (noise + _UNSEEN_ERROR) < _TOLERATED * std_errors).all():
+            break
+        slopes = used + step
+    constant = float(outcome.centre - used @ [target.centre for target in targets])
+    fit = Sum(context.task("y", outcome), [(1.0, baseline), *zip(used, treatments, strict=True)], constant)
+    return as_steady_as(baseline, fit)
+
+
+def _pilot(context: Context, outcome: Target, treatments: Sequence[Fitted]) -> Floats:
+    """Y on D, both less a line in X, with the treatments' residuals as instruments.
+
+    That is consistent if g is linear or m̂ is right, and it is linear in Y. A linear learner takes g to be linear
+    anyway, so for it least squares will do, which needs no pass over the rows.
+    """
+    targets = [outcome, *(fit.task.target for fit in treatments)]
+    lines, products = _lines(context, targets)
+    if products is not None and context.learners.y.linear:
+        return _inverse(products[1:, 1:]) @ products[1:, 0]
+    return _regress(context, lines[0], lines[1:], treatments)[0]
+
+
+def _lines(context: Context, targets: Sequence[Target]) -> tuple[list[Fitted], Floats | None]:
+    """Each target's least squares on the controls (if many, its mean), and the products of what that leaves."""
+    whole, width = context.unsplit(), context.design.controls.layout.width
+    tasks = [whole.task("y", target) for target in targets]
+    if width > min(context.design.rows / 3 - 3, _WIDEST) or not all(
+        each in context.work.companions for each in targets
+    ):
+        return [Known(task, task.target.centre) for task in tasks], None
+    found = [task.moments() for task in tasks]
+    columns = np.array([*range(1 + width), *(column for _, column in found)])
+    products = totals(found[0][0].gram(whole.folds.training[0]), columns)[:, columns]
+    controls, crossed = products[: 1 + width, : 1 + width], products[: 1 + width, 1 + width :]
+    # A slight ridge carries the solution through collinear controls.
+    coefs = np.linalg.solve(controls + np.diag(1e-9 * controls.diagonal() + 1e-300), crossed)
+    left = products[1 + width :, 1 + width :] - crossed.T @ coefs
+    coefs[0] += [target.centre for target in targets]
+    return [LinearModel(task, [Solution(row)], False, False) for task, row in zip(tasks, coefs.T, strict=True)], left
+
+
+def _regress(
+    context: Context, outcome: Fitted, regressors: Sequence[Fitted], instruments: Sequence[Fitted]
+) -> tuple[Floats, Floats]:
+    """The slopes of one fit's residual on others', and rough standard errors, in the units of the targets' values."""
+
+    def summarise(batch: Batch) -> tuple[Floats, Floats, float]:
+        errors, weighted = _residuals([outcome], batch)[0], _residuals(instruments, batch) * batch.weights
+        return weighted @ _residuals(regressors, batch).T, weighted @ errors, float((errors * batch.weights) @ errors)
+
+    jacobian, moment, squares = context.work.sample.reduce(summarise)
+    bread = _inverse(jacobian)
+    return bread @ moment, np.sqrt(np.abs(bread.diagonal()) * squares / context.design.rows)
+
+
+def _residuals(fits: Sequence[Fitted], batch: Batch) -> Floats:
+    return np.array([fit.task.observed(batch) - fit.held_out(batch) for fit in fits])
+
+
+def _inverse(matrix: Floats) -> Floats:
+    """Zero for treatments that are not identified, which are refused once their equation is solved."""
+    return np.zeros_like(matrix) if is_singular(matrix) else inverse(matrix)

@@ -1,0 +1,109 @@
+"""How far the rows that an arm does not reach could move an average effect.
+
+Where an arm has next to no rows, its outcome is extrapolated and the standard error does not show it. Their share is
+the part of the weight that the arm fails to stand for. Their effect is taken to be off by half the noise in the
+outcome, or by as much as the model says that it differs from the others', whichever is more.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlframe.arrays import Floats, Mask
+from dmlframe.batches import Batch, Block
+from dmlframe.design.build import Design
+from dmlframe.errors import InapplicableError, listed
+from dmlframe.kernels.hashing import scramble
+from dmlframe.models.contrasts import Contrast
+
+_HOPELESS, _SLIGHT = 0.5, 0.02  # shares of the weight
+_REFUSED, _NOTED = 2.0, 1.0  # standard errors
+_DESCRIBED = 5000  # rows
+
+
+class Reach(NamedTuple):
+    """Weighted sums. The first three have an entry for each of the two arms, over the rows that it lacks."""
+
+    missed: Floats  # the weight that the arm does not stand for
+    mass: Floats
+    effects: Floats
+    whole: Floats  # over all rows: the mass, the effects, the mass of the two arms, and their squared residuals
+
+
+@dataclass(frozen=True, eq=False)
+class Overlap:
+    contrast: Contrast
+    effects: Callable[[Batch], Floats]  # as the outcome's models have them
+    residual: Callable[[Batch], Floats]
+
+    def sums(self, batch: Batch) -> Reach:
+        focus, arms, lacking, reached = self.contrast.weights(batch)
+        weights, effects = batch.weights * focus, self.effects(batch)
+        whole = [
+            weights.sum(),
+            weights @ effects,
+            batch.weights @ arms.any(axis=0),
+            batch.weights @ self.residual(batch) ** 2,
+        ]
+        missed = (lacking * (focus - reached)) @ batch.weights
+        return Reach(missed, lacking @ weights, lacking @ (weights * effects), np.array(whole))
+
+    def judge(self, design: Design, reach: Reach, unit: float, std_error: float) -> tuple[float, str | None]:
+        """The possible shift in the estimate, and a note if it is large. `unit` turns a mean score into an estimate."""
+        mass, effects, rows, squares = reach.whole
+        shares = np.maximum(reach.missed, 0) / mass
+        differences = np.abs(reach.effects / np.maximum(reach.mass, 1e-300) - effects / mass)
+        shifts = unit * shares * np.maximum(differences, math.sqrt(squares / rows) / 2)
+        shift, side = float(np.hypot(*shifts)), int(shifts.argmax())
+        if shares.sum() <= _HOPELESS and shift <= _NOTED * std_error:
+            return shift, None
+        part = self.contrast.propensity.part
+        cause = (
+            f"next to no rows have {part.name!r} = {part.arms[side * self.contrast.arm]} {self._where(design, side)}, "
+            f"which is {reach.mass[side] / mass:.0%} of the {'treated rows' if self.contrast.treated_only else 'rows'}"
+        )
+        if shares.sum() > _HOPELESS or (shift > _REFUSED * std_error and shares.sum() > _SLIGHT):
+            raise InapplicableError(
+                f"No overlap in {part.name!r}: {cause}. The data cannot say what the effect is there. "
+                "Leave those rows out, to estimate it for the others."
+            )
+        return shift, f"Poor overlap: {cause}. The interval is wider for that; leave those rows out to narrow it."
+
+    def _where(self, design: Design, side: int) -> str:
+        contrast, cut = self.contrast, np.uint64(min(_DESCRIBED / design.rows, 1) * (2**64 - 2**12))
+        controls = design.controls
+
+        def summarise(batch: Batch) -> list[tuple[Block, Mask]]:
+            weights = contrast.weights(batch)
+            rows = np.flatnonzero((scramble(batch.ids, 0) <= cut) & (weights.focus > 0))
+            return [(controls.block(batch).take(rows), weights.lacking[side, rows])]
+
+        blocks, masks = zip(*design.sample.reduce(summarise), strict=True)
+        fit, condition = max(_conditions(design, Block.join(blocks), np.concatenate(masks)), default=(0.0, ""))
+        if contrast.strata is not None and fit < 0.8:
+            return f"in the levels of {listed(contrast.strata.names)} that have only the other arm"
+        return f"where {condition}" if fit > 0.8 else f"in a corner of the controls, mostly where {condition}"
+
+
+def _conditions(design: Design, block: Block, lacking: Mask) -> list[tuple[float, str]]:
+    """For each control, the condition that best picks out the lacking rows, and how well (Jaccard's index)."""
+    layout, total, found = design.controls.layout, max(lacking.sum(), 1), []
+    for name, values in zip(layout.names, block.numbers, strict=True):
+        levels, place = np.unique(values, return_inverse=True)
+        hits, counts = np.bincount(place, lacking), np.bincount(place)
+        for words, step in (("at most", 1), ("at least", -1)):
+            inside, size = hits[::step].cumsum(), counts[::step].cumsum()
+            best = int((fits := inside / (size + total - inside)).argmax())
+            value = levels[::step][best]
+            text = str(bool(value)).lower() if set(levels) == {0, 1} else f"{words} {value:.4g}"
+            found.append((float(fits[best]), f"{name!r} is {text}"))
+    for source, labels, codes in zip(layout.sources[len(layout.names) :], layout.levels, block.codes, strict=True):
+        chosen = 2 * np.bincount(codes, lacking, len(labels)) > np.bincount(codes, minlength=len(labels))
+        text = f"{source!r} is {'one of ' * int(chosen.sum() > 1)}{listed(np.array(labels)[chosen].tolist())}"
+        found.append((float((chosen[codes] & lacking).sum() / max((chosen[codes] | lacking).sum(), 1)), text))
+    return found

@@ -143,6 +143,12 @@ def within(design: Design, columns: Mapping[Name, np.ndarray], memory_limit: flo
     return Within(swept_design, design, effects, levels)
 
 
+def already_within(design: Design, columns: Mapping[Name, np.ndarray]) -> Within:
+    """For residuals that the effects were swept out of earlier. Only their leverage and count are still needed."""
+    assert design.sample.resident is not None
+    return Within(design, design, Effects(design, design.sample.resident[0], columns), lambda: design.controls)
+
+
 def _with_means(plain: Features, swept: Features, batch: Batch, effects: Effects) -> Features:
     """The means are those of the finest effect alone, and only if it has many levels.
 

@@ -87,7 +87,7 @@ def _wild(values: Floats, counts: Floats, rows: int, codes_only: bool) -> tuple[
     """The wild values, their rows, and the range of the others."""
     order = values.argsort()
     values, counts, size = values[order], counts[order], len(values)
-    for below, above in product(range(_MOST_CODES + 1), repeat=2):
+    for below, above in sorted(product(range(_MOST_CODES + 1), repeat=2), key=sum, reverse=True):
         if not 0 < below + above <= size - 2:
             continue
         low, high, outer = values[below], values[size - 1 - above], np.r_[:below, size - above : size]

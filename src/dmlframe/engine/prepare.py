@@ -10,7 +10,7 @@ import numpy as np
 
 from dmlframe.batches import Batch
 from dmlframe.design import limits
-from dmlframe.design.absorb import Within, within
+from dmlframe.design.absorb import Within, already_within, within
 from dmlframe.design.build import Design, build
 from dmlframe.design.census import Census
 from dmlframe.design.findings import dose_levels, missing_confounders
@@ -159,7 +159,9 @@ def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.n
     """`levels` are swept out beside those that the caller absorbs."""
     if absorb := design.schema.roles.absorb:
         levels = dict(zip(absorb, _only_batch(design).absorbed, strict=False)) | levels
-    swept = within(design, levels, plan.bytes_allowed) if levels else None
+    swept = None
+    if levels:
+        swept = already_within(design, levels) if plan.given else within(design, levels, plan.bytes_allowed)
     clusters = tuple(len(keyed.ids) for keyed in design.clusters)
     targets = (design if swept is None else swept.design).targets
     work = Workspace(

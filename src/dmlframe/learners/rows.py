@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from dmlframe.arrays import Codes, Floats, Hashes, Ints
+from dmlframe.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.batches import Batch, Block
 from dmlframe.errors import DMLError
 from dmlframe.kernels.hashing import scramble
@@ -28,9 +28,17 @@ class Rows:
     weights: Floats
     fold_block: Codes
     inner: Codes  # ten inner folds, which keep clusters whole
+    clusters: Hashes  # of the first cluster column; without one, the rows' own ids
 
     def training(self, task: Task, fold: int) -> Ints:
         return np.flatnonzero(task.folds.training[fold][self.fold_block])
+
+    def independent(self, target: Floats) -> Mask:
+        """All the rows; or for a target that is set for whole clusters, one row of each."""
+        _, first, place = np.unique(self.clusters, return_index=True, return_inverse=True)
+        if (target[first][place] != target).any():
+            return np.ones(len(target), bool)
+        return np.isin(np.arange(len(target)), first)
 
     @cached_property
     def weighted(self) -> bool:
@@ -50,11 +58,12 @@ def collect(task: Task, most: int | None = None) -> tuple[Rows, Floats]:
     # The lowest hashes are wanted. Hashes are uniform, so a cut a little too generous leaves enough of them.
     cut = np.uint64(min(int((count + 6 * count**0.5 + 10) / task.rows * 2**64), 2**64 - 1))
 
-    def summarise(batch: Batch) -> list[tuple[Block, Hashes, Floats, Floats, Codes, Codes]]:
+    def summarise(batch: Batch) -> list[tuple[Block, Hashes, Floats, Floats, Codes, Codes, Hashes]]:
         hashes, weights = scramble(batch.ids, _SALT), task.weights(batch)
         rows = np.flatnonzero((hashes <= cut) & (weights > 0))
         values = np.concatenate([target.versions(batch) for target in targets])
-        arrays = hashes, values, weights, split.block(batch), split.inner(batch, 10)
+        clusters = batch.clusters[0] if len(batch.clusters) else batch.ids
+        arrays = hashes, values, weights, split.block(batch), split.inner(batch, 10), clusters
         return [(features.block(batch).take(rows), *(array.take(rows, axis=-1) for array in arrays))]  # type: ignore[list-item]
 
     def gather() -> tuple[Rows, Floats]:

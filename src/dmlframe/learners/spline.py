@@ -70,6 +70,8 @@ class SplineLasso(Learner):
         values = bases.values(rows.block)
         strongest: list[float] = [np.inf] * task.folds.count
         tried: list[set[tuple[int, ...]]] = [set() for _ in strongest]
+        # Counting a cluster's equal rows one by one would let every term through the screen.
+        independent = rows.independent(targets[0]) if task.work.clustered else None
         for round_ in range(_ROUNDS):
             if round_ and (mixed := _mixed(families, bases, strongest, tried)):
                 first, bases = len(values), replace(bases, mixed=(*bases.mixed, *mixed))
@@ -83,6 +85,7 @@ class SplineLasso(Learner):
                 if strongest[fold] < _STRONG:
                     return 0.0
                 training = rows.training(task, fold)
+                training = training if independent is None else training[independent[training]]
                 predicted = fitted.predict(rows.block.take(training), np.full(len(training), fold, np.int32))
                 residual = rows.weights[training] * (targets[fold % len(targets), training] - predicted)
                 return _admit(

@@ -20,7 +20,7 @@ _NO_ACCIDENT = 0.02  # the chance that a level lacks an arm although it could ha
 class Weights(NamedTuple):
     focus: Floats  # the rows that the effect is about
     arms: Floats  # (2, rows): the reference arm's and the other's, each zero outside its arm
-    lacking: Mask  # (2, rows): whether that arm has next to no rows like this one
+    plenty: Floats  # (2, rows): below 1 where that arm is predicted to have next to no rows like this one
     reached: Floats  # as `arms`, before the absorbed levels that have both arms were made to stand for the others
 
 
@@ -44,7 +44,7 @@ class Contrast:
             unclipped = np.array([unclipped[0] / np.maximum(unclipped.sum(axis=0), 1e-300), np.ones(batch.size)])
         else:
             focus, arms = np.ones(batch.size), members / chances
-        weights = Weights(focus, arms, unclipped < propensity.slight[pair], arms)
+        weights = Weights(focus, arms, unclipped / propensity.slight[pair], arms)
         return weights if self.strata is None else self._within_levels(self.strata, weights, members)
 
     def _within_levels(self, strata: Effects, plain: Weights, members: Mask) -> Weights:
@@ -75,5 +75,5 @@ class Contrast:
             for arm in arms:
                 arm *= (wanted / np.maximum(np.bincount(place, strata.weights * arm), 1e-300))[place]
         scale = (strata.weights @ plain.focus) / (strata.weights @ focus)
-        lacking = np.where(mixed, plain.lacking, absent)
-        return Weights(plain.focus, arms * scale, lacking, arms)
+        plenty = np.where(mixed, plain.plenty, np.where(absent, 0, np.inf))
+        return Weights(plain.focus, arms * scale, plenty, arms)

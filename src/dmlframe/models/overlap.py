@@ -23,15 +23,16 @@ from dmlframe.models.contrasts import Contrast
 
 _HOPELESS, _SLIGHT = 0.5, 0.02  # shares of the weight
 _REFUSED, _NOTED = 2.0, 1.0  # standard errors
+_BOUNDS, _EMPTY = np.array([1, 1.5, 2, 3, 4, 6]), 10  # on `Weights.plenty`; predicted rows for each one that is there
 _DESCRIBED = 5000  # rows
 
 
 class Reach(NamedTuple):
-    """Weighted sums. The first three have an entry for each of the two arms, over the rows that it lacks."""
+    """Weighted sums."""
 
-    missed: Floats  # the weight that the arm does not stand for
-    mass: Floats
-    effects: Floats
+    # (5, bounds, 2 arms), over the rows below each bound: the weight that the arm does not stand for, all their
+    # weight, their effects, and the numbers of the arm's rows that were predicted and that are there.
+    lacking: Floats
     whole: Floats  # over all rows: the mass, the effects, the mass of the two arms, and their squared residuals
 
 
@@ -42,30 +43,45 @@ class Overlap:
     residual: Callable[[Batch], Floats]
 
     def sums(self, batch: Batch) -> Reach:
-        focus, arms, lacking, reached = self.contrast.weights(batch)
-        weights, effects = batch.weights * focus, self.effects(batch)
+        focus, arms, plenty, reached = self.contrast.weights(batch)
+        weights, effects, members = batch.weights * focus, self.effects(batch), arms > 0
         whole = [
             weights.sum(),
             weights @ effects,
-            batch.weights @ arms.any(axis=0),
+            batch.weights @ members.any(axis=0),
             batch.weights @ self.residual(batch) ** 2,
         ]
-        missed = (lacking * (focus - reached)) @ batch.weights
-        return Reach(missed, lacking @ weights, lacking @ (weights * effects), np.array(whole))
+        lacking, slight = np.empty((5, len(_BOUNDS), 2)), self.contrast.propensity.slight[[0, self.contrast.arm], 0]
+        for side in range(2):
+            rows = np.flatnonzero(plenty[side] < _BOUNDS[-1])
+            missed = weights[rows] - batch.weights[rows] * reached[side, rows]
+            values = [
+                missed,
+                weights[rows],
+                weights[rows] * effects[rows],
+                plenty[side, rows] * slight[side],
+                members[side, rows],
+            ]
+            lacking[..., side] = np.array(values) @ (plenty[side, rows, None] < _BOUNDS)
+        return Reach(lacking, np.array(whole))
 
     def judge(self, design: Design, reach: Reach, unit: float, std_error: float) -> tuple[float, str | None]:
         """The possible shift in the estimate, and a note if it is large. `unit` turns a mean score into an estimate."""
         mass, effects, rows, squares = reach.whole
-        shares = np.maximum(reach.missed, 0) / mass
-        differences = np.abs(reach.effects / np.maximum(reach.mass, 1e-300) - effects / mass)
+        # A learner may smooth over an empty region. A higher bound counts if the arm is all but absent below it.
+        predicted, present = reach.lacking[3:]
+        bounds = ((_EMPTY * (present + 1) < predicted) * np.arange(len(_BOUNDS))[:, None]).max(axis=0)
+        missed, masses, own = reach.lacking[:3, bounds, [0, 1]]
+        shares = np.maximum(missed, 0) / mass
+        differences = np.abs(own / np.maximum(masses, 1e-300) - effects / mass)
         shifts = unit * shares * np.maximum(differences, math.sqrt(squares / rows) / 2)
         shift, side = float(np.hypot(*shifts)), int(shifts.argmax())
         if shares.sum() <= _HOPELESS and shift <= _NOTED * std_error:
             return shift, None
         part = self.contrast.propensity.part
         cause = (
-            f"next to no rows have {part.name!r} = {part.arms[side * self.contrast.arm]} {self._where(design, side)}, "
-            f"which is {reach.mass[side] / mass:.0%} of the {'treated rows' if self.contrast.treated_only else 'rows'}"
+            f"next to no rows have {part.name!r} = {part.arms[side * self.contrast.arm]} {self._where(design, side, _BOUNDS[bounds[side]])}, "
+            f"which is {masses[side] / mass:.0%} of the {'treated rows' if self.contrast.treated_only else 'rows'}"
         )
         if shares.sum() > _HOPELESS or (shift > _REFUSED * std_error and shares.sum() > _SLIGHT):
             raise InapplicableError(
@@ -74,14 +90,14 @@ class Overlap:
             )
         return shift, f"Poor overlap: {cause}. The interval is wider for that; leave those rows out to narrow it."
 
-    def _where(self, design: Design, side: int) -> str:
+    def _where(self, design: Design, side: int, bound: float) -> str:
         contrast, cut = self.contrast, np.uint64(min(_DESCRIBED / design.rows, 1) * (2**64 - 2**12))
         controls = design.controls
 
         def summarise(batch: Batch) -> list[tuple[Block, Mask]]:
             weights = contrast.weights(batch)
             rows = np.flatnonzero((scramble(batch.ids, 0) <= cut) & (weights.focus > 0))
-            return [(controls.block(batch).take(rows), weights.lacking[side, rows])]
+            return [(controls.block(batch).take(rows), weights.plenty[side, rows] < bound)]
 
         blocks, masks = zip(*design.sample.reduce(summarise), strict=True)
         fit, condition = max(_conditions(design, Block.join(blocks), np.concatenate(masks)), default=(0.0, ""))

@@ -10,6 +10,7 @@ from helpers import quiet, row
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from dmlframe import DMLError, DMLWarning
+from dmlframe.learners import Forest
 
 
 def users(rng, rows=4000, dormant=0.25):
@@ -21,7 +22,7 @@ def users(rng, rows=4000, dormant=0.25):
     )
 
 
-@pytest.mark.parametrize("learner", ["auto", "lasso", "forest"])
+@pytest.mark.parametrize("learner", ["auto", "lasso", "boosting"])
 def test_rows_that_could_never_be_treated_are_named_and_the_remedy_works(learner):
     frame = users(np.random.default_rng(0), 6000)
     with pytest.raises(
@@ -30,6 +31,11 @@ def test_rows_that_could_never_be_treated_are_named_and_the_remedy_works(learner
         fit(frame, estimand="ate", learner=learner)
     for found in fit(frame.filter("x_active"), estimand="ate"), fit(frame, estimand="att"):
         assert abs(row(found)["estimate"] - 0.3) < 3 * row(found)["std_error"]
+
+
+def test_a_learner_whose_propensities_hide_such_rows_is_named():
+    with pytest.warns(DMLWarning, match="propensities cannot be trusted"):
+        fit(users(np.random.default_rng(0), 3000), estimand="ate", learner=Forest(trees=50))
 
 
 @pytest.mark.parametrize(("rows", "dormant"), [(300, 0.25), (1000, 0.06)])

@@ -24,6 +24,10 @@ from dmlframe.models.contrasts import Contrast
 _HOPELESS, _SLIGHT = 0.5, 0.02  # shares of the weight
 _REFUSED, _NOTED = 2.0, 1.0  # standard errors
 _BOUNDS, _EMPTY = np.array([1, 1.5, 2, 3, 4, 6]), 10  # on `Weights.plenty`; predicted rows for each one that is there
+_OVERCONFIDENT = (
+    "Many rows are in an arm that the learner all but ruled out for them, so its propensities cannot be trusted and "
+    "overlap cannot be judged. Use the default learner for the treatment."
+)
 _DESCRIBED = 5000  # rows
 
 
@@ -77,7 +81,7 @@ class Overlap:
         shifts = unit * shares * np.maximum(differences, math.sqrt(squares / rows) / 2)
         shift, side = float(np.hypot(*shifts)), int(shifts.argmax())
         if shares.sum() <= _HOPELESS and shift <= _NOTED * std_error:
-            return shift, None
+            return shift, _OVERCONFIDENT if (present[0] > 3 * predicted[0] + 10).any() else None
         part = self.contrast.propensity.part
         cause = (
             f"next to no rows have {part.name!r} = {part.arms[side * self.contrast.arm]} {self._where(design, side, _BOUNDS[bounds[side]])}, "

@@ -8,6 +8,8 @@ import polars as pl
 from dmlframe import DMLWarning
 
 NUMBERS = ["estimate", "std_error", "conf_low", "conf_high"]
+TEXTBOOK = {"score": "partialling_out", "vcov": "HC3", "repeats": 1}
+TEXTBOOK_RESIDUALS = {name: TEXTBOOK[name] for name in ("score", "repeats")}
 
 
 def polars_of(frame):
@@ -24,6 +26,14 @@ def assert_same(left, right, rtol=1e-8):
     left, right = (polars_of(result).select(NUMBERS).to_numpy() for result in (left, right))
     assert np.isfinite(left[:, 0]).any()
     np.testing.assert_allclose(left, right, rtol=rtol)
+
+
+def assert_no_interval(result):
+    """Every row has its estimate, and nothing that needs a standard error."""
+    result = polars_of(result)
+    assert np.isfinite(result["estimate"].to_numpy()).all()
+    for name in ("interval", "std_error", "statistic", "p_value", "conf_low", "conf_high"):
+        assert result[name].is_null().all(), name
 
 
 def names(count, stem="x"):

@@ -5,7 +5,7 @@ import polars as pl
 import polars.selectors as cs
 import pytest
 import statsmodels.api as sm
-from helpers import names, polars_of, quiet, row
+from helpers import TEXTBOOK, names, polars_of, quiet, row
 from pytest import approx
 from scipy import stats
 from sklearn.linear_model import LinearRegression
@@ -57,7 +57,7 @@ def test_linear_projection_against_statsmodels(data, kind, estimand, clustered):
     basis = np.column_stack([np.ones(1200), x1, tier == "b", tier == "c"])
     robust = {"cov_type": "cluster", "cov_kwds": {"groups": site}} if clustered else {"cov_type": "HC3"}
     expected = sm.WLS(u, basis * v[:, None], w).fit(**robust, use_t=True)
-    options = {"cluster": "site", "vcov": "HC1"} if clustered else {}
+    options = TEXTBOOK | ({"cluster": "site", "vcov": "HC1"} if clustered else {})
     cate = analyze(kind(data), folds="fold", weights="w", estimand=estimand, **options).cate(["x1", "tier"])
     table, found = polars_of(cate.tidy()), cate.predict(kind(data))
     assert table["coefficient"].to_list() == ["(average)", "x1", "tier[b]", "tier[c]"]
@@ -76,7 +76,9 @@ def test_spline_against_truncated_powers(data):
     cubes = [((x1 - k).clip(0) ** 3 - (x1 - knots[-1]).clip(0) ** 3) / (knots[-1] - k) for k in knots[:-1]]
     basis = np.column_stack([np.ones(1200), x1, *(cube - cubes[-1] for cube in cubes[:-1])])
     expected = sm.WLS(u, basis, w).fit(cov_type="HC3").t_test(basis)
-    found = analyze(data, folds="fold", weights="w", estimand="ate").cate("x1", basis="spline").predict(data)
+    found = (
+        analyze(data, folds="fold", weights="w", estimand="ate", **TEXTBOOK).cate("x1", basis="spline").predict(data)
+    )
     assert found["effect"].to_numpy() == approx(expected.effect, abs=1e-6)
     assert found["effect_std_error"].to_numpy() == approx(expected.sd, rel=1e-6)
 
@@ -89,7 +91,7 @@ def test_a_projection_inside_absorbed_units():
 
 
 def test_a_line_has_the_working_hotelling_band(data):
-    cate = analyze(data).cate("x1")
+    cate = analyze(data, **TEXTBOOK).cate("x1")
     far = cate.predict(pl.DataFrame({"x1": np.tan(np.linspace(-1.56, 1.56, 200))}), joint=True)
     widths = (far["effect_high"] - far["effect"]) / far["effect_std_error"]
     assert widths.to_numpy() == approx(np.sqrt(stats.chi2.ppf(0.95, 2)), rel=0.015)
@@ -104,6 +106,9 @@ def test_a_line_has_the_working_hotelling_band(data):
 def test_a_category_alone_gives_the_group_effects(data, options):
     frame = data.with_columns(offered=pl.col("site") // 4 % 2, taken=pl.col("site") // 4 % 2 * pl.col("d"))
     fit = analyze(frame, **options)
+    assert fit.cate("tier").curve()["estimate"].to_list() == approx(fit.group_effects("tier")["estimate"].to_list())
+    # Under vcov="auto" a level takes only its share of the dependence between folds, and a projection all of it.
+    fit = analyze(frame, **options, vcov="HC3")
     curve, groups = fit.cate("tier").curve(), fit.group_effects("tier")
     assert curve["tier"].to_list() == groups["tier"].to_list()
     assert curve[["estimate", "std_error"]].to_numpy() == approx(groups[["estimate", "std_error"]].to_numpy())
@@ -156,7 +161,7 @@ def test_learners_against_slow_versions(data, kind, estimand, learner):
         return basis @ sm.WLS(u[rows], basis[rows] * v[rows, None], w[rows]).fit().params
 
     models = np.array([fitted(fold != k) for k in range(4)])
-    options = {"folds": "fold", "weights": "w", "estimand": estimand, "learner": "linear", "n_jobs": 1}
+    options = {"folds": "fold", "weights": "w", "estimand": estimand, "learner": "linear", "n_jobs": 1, **TEXTBOOK}
     found = kind(data).dml.with_effects("y", "d", X, on="x1", learner_effect=learner, **options)
     levels = np.average(models, axis=1, weights=w * v**2)
     assert found["effect"].to_numpy() == approx(models[fold, np.arange(1200)] - levels[fold] + levels.mean(), abs=1e-5)

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import polars.selectors as cs
 import pytest
-from helpers import assert_same, names, quiet, row
+from helpers import TEXTBOOK, assert_same, names, quiet, row
 from pytest import approx
 from scipy import special, stats
 from sklearn.dummy import DummyClassifier, DummyRegressor
@@ -117,8 +117,9 @@ def test_the_ate_survives_one_wrong_model(wrong):
 
 def test_clipping_is_counted(trial):
     chances = held_out(trial, "d")
-    with pytest.warns(DMLWarning, match=f"{((chances < 0.2) | (chances > 0.8)).sum()} propensities were clipped"):
-        trial.dml.fit("y", "d", estimand="ate", clip=0.2, **OPTIONS)
+    analysis = trial.dml.analyze("y", "d", estimand="ate", clip=0.2, **OPTIONS)
+    assert row(analysis.glance())["n_clipped"] == ((chances < 0.2) | (chances > 0.8)).sum() > 0
+    assert row(analysis.tidy())["note"] is None
 
 
 @pytest.mark.parametrize("learner", ["lasso", "auto", "tree"])
@@ -176,7 +177,7 @@ def test_more_instruments_than_rows(method):
 def test_a_weak_instrument_gets_the_anderson_rubin_interval():
     frame = datasets.instrumented(strength=0.07).dml.with_residuals("y", "d", X, z="z1", learner="ols")
     with pytest.warns(DMLWarning, match="Weak instrument"):
-        analysis = frame.dml.analyze("y", "d", X, z="z1", learner="ols", folds="fold")
+        analysis = frame.dml.analyze("y", "d", X, z="z1", learner="ols", folds="fold", **TEXTBOOK)
     u, v, z = (frame[f"{name}_resid"].to_numpy() for name in ("y", "d", "z1"))
 
     def test(values):

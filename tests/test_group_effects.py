@@ -3,7 +3,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import statsmodels.api as sm
-from helpers import assert_same, names, polars_of, quiet
+from helpers import TEXTBOOK, assert_no_interval, assert_same, names, polars_of, quiet
 from pytest import approx
 from scipy import stats
 from statsmodels.stats.oneway import anova_generic
@@ -46,7 +46,13 @@ def analyze(frame, y="y", d="d", x=X, **options):
 def test_pension_matches_doubleml(reference, kind, estimand, estimates, errors):
     with quiet():
         fit = analyze(
-            kind(reference("pension")), "net_tfa", "e401", PENSION, folds="fold", vcov="HC0", estimand=estimand
+            kind(reference("pension")),
+            "net_tfa",
+            "e401",
+            PENSION,
+            folds="fold",
+            estimand=estimand,
+            **TEXTBOOK | {"vcov": "HC0"},
         )
     found = fit.group_effects("marr")
     assert list(found["marr"]) == [0, 1]
@@ -132,16 +138,35 @@ def test_groups_equal_fits_alone_and_failures_are_null(data, kind):
     ("members", "options", "cause"),
     [
         (pl.int_range(1200) < 12, {}, "Too few rows: 12"),
-        (pl.col("site") < 3, {"cluster": "site"}, "Too few clusters in 'site': 3"),
-        ((pl.col("site") < 9) & (pl.col("d") == 0), {"estimand": "ate"}, "Too few rows with 'd' = 1: 0"),
+        (pl.col("site") < 3, {"cluster": "site"}, "Too few clusters of 'site': 3"),
+        (
+            (pl.col("site") < 9) & (pl.col("d") == 0) | (pl.col("d") * pl.col("d").cum_sum()).is_between(1, 9),
+            {"estimand": "ate"},
+            "Too few rows with 'd' = 1: 9",
+        ),
     ],
 )
-def test_a_thin_level_is_null(data, members, options, cause):
+def test_a_thin_level_has_no_interval(data, members, options, cause):
     fit = analyze(data.with_columns(thin=members), **options)
     with pytest.warns(DMLWarning, match=cause):
         found = fit.group_effects("thin")
-    assert found["estimate"].is_null().to_list() == [False, True]
+    assert found["std_error"][0] > 0
+    assert_no_interval(found[1])
     assert cause in found["note"][1]
+
+
+def test_a_level_with_one_arm_is_null(data):
+    fit = analyze(data.with_columns(thin=(pl.col("site") < 9) & (pl.col("d") == 0)), estimand="ate")
+    with pytest.warns(DMLWarning, match="No row here has 'd' = 1"):
+        found = fit.group_effects("thin")
+    assert found["estimate"].is_null().to_list() == [False, True]
+    assert "No row here has 'd' = 1" in found["note"][1]
+
+
+def test_each_cluster_has_an_estimate_and_no_interval(data):
+    fit = analyze(data, cluster="site")
+    with pytest.warns(DMLWarning, match="40 of 40 rows.*Too few clusters of 'site': 1"):
+        assert_no_interval(fit.group_effects("site"))
 
 
 def test_a_weak_level_gets_a_robust_interval():
@@ -179,12 +204,7 @@ def test_levels_inside_absorbed_units_get_a_note():
 
 def test_what_is_refused(data):
     fit = analyze(data, cluster="site")
-    for column, cause in [
-        ("teir", "Did you mean 'tier'"),
-        ("y", "both y="),
-        ("x1", "bins"),
-        ("site", "Too few clusters"),
-    ]:
+    for column, cause in [("teir", "Did you mean 'tier'"), ("y", "both y="), ("x1", "bins")]:
         with pytest.raises(DMLError, match=cause):
             fit.group_effects(column)
     with pytest.raises(DMLError, match="unadjusted"):

@@ -89,7 +89,7 @@ def test_gaps_in_many_groups_share_one_warning(kind):
 def test_notes_in_many_groups_share_one_warning(kind):
     result, (message,) = warned(fit, kind(pl.concat([DATA, DATA])), by="group")
     assert message.startswith("3 of 3 rows of the result have a note")
-    assert polars_of(result)["note"].str.contains("exact copies").all()
+    assert polars_of(result)["note"].str.contains("clustered on those 120 units").all()
 
 
 def test_a_group_without_the_reference_is_never_compared_with_another_arm(kind):
@@ -97,7 +97,12 @@ def test_a_group_without_the_reference_is_never_compared_with_another_arm(kind):
     result, _ = warned(fit, kind(data), d="region", x=["a", "b"], reference="west", by="group")
     result = polars_of(result)
     assert result.filter(group=0)["note"].to_list() == ["No row of 'region' has the untreated level 'west'."] * 3
-    assert result.filter(group=1)["contrast"].to_list() == ["north - west", "south - west"]
+    lacking = result.filter(group=1)
+    assert lacking["contrast"].to_list() == ["east - west", "north - west", "south - west"]
+    assert lacking["estimate"].is_null().to_list() == [True, False, False]
+    assert "'east'" in lacking["note"][0]
+    alone = data.filter(group=1)
+    assert_same(lacking[1:], fit(alone, d="region", x=["a", "b"], reference="west"))
 
 
 def test_a_wrong_option_is_an_error_and_no_failed_group(kind):

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from helpers import assert_same, quiet, row
+from helpers import TEXTBOOK, assert_no_interval, assert_same, quiet, row
 from pytest import approx
 from scipy import stats
 
@@ -74,15 +74,21 @@ def states(dosed):
     return pl.DataFrame({"y": y, "d": (state < dosed) * year / 30, "state": state, "year": year})
 
 
-def test_a_treatment_that_varies_in_one_cluster_is_refused():
-    with pytest.raises(DMLError, match="One cluster holds 9"):
-        states(1).dml.fit("y", "d", [], absorb=["state", "year"], method="ols")
+def test_a_treatment_that_varies_in_one_cluster_has_no_interval():
+    with pytest.warns(DMLWarning, match="One cluster holds 9"):
+        found = states(1).dml.fit("y", "d", [], absorb=["state", "year"], method="ols")
+    assert_no_interval(found)
+    assert "One cluster holds 9" in row(found)["note"]
 
 
 @pytest.mark.parametrize(("dosed", "dof"), [(2, 1), (4, 4), (20, 39)])
 def test_few_clusters_that_vary_give_few_degrees_of_freedom(dosed, dof):
-    found = row(states(dosed).dml.fit("y", "d", [], absorb=["state", "year"], method="ols"))
-    assert found["conf_high"] - found["estimate"] == approx(stats.t.ppf(0.975, dof) * found["std_error"])
+    # A state's leverage is the square of its distance from the share that is dosed.
+    leverage = ((np.arange(40) < dosed) - dosed / 40) ** 2
+    effective = leverage.sum() ** 2 / (leverage**2).sum()
+    for options, expected in ((TEXTBOOK, dof), ({}, effective - 1)):
+        found = row(states(dosed).dml.fit("y", "d", [], absorb=["state", "year"], method="ols", **options))
+        assert found["conf_high"] - found["estimate"] == approx(stats.t.ppf(0.975, expected) * found["std_error"])
 
 
 @pytest.fixture
@@ -116,7 +122,7 @@ def test_an_instrument_s_propensity_is_not_the_treatment_s(offers):
 
 
 def test_a_propensity_that_the_rows_contradict(offers):
-    with pytest.warns(DMLWarning, match="says that 90% of the rows have 'd' = 1, but 2"):
+    with pytest.warns(DMLWarning, match="says that 90.0% of the rows have 'd' = 1, but 2"):
         offers.dml.fit("y", "d", "x", propensity=0.9, learner="lasso")
     with pytest.raises(DMLError, match="describes one treatment"):
         offers.dml.fit("y", ["d", "z"], "x", propensity="chance")
@@ -177,12 +183,18 @@ def test_a_thin_arm_costs_the_other_arms_no_degrees_of_freedom():
     firm = np.concatenate([np.zeros(60, int), np.repeat(np.arange(1, 6), 8), np.repeat(np.arange(6, 200), 20)])
     arm = np.where(firm < 6, "C", rng.choice(["A", "B"], len(firm)))
     frame = pl.DataFrame({"y": rng.standard_normal(len(firm)), "arm": arm, "firm": firm})
-    wide, thin = frame.dml.fit("y", "arm", [], reference="A", cluster="firm", method="ols").to_dicts()
+    wide, thin = frame.dml.fit("y", "arm", [], reference="A", cluster="firm", method="ols", **TEXTBOOK).to_dicts()
     assert wide["conf_high"] - wide["estimate"] == approx(stats.t.ppf(0.975, 199) * wide["std_error"])
     assert wide["note"] is None
     # Arm C's clusters hold shares of 0.6 and five times 0.08, so they count as 1 / (0.36 + 0.032), or about 3.
     assert thin["conf_high"] - thin["estimate"] == approx(stats.t.ppf(0.975, 2) * thin["std_error"])
     assert thin["note"].startswith("About 3 clusters")
+    wide, thin = frame.dml.fit("y", "arm", [], reference="A", cluster="firm", method="ols").to_dicts()
+    factors = [(each["conf_high"] - each["conf_low"]) / (2 * each["std_error"]) for each in (wide, thin)]
+    assert stats.t.ppf(0.975, 199) <= factors[0] < stats.t.ppf(0.975, 150)
+    assert factors[1] > stats.t.ppf(0.975, 2)
+    assert wide["note"] is None
+    assert "clusters hold most of the variation" in thin["note"]
 
 
 def test_judges_inside_courts_are_named_as_the_cause():
@@ -202,8 +214,11 @@ def test_a_projection_names_the_cluster_that_it_rests_on():
     city, (d, noise) = np.arange(2000) // 40, rng.standard_normal((2, 2000))
     size = np.append(50, rng.uniform(1, 2, 49))[city]
     frame = pl.DataFrame({"y": d + noise, "d": d, "city": city, "size": size})
+    with pytest.raises(DMLError, match="'size' has the wild value 50"):
+        frame.dml.analyze("y", "d", "size", cluster="city", learner="lasso")
+    analysis = frame.dml.analyze("y", "d", [], cluster="city", learner="lasso")
     with pytest.raises(DMLError, match="One cluster holds"):
-        frame.dml.analyze("y", "d", "size", cluster="city", learner="lasso").cate("size")
+        analysis.cate("size")
 
 
 def test_predictions_that_vary_in_one_cluster_are_no_sign_of_variation():

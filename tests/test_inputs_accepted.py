@@ -280,7 +280,10 @@ def test_a_pandas_index_and_attrs_are_kept_and_never_used(index):
         pd.testing.assert_frame_equal(result[frame.columns], frame)
         assert result.attrs == frame.attrs
         assert result.attrs["source"] is not frame.attrs["source"]
-        np.testing.assert_allclose(result.iloc[:, 7:].to_numpy(float), expected[:, 7:].to_numpy(), rtol=1e-8)
+        assert list(result.columns) == expected.columns
+        for name in expected.columns[7:]:
+            wanted = expected[name].to_list()
+            assert result[name].tolist() == (wanted if name == "dml_design" else pytest.approx(wanted, rel=1e-8))
 
 
 @pytest.mark.parametrize("name", ["net income", "âge", 'it\'s "x"', "^a$", "^.*$", "*", "", "0"])

@@ -61,7 +61,8 @@ def test_indicator_fills_a_number_and_flags_it_and_gives_a_category_a_level(kind
     data = DATA.with_columns(put("a", None, range(30)), put("region", None, range(20, 60)))
     by_hand = data.with_columns(col("a").fill_null(0), col("region").fill_null("unknown"), gap=col("a").is_null())
     options = {"method": ["ols", "dml2"], "learner": "ols", "key": "id"}
-    result = fit(kind(data), missing="indicator", **options)
+    result, (message,) = warned(fit, kind(data), missing="indicator", **options)
+    assert "'a' is a confounder, and 12% of the rows lack it" in message
     assert_same(result, fit(by_hand, x=["a", "b", "region", "gap"], **options))
     assert polars_of(result)["n_obs"].to_list() == [240, 240]
 
@@ -74,9 +75,13 @@ def test_indicator_keeps_a_level_named_missing_apart_from_the_gaps(kind):
 
 def test_indicator_still_drops_rows_without_an_outcome_or_treatment(kind):
     data = DATA.with_columns(put("y", None, [0]), put("d", None, [1]), put("a", None, range(30)))
-    result, messages = warned(fit, kind(data), missing="indicator")
-    assert messages == ["Dropped 2 rows with missing values ('y': 1, 'd': 1)."]
-    assert_same(result, fit(data[2:], missing="indicator"))
+    result, (dropped, confounder) = warned(fit, kind(data), missing="indicator")
+    assert dropped == "Dropped 2 rows with missing values ('y': 1, 'd': 1)."
+    expected, (message,) = warned(fit, data[2:], missing="indicator")
+    assert message.startswith("'a' is a confounder")
+    assert confounder.startswith(message)
+    assert row(result)["note"] == f"{message} Dropped 2 rows with missing values."
+    assert_same(result, expected)
 
 
 def test_indicator_passes_over_a_control_with_no_values(kind):

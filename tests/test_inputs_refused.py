@@ -1,4 +1,4 @@
-"""Inputs that are an error, with a message that names the cause."""
+"""Inputs that are an error or get no interval, with a message that names the cause."""
 
 import time
 import tracemalloc
@@ -14,7 +14,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from test_inputs_support import assert_near, clean, fit, noise, put, refusal, warned
+from test_inputs_support import assert_near, clean, fit, noise, put, refusal, warned, withheld
 
 import dmlframe
 from dmlframe.design.limits import FEWEST_CLUSTERS, FEWEST_CLUSTERS_IN_ARM, FEWEST_IN_ARM, FEWEST_ROWS
@@ -72,11 +72,18 @@ def test_a_wrong_name_or_option_says_what_would_do(kind, options, words):
         ({"d": "y"}, "'y' is in both y= and d="),
         ({"z": "a"}, "'a' is in both z= and x="),
         ({"by": "region"}, "'region' is in both by= and x="),
-        ({"cluster": "region"}, "use absorb="),
     ],
 )
 def test_a_column_has_one_role(kind, options, words):
     assert words in refusal(kind(DATA), **options)
+
+
+def test_a_control_that_is_also_the_cluster_is_absorbed(kind):
+    data = DATA.with_columns(shop=pl.format("shop {}", col("id") % 30))
+    found = fit(kind(data), x=["a", "b", "region", "shop"], cluster="shop", key="id")
+    assert "The levels of 'shop' cannot be learned from other folds" in row(found)["note"]
+    assert_same(found, fit(data, absorb="shop", key="id"))
+    assert "Too few clusters of 'region': 4. " in withheld(kind(DATA), cluster="region")
 
 
 @pytest.mark.parametrize("role", ["y", "d", "x", "z", "by", "cluster", "weights", "folds"])
@@ -130,7 +137,9 @@ def test_a_treatment_without_variation_of_its_own_is_not_identified(kind):
 
 
 def test_too_few_rows(kind):
-    assert f"Too few rows: {FEWEST_ROWS - 1}. " in refusal(kind(DATA[: FEWEST_ROWS - 1]))
+    assert "Too few rows: 9. An estimate needs at least 10" in refusal(kind(DATA[:9]))
+    for rows in (10, FEWEST_ROWS - 1):
+        assert f"Too few rows: {rows}. " in withheld(kind(DATA[:rows]))
     assert row(fit(kind(DATA[:FEWEST_ROWS]), x=["a"], learner="ols"))["n_obs"] == FEWEST_ROWS
     assert "The frame is empty" in refusal(kind(DATA[:0]))
     assert "The frame is empty" in refusal(kind(DATA[:0]), by="t")
@@ -138,34 +147,35 @@ def test_too_few_rows(kind):
 
 def test_too_few_clusters(kind):
     few, enough = (kind(DATA.with_columns(col("id") % count)) for count in (FEWEST_CLUSTERS - 1, FEWEST_CLUSTERS))
-    assert f"Too few clusters in 'id': {FEWEST_CLUSTERS - 1}. " in refusal(few, cluster="id")
+    assert f"Too few clusters of 'id': {FEWEST_CLUSTERS - 1}. " in withheld(few, cluster="id")
     assert_near(fit(enough, cluster="id"), 0.5)
 
 
 def test_too_few_in_an_arm(kind):
     few = FEWEST_IN_ARM - 1
     for estimand in ("coef", "ate"):
-        message = refusal(kind(DATA.with_columns(t=(col("id") < few).cast(int))), d="t", estimand=estimand)
-        assert f"{240 - few} with '0', {few} with '1'" in message
+        message = withheld(kind(DATA.with_columns(t=(col("id") < few).cast(int))), d="t", estimand=estimand)
+        assert f"Too few rows with 't' = 1: {few}. " in message
     assert row(fit(kind(DATA.with_columns(t=col("id") <= few)), d="t"))["std_error"] > 0
     clustered = DATA.with_columns(col("id") // 4).with_columns(t=col("id") < FEWEST_CLUSTERS_IN_ARM - 1)
     clustered = pl.concat([clustered.with_columns(col("a", "y") + noise(seed=seed)) for seed in range(4)])
-    assert "Too few clusters of 'id' in an arm of 't'" in refusal(kind(clustered), d="t", cluster="id")
+    message = withheld(kind(clustered), d="t", cluster="id")
+    assert f"Too few clusters of 'id' with 't' = 1: {FEWEST_CLUSTERS_IN_ARM - 1}. " in message
 
 
 @pytest.mark.parametrize("dose", [col("d"), col("d").abs(), 100 - col("d").abs()], ids=["zero", "lowest", "highest"])
 def test_a_dose_that_three_rows_receive_is_an_arm_of_three(kind, dose):
     data = DATA.with_columns(d=pl.when(col("id") < 3).then(pl.Series([-1.0, 2, 3] * 80)).otherwise(0.0))
-    assert "all but 3 of 240 have the same value" in refusal(kind(data.with_columns(d=dose)))
+    assert "all but 3 of 240 have the same value" in withheld(kind(data.with_columns(d=dose)))
 
 
 def test_weights_that_lie_on_a_few_rows_count_as_those_few(kind):
     data = DATA.with_columns(w=pl.when(col("id") < 3).then(1e6).otherwise(1.0))
-    assert "the 240 rows count as 3.0 equal ones" in refusal(kind(data), weights="w")
+    assert "the 240 count as 3.0 equal ones" in withheld(kind(data), weights="w")
     data = DATA.with_columns(w=pl.when((col("t") == 0) | (col("t").cum_sum() <= 3)).then(1.0).otherwise(1e-6))
-    message = refusal(kind(data), d="t", weights="w")
-    assert "weight in 'w' in an arm of 't'" in message
-    assert ", 3 with '1'" in message
+    message = withheld(kind(data), d="t", weights="w")
+    assert "Too few rows with 't' = 1 carry the weight in 'w'" in message
+    assert "count as 3.0 equal ones" in message
 
 
 @pytest.mark.parametrize("name", ["y", "d", "a", "w"])

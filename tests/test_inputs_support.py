@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import polars as pl
 import pytest
-from helpers import row
+from helpers import assert_no_interval, row
 
 import dmlframe
 from dmlframe import DMLError, DMLWarning
@@ -46,6 +46,14 @@ def warned(call, *args, **options):
         result = call(*args, **options)
     assert {each.category for each in caught} <= {DMLWarning}, [str(each.message) for each in caught]
     return result, [str(each.message) for each in caught]
+
+
+def withheld(frame, **options):
+    """Why a fit gives its estimate without an interval, which is both its note and its one warning."""
+    result, messages = warned(fit, frame, **options)
+    assert_no_interval(result)
+    assert messages == [row(result)["note"]]
+    return messages[0]
 
 
 def put(name, value, rows):

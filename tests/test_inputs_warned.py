@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import polars as pl
 import pytest
-from helpers import row
+from helpers import polars_of, row
 from polars import col
 from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import LinearRegression
@@ -27,14 +27,18 @@ def noted(frame, **options):
 
 
 @pytest.mark.parametrize("digits", [8, 0], ids=["continuous controls", "continuous outcome"])
-def test_copied_rows_point_to_clusters(kind, digits):
+def test_copied_rows_are_clustered_on(kind, digits):
     once = DATA.with_columns(col("a", "b").round(digits))
     twice = kind(pl.concat([once, once]))
-    note = noted(twice)["note"]
-    assert "240 of 480 rows are exact copies" in note
-    assert "cluster=" in note
+    found = noted(twice)
+    assert "rows were copied" in found["note"]
+    assert "clustered on those 240 units" in found["note"]
     clustered, honest = row(fit(twice, cluster="id")), row(fit(once, cluster="id"))
     assert clustered["std_error"] == pytest.approx(honest["std_error"], rel=0.02)
+    assert found["std_error"] == pytest.approx(honest["std_error"], rel=0.05)  # on other folds
+    note = noted(twice, cluster=[])["note"]
+    assert "240 of 480 rows are exact copies" in note
+    assert "cluster=" in note
 
 
 def test_equal_rows_in_discrete_data_are_no_copies(kind):
@@ -54,13 +58,14 @@ def test_a_rounded_copy_of_the_outcome_is_named(kind):
     assert "Control 'euros' is all but a copy of 'y'" in noted(kind(data), x=["a", "euros"])["note"]
 
 
-def test_clipped_propensities_are_counted(kind):
+def test_harmless_clipping_is_counted_without_a_note(kind):
     data = DATA.with_columns(t=col("a") + noise() > 0)
     options = {"d": "t", "x": ["a"], "learner": "linear"}
     chances = data.dml.with_residuals("y", **options)["t_hat"]
     count = (~chances.is_between(0.1, 0.9)).sum()
-    note = noted(kind(data), estimand="ate", clip=0.1, **options)["note"]
-    assert note == f"{count} propensities were clipped to [0.1, 0.9]."
+    analysis = kind(data).dml.analyze("y", estimand="ate", clip=0.1, **options)
+    assert row(analysis.glance())["n_clipped"] == count > 0
+    assert polars_of(analysis.tidy())["note"].is_null().all()
 
 
 def test_a_weak_instrument_gives_its_strength_and_an_interval_that_holds_the_truth(kind):

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 import statsmodels.api as sm
-from helpers import assert_same, names, row
+from helpers import TEXTBOOK, TEXTBOOK_RESIDUALS, assert_same, names, row
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, special, stats
@@ -77,7 +77,7 @@ def test_agrees_with_scikit_learn(shape, share):
 
 def inner_folds(frame, **options):
     """The folds that an analysis tuned its first outer fold on, and that fold's fit of d."""
-    evidence = frame.dml.analyze("y", "d", pl.all(), **options)._results.rows[0].evidence
+    evidence = frame.dml.analyze("y", "d", pl.all(), **TEXTBOOK, **options)._results.rows[0].evidence
     (batch,), equation = evidence.prepared.design.sample.resident, evidence.trials[0].equation
     return equation.folds.trains(batch, 0), equation.folds.split.inner(batch, 10), equation.fits["d"][0]
 
@@ -218,6 +218,7 @@ def test_sparse_products_equal_dense_ones(learner, options, monkeypatch):
         "learner": learner,
         "method": ["ols", "dml2"],
         **options,
+        **(TEXTBOOK if learner == "lasso" else {}),
     }
     dense = frame.dml.fit(**call)
     monkeypatch.setattr(moments, "MANY_LEVELS", 0)
@@ -234,7 +235,13 @@ def test_plugin_loadings_sum_each_clusters_scores():
         y=pl.col("y") + 3 * (pl.col("kind") == "a") + pl.Series(rng.standard_normal(150).repeat(6))
     )
     fitted = frame.dml.with_residuals(
-        "y", "d", [*names(3), "kind"], cluster="firm", folds=1, learner=learners.PluginLasso(post=False)
+        "y",
+        "d",
+        [*names(3), "kind"],
+        cluster="firm",
+        folds=1,
+        learner=learners.PluginLasso(post=False),
+        **TEXTBOOK_RESIDUALS,
     )
     x = frame.select(*names(3), "kind").to_dummies("kind").to_numpy()
     scores = ((x - x.mean(axis=0)) * fitted["y_resid"].to_numpy()[:, None]).reshape(150, 6, 6).sum(axis=1)

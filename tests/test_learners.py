@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import polars as pl
 import pytest
-from helpers import assert_same, names, row
+from helpers import TEXTBOOK, TEXTBOOK_RESIDUALS, assert_same, names, row
 from pytest import approx
 from scipy.optimize import minimize
 from sklearn.base import clone
@@ -80,20 +80,39 @@ def test_a_folds_predictions_never_depend_on_its_own_targets(learner):
     frame = BENT.head(600).dml.with_folds().with_columns(id=pl.int_range(600))
     changed = frame.with_columns(y=pl.col("y") + (pl.col("fold") == 2) * 5 * pl.col("x4") ** 2)
     before, after = (
-        each.dml.with_residuals("y", "d", X, folds="fold", key="id", learner=learner) for each in (frame, changed)
+        each.dml.with_residuals("y", "d", X, folds="fold", key="id", learner=learner, **TEXTBOOK_RESIDUALS)
+        for each in (frame, changed)
     )
     np.testing.assert_allclose(before.filter(fold=2)["y_hat"], after.filter(fold=2)["y_hat"], rtol=1e-7)
     assert not np.allclose(before.filter(fold=1)["y_hat"], after.filter(fold=1)["y_hat"])
 
 
+@pytest.mark.parametrize("learner", ["lasso", "plugin_lasso", "adaptive_lasso"])
+def test_by_default_they_depend_on_them_only_through_the_pilot_effect(learner):
+    frame = FRAME.dml.with_folds().with_columns(id=pl.int_range(600))
+    own = (frame["fold"] == 2).to_numpy()
+    lines, change = np.c_[np.ones(600), frame.select("d", *X)] * own[:, None], own * 5 * frame["x4"].to_numpy() ** 2
+    change -= lines @ np.linalg.lstsq(lines, change)[0]  # so least squares, which is the pilot, stays as it was
+    before, after = (
+        each.dml.with_residuals("y", "d", X, folds="fold", key="id", learner=learner)
+        for each in (frame, frame.with_columns(y=pl.col("y") + change))
+    )
+    np.testing.assert_allclose(before.filter(fold=2)["y_hat"], after.filter(fold=2)["y_hat"], rtol=1e-7)
+
+
 def test_stack_weights_minimise_the_out_of_fold_error():
     members = {"straight": "lasso", "tree": "tree", "near": KNeighborsRegressor(15)}
-    held_out = np.array([BENT.dml.with_residuals("y", "d", X, learner=each)["y_resid"] for each in members.values()])
+    held_out = np.array(
+        [
+            BENT.dml.with_residuals("y", "d", X, learner=each, **TEXTBOOK_RESIDUALS)["y_resid"]
+            for each in members.values()
+        ]
+    )
     best = minimize(
         lambda w: np.mean((w @ held_out) ** 2), np.ones(3) / 3, bounds=[(0, 1)] * 3, tol=1e-14,
         constraints={"type": "eq", "fun": lambda w: w.sum() - 1},
     )  # fmt: skip
-    table = BENT.dml.analyze("y", "d", X, learner=Stack(members)).learners().filter(target="y")
+    table = BENT.dml.analyze("y", "d", X, learner=Stack(members), **TEXTBOOK).learners().filter(target="y")
     assert table["member"].to_list() == list(members)
     np.testing.assert_allclose(table["loss"], (held_out**2).mean(axis=1))
     np.testing.assert_allclose(table["weight"], best.x, atol=1e-4)
@@ -152,6 +171,7 @@ def test_each_nuisance_is_fitted_once():
         learner=[counting, Stack([counting, "lasso"])],
         method=["dml1", "dml2"],
         estimand=["coef", "ate", "att"],
+        **TEXTBOOK,
     )
     assert len(Counting.calls) == 5 * 4  # y, d, and y in each arm
 
@@ -179,9 +199,11 @@ def test_outside_learners_take_weights(learner):
 
 
 def test_a_classifier_gives_probabilities():
-    outside = BINARY.dml.fit("y", "d", X, learner_y=LinearRegression(), learner_d=LogisticRegression(C=1e12, tol=1e-10))
+    outside = BINARY.dml.fit(
+        "y", "d", X, learner_y=LinearRegression(), learner_d=LogisticRegression(C=1e12, tol=1e-10), **TEXTBOOK
+    )
     assert row(outside)["learner"] == "y: LinearRegression, d: LogisticRegression"
-    assert_same(outside, BINARY.dml.fit("y", "d", X, learner="linear"), rtol=1e-6)
+    assert_same(outside, BINARY.dml.fit("y", "d", X, learner="linear", **TEXTBOOK), rtol=1e-6)
 
 
 def test_a_column_transformer_gets_names_and_labels():

@@ -1,4 +1,4 @@
-"""Whatever the frame and the options, the result is a finite answer, a noted null row or a DMLError."""
+"""Whatever the frame and the options, the result is a finite answer, a noted row without an interval or an estimate, or a DMLError."""
 
 import math
 from collections import Counter
@@ -156,8 +156,12 @@ def check_fit(seed):
         if math.isnan(estimate):
             assert isinstance(note, str)
             continue
-        ending = "answer"
         assert math.isfinite(estimate)
+        if math.isnan(std_error):
+            assert isinstance(note, str)
+            assert np.isnan([p_value, low, high]).all()
+            continue
+        ending = "answer"
         assert 0 <= std_error < math.inf
         assert 0 <= p_value <= 1
         assert low <= high
@@ -182,6 +186,8 @@ def check_columns(seed):
         else:
             assert result.iloc[:, :width].equals(frame)
             added = pl.from_pandas(result.iloc[:, width:]).get_columns()
+        if verb is dmlframe.with_residuals:
+            assert added.pop().name == "dml_design"
         assert all(column.drop_nulls().is_finite().all() for column in added)
     assert frame.equals(random_call(seed)[0])
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from helpers import names, quiet, row
+from helpers import TEXTBOOK, names, quiet, row
 from pytest import approx
 
 import dmlframe
@@ -18,7 +18,7 @@ PENSION = {
 
 
 def both(frame, **options):
-    result = dmlframe.fit(frame, "y", "d", X, folds="fold", method=["dml1", "dml2"], **options)
+    result = dmlframe.fit(frame, "y", "d", X, folds="fold", method=["dml1", "dml2"], **TEXTBOOK, **options)
     return (*result["estimate"], *result["std_error"])
 
 
@@ -50,7 +50,7 @@ def test_plugin_lasso(textbook, kind):
     ],
 )
 def test_published_rows(textbook, method, learner, estimate, std_error, within):
-    found = row(textbook.dml.fit("y", "d", X, folds="fold", method=method, learner=learner))
+    found = row(textbook.dml.fit("y", "d", X, folds="fold", method=method, learner=learner, **TEXTBOOK))
     assert found["estimate"] == approx(estimate, abs=within)
     assert found["std_error"] == approx(std_error, abs=min(within, 1e-3))
 
@@ -125,7 +125,7 @@ def test_pension(reference, kind, options, estimate, std_error):
     with quiet():
         found = row(
             kind(reference("pension")).dml.fit(
-                **{**PENSION, "d": "e401", "learner": "linear", "vcov": "HC0", **options}
+                **{**PENSION, **TEXTBOOK, "d": "e401", "learner": "linear", "vcov": "HC0", **options}
             )
         )
     assert (found["estimate"], found["std_error"]) == approx((estimate, std_error), rel=1e-6)

@@ -47,9 +47,9 @@ def test_overlap_of_several_arms_and_of_an_instrument(data):
     bars = records(arms.plot_overlap(), "share")
     assert {bar["arm"] for bar in bars} == {"arm = control", "arm = coupon", "arm = email"}
     assert len({bar["panel"] for bar in bars}) == 4
-    assert np.average([bar["low"] for bar in bars], weights=[abs(bar["share"]) for bar in bars]) == pytest.approx(
-        0.32, abs=0.04
-    )
+    for estimand, centre in (("Coefficient", 0.49), ("ATE", 0.32)):  # a coefficient is fitted on its two arms alone
+        low, share = np.array([(bar["low"], abs(bar["share"])) for bar in bars if estimand in bar["panel"]]).T
+        assert np.average(low, weights=share) == pytest.approx(centre, abs=0.04)
     offered = data.with_columns(taken=pl.col("d") * (pl.col("id") % 4 > 0))
     late = offered.dml.analyze("y", "taken", X, z="d", estimand="late", learner="lasso")
     for chart in (late.plot_overlap(), late.plot_residuals()):

@@ -3,7 +3,7 @@ import warnings
 import numpy as np
 import polars as pl
 import pytest
-from helpers import names, polars_of, quiet, row
+from helpers import TEXTBOOK, names, polars_of, quiet, row
 from pytest import approx
 from scipy import stats
 
@@ -41,7 +41,13 @@ def test_pension_matches_doubleml(reference, kind, estimand, bounds, limits, val
     """DoubleML 0.11.4 gives each bound the other's standard error; the jackknife below shows which is whose."""
     with quiet():
         fit = analyze(
-            kind(reference("pension")), "net_tfa", "e401", PENSION, folds="fold", vcov="HC0", estimand=estimand
+            kind(reference("pension")),
+            "net_tfa",
+            "e401",
+            PENSION,
+            folds="fold",
+            estimand=estimand,
+            **TEXTBOOK | {"vcov": "HC0"},
         )
     found = row(fit.sensitivity(0.04, 0.03))
     assert [found["bound_low"], found["bound_high"]] == approx(bounds, rel=1e-6)
@@ -92,7 +98,7 @@ def test_bounds_and_benchmark_against_doubleml(data, estimand):
         full, short = theirs(X), theirs([name for name in X if name != "x2"])
         expected = full.sensitivity_analysis(0.04, 0.03).sensitivity_params["theta"]
         gains = doubleml.utils.gain_statistics(full, short)
-    results = analyze(data, folds="fold", estimand=estimand)._results
+    results = analyze(data, folds="fold", estimand=estimand, **TEXTBOOK)._results
     plain, marked = sensitivity(results, 0.04, 0.03, 1.0, "x2", 0.95, gain="losses").to_dicts()
     assert [plain["bound_low"], plain["bound_high"]] == approx([expected["lower"][0], expected["upper"][0]], rel=1e-6)
     assert [marked["cf_y"], marked["cf_d"], marked["shift"]] == approx(
@@ -133,11 +139,17 @@ def test_the_bound_is_the_omitted_variable_bias():
 
 
 def test_grid_groups_and_failures(data, kind):
-    frame = data.with_columns(part=(pl.col("id") + 490) // 500)
+    frame = data.with_columns(part=pl.when(pl.col("id") < 995).then((pl.col("id") + 490) // 500).otherwise(3))
     with quiet():
         found = polars_of(analyze(kind(frame), by="part").sensitivity(np.linspace(0, 0.1, 3), [0.02, 0.05]))
     assert found.filter(part=1).select("cf_y", "cf_d").rows()[:3] == [(0, 0.02), (0, 0.05), (0.05, 0.02)]
-    assert found.filter(part=0)["bound_low"].null_count() == 6
+    assert found.filter(part=0).select("bound_low", "conf_low", "robustness_value_conf").null_count().row(0) == (
+        0,
+        6,
+        6,
+    )
+    assert found.filter(part=0)["note"].str.contains("Too few rows").sum() == 6
+    assert found.filter(part=3)["bound_low"].null_count() == 6
     assert numbers(found.filter(part=1)[-1]) == approx(numbers(analyze(frame.filter(part=1)).sensitivity(0.1, 0.05)))
 
 
@@ -173,7 +185,7 @@ def test_what_is_refused(data):
 def test_poor_propensities_do_not_pass_for_robustness(data):
     """With half treated and a propensity of 0.28, the debiased ν² is about 2.6, and no true one is under 4."""
     frame = data.with_columns(d=pl.col("id") // 4 % 2)
-    with pytest.warns(dmlframe.DMLWarning, match="but 50% do"):
+    with pytest.warns(dmlframe.DMLWarning, match="but 50.0% do"):
         fit = analyze(frame, x=[], estimand="ate", propensity=0.28, folds="fold")
     with pytest.warns(DMLWarning, match="worse than a constant"):
         found = row(fit.sensitivity(0.04, 0.2))

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import assert_same, quiet, row
+from helpers import TEXTBOOK, TEXTBOOK_RESIDUALS, assert_same, quiet, row
 from lightgbm import LGBMClassifier, LGBMRegressor
 from polars import col
 from sklearn.base import BaseEstimator, TransformerMixin
@@ -99,7 +99,7 @@ def test_missing_values_reach_a_pipeline_that_takes_them(kind, monkeypatch):
 def test_a_pipeline_that_picks_text_by_type_finds_it(kind):
     text = OneHotEncoder(drop="first"), make_column_selector(dtype_include=["object", "string"])
     learner = make_pipeline(make_column_transformer(text, ("passthrough", ["a", "b"])), LinearRegression())
-    assert_same(fit(kind(DATA), learner=learner), fit(DATA, learner="ols"))
+    assert_same(fit(kind(DATA), learner=learner, **TEXTBOOK), fit(DATA, learner="ols", **TEXTBOOK))
 
 
 def test_a_stream_hands_over_the_same_table():
@@ -109,7 +109,11 @@ def test_a_stream_hands_over_the_same_table():
 
 def test_a_named_column_may_be_constant_in_one_group(kind):
     frame = DATA.with_columns(half=col("id") % 2).with_columns(col("b") * col("half"))
-    assert_same(fit(kind(frame), by="half", learner=by_name()), fit(frame, by="half", learner="ols"), rtol=1e-6)
+    assert_same(
+        fit(kind(frame), by="half", learner=by_name(), **TEXTBOOK),
+        fit(frame, by="half", learner="ols", **TEXTBOOK),
+        rtol=1e-6,
+    )
 
 
 def test_a_function_that_needs_a_frame_gets_one(kind):
@@ -117,7 +121,7 @@ def test_a_function_that_needs_a_frame_gets_one(kind):
         return table[["a", "b"]].assign(**{name: table["region"] == name for name in ("north", "south", "west")})
 
     learner = make_pipeline(FunctionTransformer(spelled_out), LinearRegression())
-    assert_same(fit(kind(DATA), learner=learner), fit(DATA, learner="ols"))
+    assert_same(fit(kind(DATA), learner=learner, **TEXTBOOK), fit(DATA, learner="ols", **TEXTBOOK))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +143,9 @@ def test_text_controls_work_whether_or_not_a_setting_names_a_column(kind, learne
 def test_a_constraint_binds_on_the_column_that_it_names():
     def fit_of_y(constraint):
         learner = HistGradientBoostingRegressor(max_iter=20, monotonic_cst=constraint)
-        found = LARGE.dml.with_residuals("y", "d", ["region", "b", "a"], learner_y=learner, learner_d="ols")
+        found = LARGE.dml.with_residuals(
+            "y", "d", ["region", "b", "a"], learner_y=learner, learner_d="ols", **TEXTBOOK_RESIDUALS
+        )
         return found.select(pl.corr("y_hat", "a")).item()
 
     assert fit_of_y({"a": -1}) < 0.1 < 0.4 < fit_of_y({"b": -1})
@@ -177,8 +183,8 @@ def lines():
 
 @pytest.mark.parametrize("weights", [None, "w"])
 def test_voting_and_stacking_ensembles_work(weights):
-    expected = fit(DATA, weights=weights, learner="ols")
-    assert_same(fit(DATA, weights=weights, learner=VotingRegressor([*lines(), ("off", "drop")])), expected)
+    expected = fit(DATA, weights=weights, learner="ols", **TEXTBOOK)
+    assert_same(fit(DATA, weights=weights, learner=VotingRegressor([*lines(), ("off", "drop")]), **TEXTBOOK), expected)
     assert_near(fit(DATA, weights=weights, learner=StackingRegressor(lines(), cv=2)), 0.5)
     chances = [("plain", LogisticRegression()), ("scaled", make_pipeline(StandardScaler(), LogisticRegression()))]
     for learner in (StackingClassifier(chances, cv=2), VotingClassifier(chances, voting="soft")):

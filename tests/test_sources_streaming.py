@@ -7,7 +7,7 @@ import threading
 
 import polars as pl
 import pytest
-from helpers import assert_same, names
+from helpers import assert_no_interval, assert_same, names
 from polars.testing import assert_frame_equal
 from test_sources import ROWS, Engine, X, agree, data  # noqa: F401
 
@@ -197,7 +197,7 @@ def test_collecting_much_is_announced(data, monkeypatch):
     "spoil",
     [
         lambda frame: frame.clear(),
-        lambda frame: frame.head(10),
+        lambda frame: frame.head(9),
         lambda frame: frame.with_columns(id=pl.col("id") // 2),
         lambda frame: frame.with_columns(y=pl.lit(None, pl.Float64)),
         lambda frame: frame.with_columns(x1=pl.col("d") * 2),
@@ -214,12 +214,19 @@ def test_the_same_errors(data, spoil):
     assert messages[0] == messages[1]
 
 
+def test_too_few_rows_for_an_interval_give_the_same_estimate(data):
+    found = agree(LAZY, data.head(19), **BASE)
+    assert_no_interval(found)
+    assert found["note"][0].startswith("Too few rows: 19. ")
+
+
 def test_repeated_keys_and_copied_rows_are_found_in_a_sample(data, monkeypatch):
     copied = pl.concat([data, data.head(900).with_columns(pl.col("id") + ROWS)])
-    assert "exact copies" in agree(LAZY, copied, **BASE)["note"][0]
+    assert "clustered on those 3,000 units" in agree(LAZY, copied, **BASE)["note"][0]
+    assert "exact copies" in agree(LAZY, copied, **BASE, cluster=[])["note"][0]
     monkeypatch.setattr(audit, "CHECKED_ROWS", 500)
     with pytest.warns(DMLWarning, match="exact copies.*rows checked, of 3,900"):
-        copied.lazy().dml.fit(**BASE)
+        copied.lazy().dml.fit(**BASE, cluster=[])
     with pytest.raises(DMLError, match=r"must name each row once.*rows checked, of 3,100"):
         pl.concat([data, data.head(100)]).lazy().dml.fit(**BASE)
 

@@ -7,14 +7,14 @@ import pandas as pd
 import polars as pl
 import pytest
 import statsmodels.formula.api as smf
-from helpers import assert_same, names, row
+from helpers import TEXTBOOK, assert_no_interval, assert_same, names, row
 from pytest import approx
 from scipy import stats
 from sklearn.linear_model import LinearRegression
 from statsmodels.api import OLS
 from statsmodels.stats.multitest import multipletests
 
-from dmlframe import DMLError, datasets, learners
+from dmlframe import DMLError, DMLWarning, datasets, learners
 from dmlframe.inference.multiple import draws_from_influence
 from dmlframe.samples import Keyed
 
@@ -89,7 +89,7 @@ def test_one_absorbed_effect_equals_its_dummies(panel):
 
 def test_clustered_hc3_is_the_jackknife_over_clusters(panel):
     frame = panel.dml.with_residuals("y", "d", X, cluster="state", weights="w", learner="lasso")
-    found = row(frame.dml.estimate("y_resid", "d_resid", cluster="state", weights="w"))
+    found = row(frame.dml.estimate("y_resid", "d_resid", cluster="state", weights="w", vcov="HC3"))
     slope = (pl.col("w") * pl.col("y_resid") * pl.col("d_resid")).sum() / (pl.col("w") * pl.col("d_resid") ** 2).sum()
     left_out = np.array([frame.filter(pl.col("state") != state).select(slope).item() for state in range(20)])
     assert found["std_error"] == approx(np.sqrt(20 / 19 * ((left_out - found["estimate"]) ** 2).sum()))
@@ -98,22 +98,25 @@ def test_clustered_hc3_is_the_jackknife_over_clusters(panel):
 
 @pytest.mark.parametrize("cluster", [["unit"], ["unit", "period"]])
 def test_no_training_row_shares_a_cluster_with_a_held_out_one(panel, cluster):
-    seen = []
+    """Models also predict rows of other folds, to measure their noise. No such prediction may reach a residual."""
+    trained = []
 
     class Spy:
         def fit(self, x, y):
             self.trained = x
+            trained.append(len(x))
             return self
 
         def predict(self, x):
-            seen.append([set(self.trained[:, way]) & set(x[:, way]) for way in range(len(cluster))])
-            return np.zeros(len(x))
+            shared = [np.isin(x[:, way], self.trained[:, way]) for way in range(len(cluster))]
+            return 1000.0 * np.any(shared, axis=0)
 
-    panel.with_columns(a=pl.col("unit"), b=pl.col("period")).dml.fit(
-        "y", "d", ["a", "b"], cluster=cluster, learner=Spy()
-    )
-    assert len(seen) == 2 * 5 ** len(cluster)
-    assert not any(shared for ways in seen for shared in ways)
+    frame = panel.with_columns(a=pl.col("unit"), b=pl.col("period"))
+    options = {"y": "y", "d": "d", "x": ["a", "b"], "cluster": cluster, "learner": Spy()}
+    found = row(frame.dml.analyze(**options, **TEXTBOOK).glance())
+    assert len(trained) == 2 * 5 ** len(cluster)
+    assert (found["rmse_y"], found["rmse_d"]) == approx([(frame[name] ** 2).mean() ** 0.5 for name in "yd"])
+    assert row(frame.dml.analyze(**options).glance())["rmse_d"] == approx(found["rmse_d"])
 
 
 def test_weighted_cross_fitting_equals_a_slow_version(panel):
@@ -173,14 +176,22 @@ def test_repeats_take_the_median_and_count_the_spread(panel):
     )
 
 
-def test_each_treatment_has_the_others_among_its_controls(panel):
-    both = panel.dml.fit("y", ["d", "x1"], ["x2", "x3"], learner="lasso")
-    assert_same(both.filter(term="x1"), panel.dml.fit("y", "x1", ["d", "x2", "x3"], learner="lasso"))
+def test_under_a_named_score_each_treatment_has_the_others_among_its_controls(panel):
+    both = panel.dml.fit("y", ["d", "x1"], ["x2", "x3"], learner="lasso", **TEXTBOOK)
+    assert_same(both.filter(term="x1"), panel.dml.fit("y", "x1", ["d", "x2", "x3"], learner="lasso", **TEXTBOOK))
+
+
+def test_by_default_several_treatments_are_solved_together(panel):
+    roles = {"y": "y", "d": ["d", "x1"], "x": ["x2", "x3"], "learner": "lasso"}
+    residuals = panel.dml.with_residuals(**roles)
+    model = OLS(residuals["y_resid"].to_numpy(), residuals.select("d_resid", "x1_resid").to_numpy()).fit(cov_type="HC3")
+    found = panel.dml.fit(**roles, vcov="HC3")
+    np.testing.assert_allclose(found.select("estimate", "std_error"), np.c_[model.params, model.bse], rtol=1e-8)
 
 
 def test_a_categorical_treatment_equals_its_dummies(panel):
     model = smf.ols("y ~ C(kind, Treatment('c')) + x1", panel.to_pandas()).fit(cov_type="HC3")
-    found = panel.dml.fit("y", "kind", "x1", reference="c", method="ols")
+    found = panel.dml.fit("y", "kind", "x1", reference="c", method="ols", **TEXTBOOK)
     assert found["contrast"].to_list() == ["a - c", "b - c", "d - c"]
     np.testing.assert_allclose(found.select("estimate", "std_error"), np.c_[model.params, model.bse][1:4], rtol=1e-8)
 
@@ -287,8 +298,17 @@ def test_bootstrap_draws_depend_on_each_other_as_their_influences_do(seed):
 @pytest.mark.parametrize("learner", ["lasso", "auto"])
 def test_an_estimate_that_would_rest_on_one_wild_value_is_refused(learner):
     frame = datasets.partially_linear(400, 3).with_columns(x1=pl.when(pl.int_range(400) == 3).then(1e6).otherwise("x1"))
-    with pytest.raises(DMLError, match="One row holds over 90%"):
+    with pytest.raises(DMLError, match=r"'x1' has the wild value 1e\+06 in 1 of 400 rows"):
         frame.dml.fit("y", "d", X, learner=learner)
+
+
+@pytest.mark.parametrize("learner", ["lasso", "auto"])
+def test_an_estimate_that_rests_on_one_row_has_no_interval(learner):
+    frame = datasets.partially_linear(400, 3).with_columns(d=pl.when(pl.int_range(400) == 3).then(200).otherwise("d"))
+    with pytest.warns(DMLWarning, match="One row holds over 90%"):
+        found = frame.dml.fit("y", "d", X, learner=learner)
+    assert_no_interval(found)
+    assert "One row holds over 90%" in row(found)["note"]
 
 
 @pytest.mark.parametrize("options", [{"d": "twin"}, {"d": "d", "z": "twin"}])

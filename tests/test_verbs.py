@@ -8,19 +8,21 @@ import pandas as pd
 import polars as pl
 import polars.selectors as cs
 import pytest
-from helpers import assert_same, polars_of, row
+from helpers import TEXTBOOK, TEXTBOOK_RESIDUALS, assert_same, polars_of, row
 from polars import col
+from scipy import stats
 from test_inputs_support import clean, fit, noise, put, refusal, warned
 
 import dmlframe
-from dmlframe import DMLError
+from dmlframe import DMLError, DMLWarning
 
 DATA = clean()
 VERBS = ["fit", "analyze", "estimate", "with_folds", "with_residuals"]
 SCHEMA = {
-    **dict.fromkeys(("term", "method", "learner", "outcome", "estimand", "contrast"), pl.String),
+    **dict.fromkeys(("term", "contrast", "method", "learner", "outcome", "estimand"), pl.String),
     "n_obs": pl.Int64,
     "note": pl.String,
+    "interval": pl.String,
     **dict.fromkeys(("statistic", "p_value", "estimate", "std_error", "conf_low", "conf_high"), pl.Float64),
 }
 IN_PANDAS = {pl.String: "str", pl.Int64: "int64", pl.Float64: "float64"}
@@ -101,9 +103,12 @@ def test_the_same_schema_when_every_group_fails(kind):
 
 def test_what_a_row_says():
     answer = row(fit(DATA, level=0.9))
-    assert [answer[name] for name in list(SCHEMA)[:8]] == ["d", "dml2", "lasso", "y", "coef", None, 240, None]
+    assert [answer[name] for name in list(SCHEMA)[:9]] == ["d", None, "dml2", "lasso", "y", "coef", 240, None, "t"]
     assert answer["statistic"] == pytest.approx(answer["estimate"] / answer["std_error"])
-    assert (answer["conf_high"] - answer["estimate"]) / answer["std_error"] == pytest.approx(1.65, abs=0.005)
+    squares = residuals(DATA)["d_resid"] ** 2
+    effective_rows = squares.sum() ** 2 / (squares**2).sum()
+    for found, dof in ((answer, effective_rows - 1), (row(fit(DATA, level=0.9, **TEXTBOOK)), 239)):
+        assert (found["conf_high"] - found["estimate"]) / found["std_error"] == pytest.approx(stats.t.ppf(0.95, dof))
 
 
 def test_adjust_adds_one_column_beside_the_p_value(kind):
@@ -175,7 +180,7 @@ def test_residuals_are_added_after_the_frames_own_columns(kind):
     result = residuals(frame, d=["d", "t"], z="z")
     assert type(result) is type(frame)
     added = [f"{name}_{part}" for name in ("y", "d", "t", "z") for part in ("hat", "resid")]
-    assert list(result.columns) == [*frame.columns, *added, "fold"]
+    assert list(result.columns) == [*frame.columns, *added, "fold", "dml_design"]
     for name in ("y", "d", "t", "z"):
         np.testing.assert_allclose(result[f"{name}_hat"] + result[f"{name}_resid"], frame[name], atol=1e-12)
 
@@ -194,11 +199,26 @@ def test_residuals_then_estimate_is_fit(kind):
     assert_same(result, fit(made, folds="fold", method=["dml1", "dml2"]))
 
 
-def test_each_arm_gets_residuals(kind):
-    result = polars_of(residuals(kind(DATA), d="region", x=["a", "b"], reference="west"))
+def test_under_a_named_score_each_arm_gets_residuals_on_every_row(kind):
+    result = polars_of(residuals(kind(DATA), d="region", x=["a", "b"], reference="west", **TEXTBOOK_RESIDUALS))
     for arm in ("east", "north", "south"):
         observed = result[f"region_{arm}_hat"] + result[f"region_{arm}_resid"]
         np.testing.assert_allclose(observed, DATA["region"] == arm, atol=1e-12)
+
+
+def test_each_pair_of_arms_gets_residuals_on_its_own_rows(kind):
+    result, arms = (
+        polars_of(residuals(kind(DATA), d="region", x=["a", "b"], reference="west")),
+        ("east", "north", "south"),
+    )
+    added = [f"{name}_{arm}_{part}" for arm in arms for name in ("y", "region") for part in ("hat", "resid")]
+    assert result.columns == [*DATA.columns, *added, "dml_design"]
+    for arm in arms:
+        paired = DATA["region"].is_in([arm, "west"])
+        for name, values in (("y", DATA["y"]), ("region", DATA["region"] == arm)):
+            observed = result[f"{name}_{arm}_hat"] + result[f"{name}_{arm}_resid"]
+            assert observed.is_not_null().to_list() == paired.to_list()
+            np.testing.assert_allclose(observed.filter(paired), values.filter(paired), atol=1e-12)
 
 
 def test_rows_left_out_get_nulls_and_the_rest_stay_in_place(kind):
@@ -206,8 +226,8 @@ def test_rows_left_out_get_nulls_and_the_rest_stay_in_place(kind):
     assert message.startswith("Dropped 2 rows")
     result, gone = polars_of(result), col("id").is_in([0, 100])
     assert result["fold"].dtype == pl.Int64
-    assert result.filter(gone)[:, 7:].null_count().row(0) == (2,) * 5
-    np.testing.assert_allclose(result.remove(gone)[:, 7:], residuals(DATA.remove(gone))[:, 7:], rtol=1e-8)
+    assert result.filter(gone)[:, 7:].null_count().row(0) == (2,) * 6
+    np.testing.assert_allclose(result.remove(gone)[:, 7:-1], residuals(DATA.remove(gone))[:, 7:-1], rtol=1e-8)
 
 
 def test_a_failed_group_gets_null_residuals(kind):
@@ -234,8 +254,9 @@ def test_no_verb_changes_its_input(kind):
 
     frame, options = make(), {"weights": "w", "missing": "indicator"}
     for more in ({}, {"by": "t"}, {"absorb": "firm"}, {"learner": "forest"}):
-        fit(frame, **options, **more)
-        residuals(frame, **options, **more)
+        for verb in (fit, residuals):
+            with pytest.warns(DMLWarning, match="is a confounder"):
+                verb(frame, **options, **more)
     frame.dml.with_folds(stratify="t")
     frame.dml.estimate("y", "d", weights="w")
     assert frame.equals(make())

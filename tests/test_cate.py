@@ -33,10 +33,12 @@ def columns(frame, *wanted):
     return [frame[name].to_numpy() for name in wanted]
 
 
-def slow_terms(data, estimand):
+def slow_terms(data, estimand, score="partialling_out"):
     """The outcome and the regressor of the score, by statsmodels: the AIPW signal on 1, or u on v."""
     y, d, w, fold = columns(data, "y", "d", "w", "fold")
     x, u, v = sm.add_constant(data[X].to_numpy()), np.empty(len(y)), np.ones(len(y))
+    pilot = sm.WLS(y, np.c_[d, x], w).fit().params[0] if (estimand, score) == ("coef", "auto") else 0
+    y = y - pilot * d
     for k in range(4):
         test, train = fold == k, fold != k
         m = sm.GLM(d[train], x[train], sm.families.Binomial(), var_weights=w[train]).fit(tol=1e-12).predict(x[test])
@@ -44,7 +46,7 @@ def slow_terms(data, estimand):
             sm.WLS(y[r], x[r], w[r]).fit().predict(x[test]) for r in (train, train & (d == 0), train & (d == 1))
         )
         if estimand == "coef":
-            u[test], v[test] = y[test] - both, d[test] - m
+            u[test], v[test] = y[test] - both + pilot * (d[test] - m), d[test] - m
         else:
             u[test] = g1 - g0 + d[test] * (y[test] - g1) / m - (1 - d[test]) * (y[test] - g0) / (1 - m)
     return u, v
@@ -154,14 +156,14 @@ def test_gaps_copies_dates_and_rare_levels_in_the_fit(data, kind):
 @pytest.mark.parametrize("estimand", ["coef", "ate"])
 @pytest.mark.parametrize("learner", ["ols", LinearRegression()])
 def test_learners_against_slow_versions(data, kind, estimand, learner):
-    (u, v), (x1, w, fold) = slow_terms(data, estimand), columns(data, "x1", "w", "fold")
+    (u, v), (x1, w, fold) = slow_terms(data, estimand, "auto"), columns(data, "x1", "w", "fold")
     basis = sm.add_constant(x1)
 
     def fitted(rows):
         return basis @ sm.WLS(u[rows], basis[rows] * v[rows, None], w[rows]).fit().params
 
     models = np.array([fitted(fold != k) for k in range(4)])
-    options = {"folds": "fold", "weights": "w", "estimand": estimand, "learner": "linear", "n_jobs": 1, **TEXTBOOK}
+    options = {"folds": "fold", "weights": "w", "estimand": estimand, "learner": "linear", "n_jobs": 1}
     found = kind(data).dml.with_effects("y", "d", X, on="x1", learner_effect=learner, **options)
     levels = np.average(models, axis=1, weights=w * v**2)
     assert found["effect"].to_numpy() == approx(models[fold, np.arange(1200)] - levels[fold] + levels.mean(), abs=1e-5)

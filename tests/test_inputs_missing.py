@@ -28,6 +28,12 @@ def test_a_gap_in_any_used_column_drops_the_row(kind, role):
     assert_same(result, fit(data[2:], **{role: "extra"}))
 
 
+def test_a_row_without_an_interval_still_counts_its_dropped_rows(kind):
+    result, _ = warned(fit, kind(DATA[:22].with_columns(put("a", None, range(5)))))
+    assert row(result)["note"].startswith("Too few rows: 17. ")
+    assert "Dropped 5 rows with missing values." in row(result)["note"]
+
+
 def test_a_blank_label_is_missing(kind):
     result, messages = warned(
         fit, kind(DATA.with_columns(put("region", "", [0])).with_columns(put("region", " ", [1])))

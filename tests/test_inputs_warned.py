@@ -60,7 +60,7 @@ def test_a_rounded_copy_of_the_outcome_is_named(kind):
 
 def test_harmless_clipping_is_counted_without_a_note(kind):
     data = DATA.with_columns(t=col("a") + noise() > 0)
-    options = {"d": "t", "x": ["a"], "learner": "linear"}
+    options = {"d": "t", "x": ["a"], "learner": "linear", "repeats": 1}
     chances = data.dml.with_residuals("y", **options)["t_hat"]
     count = (~chances.is_between(0.1, 0.9)).sum()
     analysis = kind(data).dml.analyze("y", estimand="ate", clip=0.1, **options)

@@ -1,4 +1,4 @@
-"""Whatever the frame and the options, the result is a finite answer, a noted row without an interval or an estimate, or a DMLError."""
+"""Whatever the frame and the options, the result is a finite answer, a row with noted nulls or a DMLError."""
 
 import math
 from collections import Counter

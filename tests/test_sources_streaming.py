@@ -7,7 +7,7 @@ import threading
 
 import polars as pl
 import pytest
-from helpers import assert_no_interval, assert_same, names
+from helpers import TEXTBOOK, assert_no_interval, assert_same, names
 from polars.testing import assert_frame_equal
 from test_sources import ROWS, Engine, X, agree, data  # noqa: F401
 
@@ -147,18 +147,24 @@ def test_an_analysis_answers_from_the_stream(data, options):
 
 
 def test_folds_targets_and_groups_share_their_passes(data, passes):
-    def count(**options):
+    def count(frame=data, **options):
         passes.clear()
-        data.lazy().dml.fit(**BASE | {"x": names(4)} | options)
+        frame.lazy().dml.fit(**BASE | {"x": names(4)} | options)
         return len(passes)
 
-    plain = count()
-    assert plain == 4
+    plain, several = count(**TEXTBOOK), {"y": ["y", "w"], "folds": 10, "learner": ["lasso", "ridge", "ols"]}
+    assert plain == 5
     assert set(passes[0]) == {"y", "d", "id", *names(4)}
-    assert count(y=["y", "w"], folds=10, learner=["lasso", "ridge", "ols"]) == plain
-    assert count(x=X) == count(by="treated") == plain + 1
+    assert count(**several, **TEXTBOOK) == plain
+    assert count(x=X, **TEXTBOOK) == count(by="treated", **TEXTBOOK) == plain + 1
     assert count(by="shop") == 2
     assert count(by="shop", memory_limit=3e5) == 3
+
+    large = datasets.partially_linear(12_000, 4).with_columns(id=pl.int_range(12_000), w=pl.col("y").sin())
+    assert count(large) == count(large, **several) == plain
+    # With few rows, three more passes measure each learner's noise and check its pilot effect.
+    assert count() == plain + 3
+    assert count(**several) == plain + 3 * 3
 
 
 def test_the_values_of_a_key_are_never_fetched(data, passes):

@@ -14,7 +14,7 @@ from scipy import stats
 from test_inputs_support import clean, fit, noise, put, refusal, warned
 
 import dmlframe
-from dmlframe import DMLError, DMLWarning
+from dmlframe import DMLError
 
 DATA = clean()
 VERBS = ["fit", "analyze", "estimate", "with_folds", "with_residuals"]
@@ -255,8 +255,9 @@ def test_no_verb_changes_its_input(kind):
     frame, options = make(), {"weights": "w", "missing": "indicator"}
     for more in ({}, {"by": "t"}, {"absorb": "firm"}, {"learner": "forest"}):
         for verb in (fit, residuals):
-            with pytest.warns(DMLWarning, match="is a confounder"):
-                verb(frame, **options, **more)
+            _, messages = warned(verb, frame, **options, **more)
+            assert len(messages) == 1 or "by" in more  # half of the rows may be too few to show it
+            assert all("'a' is a confounder" in message for message in messages)
     frame.dml.with_folds(stratify="t")
     frame.dml.estimate("y", "d", weights="w")
     assert frame.equals(make())

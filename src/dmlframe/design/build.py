@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -57,6 +57,7 @@ class Design:
     implied: bool = False  # whether the clusters are those of an absorbed effect, which nobody asked for
     units: tuple[Name, ...] = ()  # the columns whose cells were found to be the last clusters
     whole_units: bool = False  # whether the treatment was set for whole clusters
+    formulas: dict[Name, tuple[Name, ...]] = field(default_factory=dict)  # treatments worked out from some controls
     notes: tuple[str, ...] = ()
 
     @property

@@ -13,9 +13,11 @@ from dmlframe.batches import Batch, Block, Features, Layout
 from dmlframe.design.build import Design
 from dmlframe.design.roles import Name
 from dmlframe.design.survey import Survey, Tied, constant_within, dense
+from dmlframe.errors import DMLError
 from dmlframe.samples import Keyed
 
 _FEWEST_CODES, _FEWEST_THIN = 6, 15  # levels
+_MOST_FOUND = 3  # columns
 _THIN_ROWS, _THIN_SHARE = 30, 0.1  # a level with fewer rows is thin, and such levels must hold this share of the rows
 # Bounds on z statistics. The first guards ages and counts; a false alarm of the others costs little.
 _ROUGH, _MATTERS, _TOGETHER = 4.5, 2.5, 1.5
@@ -46,6 +48,7 @@ def find_levels(survey: Survey) -> Levels:
     survey = survey.enlarged()
     design, clusters = survey.design, [dense(ids) for ids in survey.batch.clusters]
     assigned, left = [values for _, values in survey.assigned()], _unexplained(survey)
+    candidates = []
     for each in survey.tied:
         if each.levels < 3 or any(constant_within(each.codes, values) for values in assigned):
             continue
@@ -55,8 +58,25 @@ def find_levels(survey: Survey) -> Levels:
                 found.swept.append(each)
             continue
         thin = _is_thin(each, design.rows, clusters)
-        if (thin if each.category else each.levels >= _FEWEST_CODES) and _confounds(each, left, design, clusters):
-            (found.swept if thin else found.codes).append(each)
+        if thin if each.category else each.levels >= _FEWEST_CODES:
+            candidates.append((each, found.swept if thin else found.codes))
+    # Many columns of a panel describe the same units. Once the strongest is taken out, the others have nothing to add.
+    for _ in range(_MOST_FOUND):
+        strengths = [_confounding(each, left, design, clusters) for each, _ in candidates]
+        if not any(strengths):
+            break
+        best, kind = candidates[int(np.argmax(np.round(strengths, 6)))]
+        for outcome in design.outcomes:
+            if constant_within(best.codes, outcome.values(survey.batch)):
+                raise DMLError(
+                    f"Outcome {outcome.name!r} never varies inside the levels of {best.source!r}. If they are its units, "
+                    "move that column from x= to cluster=; if it was worked out from the outcome, leave it out."
+                )
+        kind.append(best)
+        candidates = [
+            pair for pair, strength in zip(candidates, strengths, strict=True) if strength and pair[0] is not best
+        ]
+        left -= np.array([(np.bincount(best.codes, row) / np.bincount(best.codes))[best.codes] for row in left])
     return found
 
 
@@ -95,8 +115,8 @@ def _less_a_line(values: Floats, controls: Floats) -> Floats:
     return values - np.linalg.solve(products, controls @ values.T).T @ controls
 
 
-def _confounds(column: Tied, values: Floats, design: Design, clusters: list[Ints]) -> bool:
-    """Whether the levels have effects of their own on an outcome and on a treatment, or effects that go together."""
+def _confounding(column: Tied, values: Floats, design: Design, clusters: list[Ints]) -> float:
+    """How clearly the levels have effects: zero unless on both an outcome and a treatment, or ones that go together."""
     codes: np.ndarray = column.codes
     for ids in clusters[:1]:  # the rows of a cluster agree anyway, so in each level they count as one
         cells = dense(ids * column.levels + codes)
@@ -108,11 +128,11 @@ def _confounds(column: Tied, values: Floats, design: Design, clusters: list[Ints
     outcomes, others = values[: len(design.outcomes)], values[len(design.outcomes) :]
     own = [max(_evidence(codes, column.category, row, row) for row in rows) for rows in (outcomes, others)]
     if max(own) < (_MATTERS if column.category else _ROUGH):
-        return False
+        return 0.0
     shared = (
         _evidence(codes, column.category, one, sign * other) for one in outcomes for other in others for sign in (-1, 1)
     )
-    return min(own) > _MATTERS or max(shared) * 2**0.5 > _TOGETHER
+    return sum(own) if min(own) > _MATTERS or max(shared) * 2**0.5 > _TOGETHER else 0.0
 
 
 def _evidence(codes: Ints, category: bool, first: Floats, second: Floats) -> float:

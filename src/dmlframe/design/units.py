@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations, islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,14 +50,25 @@ def cluster_on_an_effect(design: Design) -> Design:
     )
 
 
+class _Cells(NamedTuple):
+    """Groups of rows inside which a treatment never varies."""
+
+    names: tuple[Name, ...]  # the columns that tell them apart
+    readers: list[Reader]
+    cells: int
+    formula: bool = False  # whether the treatment was worked out from those columns, which then make no units
+
+
 def cluster_on_units(survey: Survey) -> Design:
     """The design, clustered on the units for which a treatment or instrument was set if there are any."""
     design = survey.design
     for part, values in survey.assigned():
-        if found := min(_candidates(survey, part, values), key=lambda each: each[0], default=None):
-            _, names, readers = found
-            design = with_units(design, names, readers)
-            sign = "the controls" if names == (part.name,) else listed(names)
+        found = min(_candidates(survey, part, values), key=lambda each: (not each.formula, each.cells), default=None)
+        if found is not None and found.formula:
+            design = replace(design, formulas=design.formulas | {part.name: found.names})
+        elif found is not None:
+            design = with_units(design, found.names, found.readers)
+            sign = "the controls" if found.names == (part.name,) else listed(found.names)
             note = (
                 f"{part.name!r} was set for whole units, or rows were copied: its values repeat along with {sign}. "
                 f"Folds and errors are clustered on those {len(design.clusters[-1].ids):,} units."
@@ -67,36 +79,58 @@ def cluster_on_units(survey: Survey) -> Design:
     return design
 
 
-def _candidates(
-    survey: Survey, part: Treatment, values: Floats
-) -> Iterator[tuple[int, tuple[Name, ...], list[Reader]]]:
-    """Ways to make units: how many there would be, and the columns that tell them apart."""
+def _candidates(survey: Survey, part: Treatment, values: Floats) -> Iterator[_Cells]:
+    """The cells of single controls; failing those, of pairs; and the treatment's own values."""
     if not survey.tied or (doses := dense(values)).max() > len(values) - 5:
         return
-
-    def ways() -> Iterator[Sequence[Tied]]:
-        yield from ([each] for each in survey.tied)
-        yield from islice(combinations(survey.tied, 2), _MOST_PAIRS)
-
-    single = False
-    for columns in ways():
-        if single and len(columns) > 1:
-            return
-        cells = columns[0].codes if len(columns) == 1 else columns[0].codes * columns[1].levels + columns[1].codes
-        if not constant_within(cells, doses) or not _no_accident(survey, cells := dense(cells), doses):
-            continue
-        if (single := len(columns) == 1) and columns[0].category:
-            name = columns[0].source
-            raise DMLError(
-                f"{part.name!r} is fully explained by the control {name!r}, inside which it never varies: no effect is "
-                f"identified. If it was set for each {name!r}, move that column from x= to cluster=."
-            )
-        yield int(cells.max()), tuple(each.source for each in columns), [each.read for each in columns]
+    for ways in ([[each] for each in survey.tied], islice(combinations(survey.tied, 2), _MOST_PAIRS)):
+        if found := [cells for columns in ways if (cells := _cells_of(survey, part, columns, values, doses))]:
+            yield from found
+            break
     # The controls may tell the units apart only together, or in part. A dose of each unit's own then does.
     if doses.max() >= _AMPLE_CLUSTERS and any(
-        constant_within(doses, each.codes) and _no_accident(survey, doses, each.codes) for each in survey.tied
+        constant_within(doses, each.codes)
+        and _no_accident(survey, doses, each.codes)
+        and not _monotone(doses, each.codes)
+        for each in survey.tied
     ):
-        yield int(doses.max()), (part.name,), [part.values]
+        yield _Cells((part.name,), [part.values], int(doses.max()))
+
+
+def _cells_of(survey: Survey, part: Treatment, columns: Sequence[Tied], values: Floats, doses: Ints) -> _Cells | None:
+    cells = columns[0].codes if len(columns) == 1 else columns[0].codes * columns[1].levels + columns[1].codes
+    if not constant_within(cells, doses):
+        return None
+    names, cells = tuple(each.source for each in columns), dense(cells)
+    if cells.max() + 1 < FEWEST_CLUSTERS:
+        return _Cells(names, [], 0, formula=True)
+    if not _no_accident(survey, cells, doses):
+        return None
+    if len(columns) == 1 and columns[0].category:
+        raise DMLError(
+            f"{part.name!r} is fully explained by the control {names[0]!r}, inside which it never varies: no effect is "
+            f"identified. If it was set for each {names[0]!r}, move that column from x= to cluster=."
+        )
+    numbers = [each.read(survey.batch) for each in columns if not each.category]
+    formula = (
+        _monotone(cells, doses)
+        if len(columns) == 1
+        else len(numbers) == 2 and _is_product(numbers[0], numbers[1], values)
+    )
+    return _Cells(names, [each.read for each in columns], int(cells.max()), formula)
+
+
+def _monotone(cells: Ints, values: Ints) -> bool:
+    """Whether values that are constant within cells only rise, or only fall, from each to the next."""
+    of_cell = np.empty(cells.max() + 1, np.int64)
+    of_cell[cells] = values
+    return bool((np.diff(of_cell) >= 0).all() or (np.diff(of_cell) <= 0).all())
+
+
+def _is_product(first: Floats, second: Floats, values: Floats) -> bool:
+    first, second = ((each - each.mean()) / each.std() for each in (first, second))
+    terms = np.column_stack([np.ones(len(values)), first, second, first * second])
+    return bool((values - terms @ np.linalg.lstsq(terms, values)[0]).std() < 1e-5 * values.std())
 
 
 def _no_accident(survey: Survey, cells: Ints, values: Ints) -> bool:

@@ -126,7 +126,8 @@ def sensitivity(
             value_conf, bounds[2:] = math.nan, np.nan
         same = (np.full(len(labels), each) for each in (value_conf, value, row.estimate))
         poor = 2 * sum(scale.poor for scale in scales) >= len(scales)
-        notes = [_note(poor, *pair) for pair in zip(on_y, on_d, strict=True)]
+        withheld = row.notes[0] if math.isnan(row.std_error) else None
+        notes = [_note(withheld, poor, *pair) for pair in zip(on_y, on_d, strict=True)]
         return np.array([on_y, on_d, np.full(len(labels), rho), shift, *same, *bounds]), notes
 
     rows = applicable(results, objection)
@@ -151,9 +152,9 @@ def sensitivity(
     return frame(results, repeated, [*columns, *map(floats, _NUMBERS, numbers)])
 
 
-def _note(poor: bool, cf_y: float, cf_d: float) -> str | None:
+def _note(withheld: str | None, poor: bool, cf_y: float, cf_d: float) -> str | None:
     capped = " and ".join(name for name, share in (("cf_y", cf_y), ("cf_d", cf_d)) if share == _MOST_SHARE)
-    return " ".join(filter(None, [_POOR_NOTE * poor, capped and _CAPPED_NOTE.format(capped)])) or None
+    return " ".join(filter(None, [withheld, _POOR_NOTE * poor, capped and _CAPPED_NOTE.format(capped)])) or None
 
 
 def _shares(name: str, given: Any) -> list[float]:

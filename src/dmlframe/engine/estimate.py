@@ -111,7 +111,7 @@ def _estimated(
     unit = unit_of(prepared, row.term, row.request.estimand)
     reasons = (prepared.shortfall(row.term, trials[0].equation.arms), *(notes.withheld(trial, j) for trial in trials))
     if reason := next(filter(None, reasons), None):
-        found = tuple(dict.fromkeys((reason, *shared)))
+        found = tuple(dict.fromkeys((reason, *shared, *notes.dropped(prepared))))
         return replace(row, notes=found, estimate=median(estimates), evidence=evidence, unit=unit)
     estimate, std_error = over_repeats(estimates, [math.sqrt(trial.solution.covariance[j, j]) for trial in trials])
     dof, skew = (float(median(getattr(trial.solution, name)[j] for trial in trials)) for name in ("dofs", "skews"))

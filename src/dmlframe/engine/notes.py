@@ -19,20 +19,21 @@ _WORSE_THAN_MEAN = -0.25  # out-of-fold R²
 
 def check_variation(context: Context, equation: Equation, losses: Mapping[Fitted, Loss]) -> None:
     """A treatment that a learner predicts all but perfectly leaves only the learner's own error to estimate from."""
-    for fit in equation.fits["d"]:
-        if losses[fit].r2 > (0.98 if fit.task.target.binary else 1 - 1e-7):
-            remedy = (
-                "Leave out any control that follows from it. If it is the product of two controls, as in a difference "
-                "in differences, move those from x= to absorb=."
-            )
-            if (siblings := context.design.schema.siblings) and not context.learners.d.linear:
-                remedy = (
-                    f"With a named score=, the other treatments ({listed(siblings)}) are controls: use score='auto'."
-                )
-            raise InapplicableError(
-                f"{fit.task.target.name!r} is all but fully explained by the controls (R² = {losses[fit].r2:.4f}): "
-                f"no effect is identified. {remedy}"
-            )
+    flexible, siblings = not context.learners.d.linear, context.design.schema.siblings
+    for (name, _), fit in zip(equation.labels, equation.fits["d"], strict=True):
+        if flexible and (controls := context.plain.formulas.get(name)):
+            cause = f"{name!r} is fully explained by the controls, since it follows from {listed(controls)}"
+        elif losses[fit].r2 > (0.98 if fit.task.target.binary else 1 - 1e-7):
+            cause = f"{fit.task.target.name!r} is all but fully explained by the controls (R² = {losses[fit].r2:.4f})"
+        else:
+            continue
+        remedy = (
+            "Leave out any control that follows from it, and list its own square or interactions in d=. In a "
+            "difference in differences, move the group and the period from x= to absorb=."
+        )
+        if siblings and flexible:
+            remedy = f"With a named score=, the other treatments ({listed(siblings)}) are controls: use score='auto'."
+        raise InapplicableError(f"{cause}: no effect is identified. {remedy}")
 
 
 def withheld(trial: Trial, coefficient: int) -> str | None:
@@ -94,9 +95,13 @@ def sparsity(trials: Sequence[Trial], rows: int) -> tuple[float, float, float]:
 
 def remarks(prepared: Prepared, trials: Sequence[Trial], dof: float) -> tuple[str, ...]:
     """Notes that need no warning, or whose warning is one for the whole call."""
-    design = prepared.design
-    dropped = f"Dropped {design.dropped:,} rows with missing values." if design.dropped else None
-    return tuple(filter(None, [dropped, *prepared.remarks, _density(trials, design.rows), prepared.sandwich.note(dof)]))
+    found = [*dropped(prepared), *prepared.remarks, _density(trials, prepared.design.rows), prepared.sandwich.note(dof)]
+    return tuple(filter(None, found))
+
+
+def dropped(prepared: Prepared) -> tuple[str, ...]:
+    count = prepared.design.dropped
+    return (f"Dropped {count:,} rows with missing values.",) if count else ()
 
 
 def _density(trials: Sequence[Trial], rows: int) -> str | None:

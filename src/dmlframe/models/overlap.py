@@ -83,8 +83,9 @@ class Overlap:
         if shares.sum() <= _HOPELESS and shift <= _NOTED * std_error:
             return shift, _OVERCONFIDENT if (present[0] > 3 * predicted[0] + 10).any() else None
         part = self.contrast.propensity.part
+        where = self._where(design, side, _BOUNDS[bounds[side]])
         cause = (
-            f"next to no rows have {part.name!r} = {part.arms[side * self.contrast.arm]} {self._where(design, side, _BOUNDS[bounds[side]])}, "
+            f"next to no rows have {part.name!r} = {part.arms[side * self.contrast.arm]} {where}, "
             f"which is {masses[side] / mass:.0%} of the {'treated rows' if self.contrast.treated_only else 'rows'}"
         )
         if shares.sum() > _HOPELESS or (shift > _REFUSED * std_error and shares.sum() > _SLIGHT):

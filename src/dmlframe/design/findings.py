@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from dmlframe.arrays import Floats
 from dmlframe.design.roles import Name
 from dmlframe.design.survey import Survey
 
@@ -17,10 +18,16 @@ def dose_levels(survey: Survey) -> dict[Name, tuple[float, ...]]:
     for part in survey.design.treatments:
         if part.name in survey.design.schema.numbers:
             (target,) = part.targets
-            values = (0.0, 1.0) if target.binary else np.unique(target.values(survey.batch)).tolist()
+            values = (0.0, 1.0) if target.binary else _few(target.values(survey.batch))
             if len(values) <= _FEW_DOSES:
                 found[part.name] = tuple(target.offset + target.scale * value for value in values)
     return found
+
+
+def _few(values: Floats) -> list[float]:
+    """The distinct values; for a continuous treatment, only enough of them to show that they are many."""
+    first = set(values[: 2 * _FEW_DOSES].tolist())
+    return sorted(first) if len(first) > _FEW_DOSES else np.unique(values).tolist()
 
 
 def missing_confounders(survey: Survey) -> tuple[str, ...]:

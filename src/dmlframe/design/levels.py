@@ -69,8 +69,8 @@ def find_levels(survey: Survey) -> Levels:
         for outcome in design.outcomes:
             if constant_within(best.codes, outcome.values(survey.batch)):
                 raise DMLError(
-                    f"Outcome {outcome.name!r} never varies inside the levels of {best.source!r}. If they are its units, "
-                    "move that column from x= to cluster=; if it was worked out from the outcome, leave it out."
+                    f"Outcome {outcome.name!r} never varies inside the levels of {best.source!r}. If they are its "
+                    "units, move that column from x= to cluster=; if it was worked out from the outcome, leave it out."
                 )
         kind.append(best)
         candidates = [

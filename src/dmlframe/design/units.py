@@ -26,7 +26,7 @@ from dmlframe.samples import Keyed
 
 _EVIDENCE = 20.0  # minus the log of the chance that independent rows would agree so
 _REPEATS = 0.05  # the share of rows that must repeat a unit
-_MOST_PAIRS = 60
+_MOST_PAIRS, _FEWEST_VARYING = 60, 5
 _AMPLE_CLUSTERS = 10
 _TIME = re.compile(r"year|quarter|month|week|day|date|time|period|wave|post|^(?:t|yr|qtr)$", re.IGNORECASE)
 
@@ -62,7 +62,9 @@ class _Cells(NamedTuple):
 def cluster_on_units(survey: Survey) -> Design:
     """The design, clustered on the units for which a treatment or instrument was set if there are any."""
     design = survey.design
-    for part, values in survey.assigned():
+    for part, values in survey.assigned() if survey.tied or design.clusters else ():
+        if len(values) - np.unique(values, return_counts=True)[1].max() < _FEWEST_VARYING:
+            continue  # so rare that it is constant within most cells by chance
         found = min(_candidates(survey, part, values), key=lambda each: (not each.formula, each.cells), default=None)
         if found is not None and found.formula:
             design = replace(design, formulas=design.formulas | {part.name: found.names})

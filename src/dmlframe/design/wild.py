@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product
 
 import numpy as np
 
 from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
+from dmlframe.batches import Batch, Target
 from dmlframe.design.profile import Profile
 from dmlframe.design.roles import Name
 from dmlframe.design.survey import Survey
@@ -21,6 +22,7 @@ _NINES = re.compile(r"-?9+[5-9](?:\.9*)?|-?88+|-9")
 # How many times the range of all the other values a gap must be: beside a row of nines, and beside any other number.
 _GAP_TO_A_CODE, _GAP = 3, 50
 _FEW = 0.05
+_QUANTILES = np.linspace(0.02, 0.98, 9)
 
 Reader = Callable[[Batch], Floats]
 
@@ -45,34 +47,28 @@ def check_wild(survey: Survey, profile: Profile) -> None:
 
 def _suspects(survey: Survey, profile: Profile) -> Iterator[tuple[Name, Reader]]:
     """Columns whose bulk spans little of their range, or that have a wide gap, as far as the survey shows."""
-    design, batch = survey.design, survey.batch
-    rows, layout, excluded = design.schema.numbers, design.controls.layout, design.excluded.layout
-    targets = [target for target in design.targets if not target.binary]
-    blocks: list[tuple[tuple[Name, ...], Floats, Callable[[int], Reader]]] = [
-        (
-            tuple(target.name for target in targets),
-            np.sort([target.values(batch) for target in targets] or np.empty((0, batch.size))),
-            lambda row: targets[row].values,
-        ),
-        (layout.sources, survey.ordered, lambda row: lambda batch: batch.controls.numbers[row]),
-        (
-            excluded.sources,
-            np.sort(batch.instruments.numbers),
-            lambda row: lambda batch: batch.instruments.numbers[row],
-        ),
+    design, batch, ordered = survey.design, survey.batch, survey.ordered
+    targets, controls = [target for target in design.targets if not target.binary], len(ordered)
+    others = [*(target.values(batch) for target in targets), *batch.instruments.numbers]
+    ordered = np.concatenate([ordered, np.sort(others)]) if others else ordered
+    names = [
+        *design.controls.layout.sources[:controls],
+        *(each.name for each in targets),
+        *design.excluded.layout.sources,
     ]
-    for names, ordered, reader in blocks:
-        if not len(ordered):
-            continue
-        places = [rows.get(name, -1) for name in names[: len(ordered)]]
-        low, high = profile.low[places], profile.high[places]
-        deciles = ordered[:, np.linspace(0.02 * batch.size, 0.98 * batch.size - 1, 9).astype(int)]
-        steps = np.diff(deciles, axis=1)
-        bulk = steps.sum(axis=1) - steps.max(axis=1)  # the largest step may be the gap itself
-        for row in np.flatnonzero(high - low > 2.5 * _GAP_TO_A_CODE * bulk / 1.2).tolist():
-            two_valued = ((ordered[row] == low[row]) | (ordered[row] == high[row])).all()
-            if places[row] >= 0 and names.index(names[row]) == row and not two_valued:
-                yield names[row], reader(row)
+    places = [design.schema.numbers.get(name, -1) for name in names[: len(ordered)]]
+    low, high = profile.low[places], profile.high[places]
+    quantiles = ordered[:, (_QUANTILES * batch.size).astype(int)]
+    steps = quantiles[:, 1:] - quantiles[:, :-1]
+    bulk = steps.sum(axis=1) - steps.max(axis=1)  # the largest step may be the gap itself
+    for row in np.flatnonzero(high - low > 2 * _GAP_TO_A_CODE * bulk).tolist():
+        two_valued = ((ordered[row] == low[row]) | (ordered[row] == high[row])).all()
+        if places[row] >= 0 and names.index(names[row]) == row and not two_valued:
+            yield names[row], partial(_column, targets, row)
+
+
+def _column(targets: Sequence[Target], row: int, batch: Batch) -> Floats:
+    return [*batch.controls.numbers, *(target.values(batch) for target in targets), *batch.instruments.numbers][row]
 
 
 def _ends(values: Floats) -> Keyed:

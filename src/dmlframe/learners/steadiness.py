@@ -15,7 +15,7 @@ from dmlframe.batches import Batch
 from dmlframe.learners.task import Fitted, Sum
 
 _MOST_NOISE = 0.35
-_CALM = 0.07  # the seed then moves an estimate by about √0.07 of its standard error
+_CALM = 0.09  # the seed then moves an estimate by at most about √0.09 of its standard error
 _MOST_SPLITS = 16
 MOST_ROWS = 30_000  # that are cheap enough to fit twice; fewer may be fitted more often
 
@@ -37,8 +37,8 @@ def _measured(fit: Fitted) -> float:
     squares, by_cluster = task.sample.reduce(summarise)
     if by_cluster is not None:
         squares = squares + np.square(by_cluster.sums).sum(axis=1)
-    training = task.folds.training
-    unshared = (training & ~np.roll(training, 1, axis=0)).sum() / training.sum()
+    first, second = task.folds.training[:2]
+    unshared = np.count_nonzero(first & ~second) / np.count_nonzero(first)
     # Two models differ by twice the variance of the rows that they do not share.
     return min(float(squares[0] / (2 * unshared) / squares[1]), _MOST_NOISE) if squares[1] > 0 else 0.0
 

@@ -8,6 +8,7 @@ leaves ĝ's target as it was, so the estimate moves by exactly c too.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from dmlframe.learners.task import Combination, Fitted, Known, Sum
 from dmlframe.models.base import Context
 from dmlframe.moments import totals
 
-_ROUNDS = 3
+_ROUNDS = 2
 _WIDEST = 500  # columns that the pilot's least squares takes
 _UNSEEN_ERROR, _TOLERATED = 0.03, 0.15  # the treatment's learning error beyond its noise; a bias, in standard errors
 
@@ -30,21 +31,29 @@ def outcome_fit(context: Context, outcome: Target, treatments: Sequence[Fitted])
     if context.score != "auto" or context.learners.y.classifies:
         return context.fit("y", outcome)
     targets = [fit.task.target for fit in treatments]
-    slopes = _pilot(context, outcome, treatments)
-    for _ in range(_ROUNDS):
-        used = slopes
-        remainder = Combination.of(outcome.name, [(1.0, outcome), *zip(-used, targets, strict=True)])
-        baseline = context.fit("y", remainder)
-        noise = max(map(noise_share, treatments))
-        if not noise:
-            break
-        step, std_errors = _regress(context, baseline, treatments, treatments)
+    slopes, noise = _pilot(context, outcome, treatments), max(map(noise_share, treatments))
+
+    def remainder_at(slopes: Floats) -> Target:
+        return Combination.of(outcome.name, [(1.0, outcome), *zip(-slopes, targets, strict=True)])
+
+    remainder = remainder_at(slopes)
+    # A noisy m̂ lets more of the pilot's error through. Least squares on a linear learner's own columns has little.
+    for _ in range(_ROUNDS if noise and not (context.learners.y.linear and _has_lines(context, [outcome])) else 0):
+        step, std_errors = _regress(context, replace(context, refold=None).fit("y", remainder), treatments, treatments)
         if (np.abs(step) * (noise + _UNSEEN_ERROR) < _TOLERATED * std_errors).all():
             break
-        slopes = used + step
-    constant = float(outcome.centre - used @ [target.centre for target in targets])
-    fit = Sum(context.task("y", outcome), [(1.0, baseline), *zip(used, treatments, strict=True)], constant)
+        slopes = slopes + step
+        remainder = remainder_at(slopes)
+    baseline = context.fit("y", remainder)
+    constant = float(outcome.centre - slopes @ [target.centre for target in targets])
+    fit = Sum(context.task("y", outcome), [(1.0, baseline), *zip(slopes, treatments, strict=True)], constant)
     return as_steady_as(baseline, fit)
+
+
+def _has_lines(context: Context, targets: Sequence[Target]) -> bool:
+    """Whether least squares on the controls is sound, and follows from cross-products that are there already."""
+    narrow = context.design.controls.layout.width <= min(context.design.rows / 3 - 3, _WIDEST)
+    return narrow and all(target in context.work.companions for target in targets)
 
 
 def _pilot(context: Context, outcome: Target, treatments: Sequence[Fitted]) -> Floats:
@@ -64,9 +73,7 @@ def _lines(context: Context, targets: Sequence[Target]) -> tuple[list[Fitted], F
     """Each target's least squares on the controls (if many, its mean), and the products of what that leaves."""
     whole, width = context.unsplit(), context.design.controls.layout.width
     tasks = [whole.task("y", target) for target in targets]
-    if width > min(context.design.rows / 3 - 3, _WIDEST) or not all(
-        each in context.work.companions for each in targets
-    ):
+    if not _has_lines(context, targets):
         return [Known(task, task.target.centre) for task in tasks], None
     found = [task.moments() for task in tasks]
     columns = np.array([*range(1 + width), *(column for _, column in found)])

@@ -19,8 +19,8 @@ from dmlframe.samples import Keyed
 
 _MOST_CODES = 3  # at each end of a column
 _NINES = re.compile(r"-?9+[5-9](?:\.9*)?|-?88+|-9")
-# How many times the range of all the other values a gap must be: beside a row of nines, and beside any other number.
-_GAP_TO_A_CODE, _GAP = 3, 50
+# How many times the range of all the other values a gap must be: beside nines, nines in one row, and any other number.
+_GAP_TO_A_CODE, _GAP_TO_ONE_CODE, _GAP = 3, 10, 50
 _FEW = 0.05
 _QUANTILES = np.linspace(0.02, 0.98, 9)
 
@@ -91,6 +91,6 @@ def _wild(values: Floats, counts: Floats, rows: int, codes_only: bool) -> tuple[
         count, nines = int(counts[outer].sum()), all(_NINES.fullmatch(f"{value:.15g}") for value in values[outer])
         # Zero is no code: most doses may lie close together, and far from none.
         far = not codes_only and gap > _GAP and count <= max(_FEW * rows, 1) and values[outer].all()
-        if far or (nines and gap > _GAP_TO_A_CODE and count < rows / 2):
+        if far or (nines and gap > (_GAP_TO_A_CODE if count > 1 else _GAP_TO_ONE_CODE) and count < rows / 2):
             return values[outer], count, low, high
     return None

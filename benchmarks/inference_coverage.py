@@ -141,8 +141,8 @@ def main(chosen):
             for row in summary(found, *labels).iter_rows(named=True):
                 what = " ".join(row[label] for label in labels if row[label])
                 bias = f"{row['bias']:+.3f}" if row["bias"] is not None else ""
-                table.append([study.__name__.replace("_", " "), what, f"{row['coverage']:.1%}", bias, row["draws"]])
-    markdown(["Design", "Estimate", "Coverage", "Bias", "Draws"], table)
+                table.append([study.__name__.replace("_", " "), what, f"{row['coverage']:.1%}", bias, row["refused"]])
+    markdown(["Design", "Estimate", "Coverage", "Bias", "Refused"], table)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Bias, RMSE, coverage and time of `auto` and of single learners: python benchmarks/learner_coverage.py [design ...]"""
+"""Bias, RMSE, coverage and time of `auto` and of single learners: python benchmarks/learner_coverage.py [design ...]
+
+With --auto, only the default learner runs, which takes a fraction of the time.
+"""
 
 import sys
 import time
@@ -97,5 +100,17 @@ def main(chosen):
             markdown(["Design", *(row["learner"] for row in singles)], others)
 
 
+def auto_alone():
+    table = []
+    for design in (*TUNING, *UNSEEN):
+        found = draws(
+            f"{design.__name__}@auto", 400, lambda rng, design=design: records(fit(design(rng), "auto"), EFFECT)
+        )
+        (row,), shape = summary(found, "learner").to_dicts(), design(np.random.default_rng(0)).shape
+        figures = f"{row['coverage']:.1%}", f"{row['bias']:+.3f}", f"{row['rmse']:.3f}", row["refused"]
+        table.append([design.__name__.replace("_", " "), f"{shape[0]:,} × {shape[1] - 2}", *figures])
+    markdown(["Design", "Size", "Coverage", "Bias", "RMSE", "Refused"], table)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    auto_alone() if "--auto" in sys.argv else main(sys.argv[1:])

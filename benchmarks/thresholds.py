@@ -1,4 +1,4 @@
-"""Coverage on both sides of the fewest rows, clusters and treated units: python benchmarks/thresholds.py"""
+"""Coverage at and above the fewest rows, clusters and treated units: python benchmarks/thresholds.py"""
 
 import numpy as np
 import polars as pl
@@ -6,12 +6,11 @@ from designs import EFFECT, continuous, frame, normals
 from simulation import draws, markdown, records, summary
 
 import dmlframe
-from dmlframe.design import limits
 
 
 def rows(rng, count):
     x = normals(rng, count, 3)
-    return continuous(rng, x, 0.5 * x[0], 0.5 * x[0] + 0.5 * x[1]), {"learner": "auto"}
+    return continuous(rng, x, 0.5 * x[0], 0.5 * x[0] + 0.5 * x[1]), {}
 
 
 def clusters(rng, count):
@@ -34,32 +33,26 @@ def treated_clusters(rng, count):
 
 
 STUDIES = {
-    rows: [10, 20, 30, 60],
-    clusters: [5, 10, 15, 30],
-    treated_rows: [5, 10, 15, 30],
-    treated_clusters: [2, 4, 6, 10],
+    rows: [20, 30, 60],
+    clusters: [5, 10, 30],
+    treated_rows: [10, 15, 30],
+    treated_clusters: [3, 5, 10],
 }
 
 
 def main():
-    for name in dir(limits):
-        if name.startswith("FEWEST"):
-            setattr(limits, name, 1)
     table = []
     for design, counts in STUDIES.items():
         for count in counts:
 
             def one(rng, design=design, count=count):
                 data, options = design(rng, count)
-                return records(
-                    dmlframe.fit(data, "y", "d", pl.all(), n_jobs=1, **{"learner": "lasso", **options}), EFFECT
-                )
+                return records(dmlframe.fit(data, "y", "d", pl.all(), n_jobs=1, **options), EFFECT)
 
-            found = summary(draws(f"{design.__name__} {count}", 1000, one), "estimand")
-            table.append(
-                [design.__name__.replace("_", " "), count, ", ".join(f"{each:.1%}" for each in found["coverage"])]
-            )
-    markdown(["Fewest", "Count", "Coverage of coef (ate, att)"], table)
+            found = summary(draws(f"{design.__name__} {count}", 500, one), "estimand")
+            coverage = ", ".join(f"{each:.1%}" for each in found["coverage"])
+            table.append([design.__name__.replace("_", " "), count, coverage, found["refused"].max()])
+    markdown(["Fewest", "Count", "Coverage of coef (ate, att)", "Refused"], table)
 
 
 if __name__ == "__main__":

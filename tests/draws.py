@@ -9,8 +9,6 @@ from helpers import quiet
 
 import dmlframe
 
-TEXTBOOK = {"score": "partialling_out", "vcov": "HC3", "repeats": 1}
-
 
 class Coverage(NamedTuple):
     share: float

@@ -111,7 +111,8 @@ def within(design: Design, columns: Mapping[Name, np.ndarray], memory_limit: flo
         values = effects.sweep(old.values(batch) * old.scale)[None]
         if not values.any():
             raise DMLError(
-                f"{role} {old.name!r} is constant inside {listed(effects.names)}, which is absorbed: not identified."
+                f"{role} {old.name!r} is constant inside {listed(effects.names)}, which is absorbed: not identified. "
+                "If those are the units that it belongs to, move the column from absorb= to cluster=."
             )
         return Target(old.name, lambda batch: values, 0.0)
 

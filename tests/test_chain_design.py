@@ -123,6 +123,21 @@ def test_two_calls_keep_a_design_each(pupils):
         both.dml.estimate()
 
 
+def test_residuals_that_were_made_again_have_the_latest_design(pupils):
+    first = pupils.dml.with_residuals("y", "d", "x", weights="w").drop("y_hat", "y_resid", "d_hat", "d_resid", "fold")
+    again, expected = (
+        first.dml.with_residuals("y", "d", "x", cluster="school"),
+        pupils.dml.fit("y", "d", "x", cluster="school"),
+    )
+    assert_same(again.dml.estimate(), expected)
+    assert_same(again.dml.estimate("y_resid", "d_resid"), expected)
+
+
+def test_the_one_residual_of_several_arms_is_pointed_to_its_successors(pupils):
+    with pytest.raises(DMLError, match=r"call estimate\(\) with no arguments"):
+        pupils.dml.with_residuals("y", "arm", "x").dml.estimate("y_resid", ["arm_a_resid", "arm_b_resid"])
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

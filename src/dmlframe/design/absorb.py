@@ -42,6 +42,11 @@ class Effects:
             sum(batch.weights / mass[place] for place, mass in pairs)
             - (len(pairs) - 1) * batch.weights / batch.weights.sum()
         )
+        # A control beside what sweeping leaves of it tells a learner each row's cell of group and period, and so the
+        # treatment of a difference in differences. That is harmless only if no other fold has rows of the same cell.
+        self.cells_held_out = len(pairs) == 1 or any(
+            constant_within(place, ids) for place in self.places for ids in batch.clusters
+        )
         # Levels that lie inside clusters cost no degrees of freedom.
         self.parameters = sum(
             len(mass) - 1 for place, mass in pairs if not any(constant_within(place, ids) for ids in batch.clusters)
@@ -138,6 +143,8 @@ def within(design: Design, columns: Mapping[Name, np.ndarray], memory_limit: flo
     )
 
     def levels() -> Features:
+        if not effects.cells_held_out:
+            return design.controls
         check_memory(80.0 * design.controls.layout.width * batch.size, memory_limit, design.controls.layout)
         return _with_means(design.controls, swept_design.controls, batch, effects)
 
@@ -151,11 +158,7 @@ def already_within(design: Design, columns: Mapping[Name, np.ndarray]) -> Within
 
 
 def _with_means(plain: Features, swept: Features, batch: Batch, effects: Effects) -> Features:
-    """The means are those of the finest effect alone, and only if it has many levels.
-
-    Means of both group and period would tell a learner each cell, and so give away the treatment of a difference in
-    differences.
-    """
+    """The controls, what sweeping leaves of them, and their means in the finest effect if it has many levels."""
     place = {column: row for row, column in enumerate(plain.layout.columns)}
     whole = plain.layout.dense(plain.block(batch))[[place[column] for column in swept.layout.columns]]
     whole -= whole.mean(axis=1, keepdims=True)

@@ -91,7 +91,7 @@ class Census:
             )
         for name, found in zip(self.design.cluster_names, count.clusters, strict=False):
             if found < clusters:
-                hint = " They come from absorb=: name another cluster=, or cluster=[] for none."
+                hint = " Nobody named them: pass another cluster=, or cluster=[] for none."
                 reason = f"Too few clusters of {name}{where}: {found}. An interval needs at least {clusters}."
                 return reason + hint if self.design.implied else reason
         return None

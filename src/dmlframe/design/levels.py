@@ -26,6 +26,7 @@ _ROUGH, _MATTERS, _TOGETHER = 4.5, 2.5, 1.5
 class Levels(NamedTuple):
     codes: list[Tied]  # numbers to offer as categories too
     swept: list[Tied]  # columns whose levels get an effect each, as under absorb=
+    units: list[Tied]  # measurements, such as a state's price, that tell apart units with effects of their own
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -42,7 +43,7 @@ class Levels(NamedTuple):
 
 
 def find_levels(survey: Survey) -> Levels:
-    found = Levels([], [])
+    found = Levels([], [], [])
     if not any(each.levels >= (3 if each.category else _FEWEST_CODES) for each in survey.tied):
         return found
     survey = survey.enlarged()
@@ -59,7 +60,9 @@ def find_levels(survey: Survey) -> Levels:
             continue
         thin = _is_thin(each, design.rows, clusters)
         if thin if each.category else each.levels >= _FEWEST_CODES:
-            candidates.append((each, found.swept if thin else found.codes))
+            values = each.read(survey.batch)
+            labels = each.category or (values == np.rint(values)).all()
+            candidates.append((each, (found.swept if thin else found.codes) if labels else found.units))
     # Many columns of a panel describe the same units. Once the strongest is taken out, the others have nothing to add.
     for _ in range(_MOST_FOUND):
         strengths = [_confounding(each, left, design, clusters) for each, _ in candidates]
@@ -126,16 +129,18 @@ def _confounding(column: Tied, values: Floats, design: Design, clusters: list[In
     values = values.clip(-3 * spread, 3 * spread)  # long tails would make the z statistics too large
     values = (values - values.mean(axis=1, keepdims=True)) / np.maximum(values.std(axis=1, keepdims=True), 1e-300)
     outcomes, others = values[: len(design.outcomes)], values[len(design.outcomes) :]
-    own = [max(_evidence(codes, column.category, row, row) for row in rows) for rows in (outcomes, others)]
-    if max(own) < (_MATTERS if column.category else _ROUGH):
+    if max(_evidence(codes, column.category, row, row, broad=True) for row in values) < (
+        _MATTERS if column.category else _ROUGH
+    ):
         return 0.0
+    own = [max(_evidence(codes, column.category, row, row) for row in rows) for rows in (outcomes, others)]
     shared = (
         _evidence(codes, column.category, one, sign * other) for one in outcomes for other in others for sign in (-1, 1)
     )
-    return sum(own) if min(own) > _MATTERS or max(shared) * 2**0.5 > _TOGETHER else 0.0
+    return max(own) + max(min(own), 0) if min(own) > _MATTERS or max(shared) * 2**0.5 > _TOGETHER else 0.0
 
 
-def _evidence(codes: Ints, category: bool, first: Floats, second: Floats) -> float:
+def _evidence(codes: Ints, category: bool, first: Floats, second: Floats, broad: bool = False) -> float:
     """A z statistic for two standardised targets, or one twice, having effects in each level that go together.
 
     Within a level, it multiplies one row's distance from the level below by another's from the level above. That is
@@ -160,7 +165,7 @@ def _evidence(codes: Ints, category: bool, first: Floats, second: Floats) -> flo
         )
     weights = (pairs > 0) / (variance + 0.02)  # by precision, but so that the largest levels do not rule
     terms *= weights
-    if terms.sum() <= 1.3 * np.sqrt(terms @ terms):  # one level, such as the top of a hill, must not decide
+    if broad and terms.sum() <= 1.3 * np.sqrt(terms @ terms):  # one level, such as a hill's top, must not decide
         return 0.0
     return float(terms.sum() / np.sqrt(weights**2 @ variance))
 

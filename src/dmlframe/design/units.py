@@ -33,21 +33,31 @@ _TIME = re.compile(r"year|quarter|month|week|day|date|time|period|wave|post|^(?:
 Reader = Callable[[Batch], np.ndarray]
 
 
-def cluster_on_an_effect(design: Design) -> Design:
-    """Cluster on the first absorbed effect that has enough levels and is not time: errors run along time."""
-    assert design.sample.resident is not None
-    (batch,), names = design.sample.resident, design.schema.roles.absorb
-    counts = [len(distinct(ids)) for ids in batch.absorbed[: len(names)]]
+def _best_to_cluster(names: Sequence[Name], counts: Sequence[int]) -> int | None:
+    """The first that has enough levels and is not time, since errors run along time within a unit."""
 
     def drawbacks(way: int) -> tuple[bool, ...]:
         return counts[way] < FEWEST_CLUSTERS, bool(_TIME.search(str(names[way]))), counts[way] < _AMPLE_CLUSTERS
 
-    way = min(range(len(names)), key=drawbacks)
-    if counts[way] < FEWEST_CLUSTERS:
+    way = min(range(len(names)), key=drawbacks, default=None)
+    return way if way is not None and counts[way] >= FEWEST_CLUSTERS else None
+
+
+def cluster_on_an_effect(design: Design) -> Design:
+    """The design, clustered on one of the effects that the caller absorbs."""
+    assert design.sample.resident is not None
+    (batch,), names = design.sample.resident, design.schema.roles.absorb
+    if (way := _best_to_cluster(names, [len(distinct(ids)) for ids in batch.absorbed])) is None:
         return design
-    return replace(
-        with_clusters(design, (repr(names[way]),), lambda batch: batch.absorbed[way : way + 1]), implied=True
-    )
+    rows = slice(way, way + 1)
+    return replace(with_clusters(design, (repr(names[way]),), lambda batch: batch.absorbed[rows]), implied=True)
+
+
+def cluster_on_levels(design: Design, columns: Sequence[Tied]) -> Design:
+    """The design, clustered on one of the controls whose levels turned out to have effects of their own."""
+    if (way := _best_to_cluster([each.source for each in columns], [each.levels for each in columns])) is None:
+        return design
+    return replace(with_units(design, (columns[way].source,), [columns[way].read]), implied=True)
 
 
 class _Cells(NamedTuple):

@@ -19,9 +19,10 @@ from dmlframe.samples import Keyed
 
 _MOST_CODES = 3  # at each end of a column
 _NINES = re.compile(r"-?9+[5-9](?:\.9*)?|-?88+|-9")
-# How many times the range of all the other values a gap must be: beside nines, nines in one row, and any other number.
-_GAP_TO_A_CODE, _GAP_TO_ONE_CODE, _GAP = 3, 10, 50
-_FEW = 0.05
+# How many times the range of all the other values a gap must be: beside nines, nines in one row or in many, and
+# any other number.
+_GAP_TO_A_CODE, _GAP_TO_AN_UNLIKELY_CODE, _GAP = 3, 12, 50
+_FEW, _SOME = 0.05, 0.15  # shares of the rows
 _QUANTILES = np.linspace(0.02, 0.98, 9)
 
 Reader = Callable[[Batch], Floats]
@@ -41,7 +42,7 @@ def check_wild(survey: Survey, profile: Profile) -> None:
             raise DMLError(
                 f"Column {name!r} has the wild value {', '.join(f'{value:g}' for value in values)} in {count:,} of "
                 f"{profile.rows:,} rows, while the others lie from {low:g} to {high:g}. If it is a code for missing, "
-                "make it null. If it is real, cap it, take logs, or leave those rows out."
+                "make it null. If it is real, cap it, take logs, or cast the column to a category."
             )
 
 
@@ -88,9 +89,13 @@ def _wild(values: Floats, counts: Floats, rows: int, codes_only: bool) -> tuple[
             continue
         low, high, outer = values[below], values[size - 1 - above], np.r_[:below, size - above : size]
         gap = np.maximum(low - values[outer], values[outer] - high).min() / (high - low)
-        count, nines = int(counts[outer].sum()), all(_NINES.fullmatch(f"{value:.15g}") for value in values[outer])
+        count, inner = int(counts[outer].sum()), values[below : size - above]
+        # In a list of prices such as 9, 19 and 99, a row of nines is one more price.
+        nines = all(_NINES.fullmatch(f"{value:.15g}") for value in values[outer])
+        nines = nines and not (high > 1 and all(f"{value:.15g}".endswith("9") for value in inner[inner != 0]))
+        needed = _GAP_TO_A_CODE if 1 < count <= _SOME * rows else _GAP_TO_AN_UNLIKELY_CODE
         # Zero is no code: most doses may lie close together, and far from none.
         far = not codes_only and gap > _GAP and count <= max(_FEW * rows, 1) and values[outer].all()
-        if far or (nines and gap > (_GAP_TO_A_CODE if count > 1 else _GAP_TO_ONE_CODE) and count < rows / 2):
+        if far or (nines and gap > needed and count < rows / 2):
             return values[outer], count, low, high
     return None

@@ -105,7 +105,8 @@ def project(row: Row, evidence: Evidence, modifiers: Modifiers, knots: int | Non
     estimates, covariances, tests = [], [], []
     for scored, trial in zip(repeats, evidence.trials, strict=True):
         expanded = scored.times(values)
-        if within := evidence.prepared.within:  # a product with the basis is no longer free of the absorbed effects
+        # A residual's product with the basis is no longer free of the absorbed effects.
+        if (within := evidence.prepared.within) and trial.equation.propensity is None:
             outcome, *products = expanded.terms
             expanded = replace(expanded, terms=Terms(outcome, *map(within.effects.sweep_all, products)))
         try:

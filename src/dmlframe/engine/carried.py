@@ -63,18 +63,21 @@ class Carried:
 
     @staticmethod
     def find(source: Source, y: Any) -> Carried | None:
-        """The frame's design, or of several, the one that made the residual `y`."""
+        """The frame's design, or of several, the latest that made the residual `y`."""
         names = {str(name): name for name in source.names}
         found = []
         for text, name in names.items():
             if re.fullmatch(rf"{_COLUMN}(_\d+)?", text) and len(texts := observed_levels(source.column(name))):
                 found.append(Carried(name, texts, [_parsed(name, each) for each in texts], names, y is not None))
+        if len(found) > 1 and y is None:  # a design whose residuals were dropped or made again no longer counts
+            latest = {name: each for each in found for fit in each.fits for name in fit["y"] if name in names}
+            found = list(dict.fromkeys(latest.values())) or found[-1:]
         if len(found) > 1:
             wanted = {str(name) for name in as_list(y)}
             found = [each for each in found if any(wanted & fit["y"].keys() for fit in each.fits)]
-            if len(found) != 1:
+            if not found:
                 raise DMLError("The frame holds the residuals of several calls. Name those of one in y= and d=.")
-        return found[0] if found else None
+        return found[-1] if found else None
 
     @property
     def fits(self) -> list[dict[str, Any]]:
@@ -92,6 +95,12 @@ class Carried:
 
     def completed(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options of `estimate`, with those left out taken from the design."""
+        lost = [name for name in as_list(options["y"]) if isinstance(name, str) and name not in self.names]
+        if lost and any("arm" in fit for fit in self.fits):
+            raise DMLError(
+                f"Unknown column in y=: {lost[0]!r}. Each arm has an outcome's residual of its own: call estimate() "
+                "with no arguments."
+            )
         inherited = [*_INHERITED, *(() if self.named else ("by",))]
         inherited += ["folds"] if "dml1" in as_list(options["method"]) else []
         found = {}

@@ -49,8 +49,6 @@ def estimate_group(group: int, prepared: Prepared, keep: bool, tick: Callable[[f
             if repeat == 0 and due[key].estimand == "coef":
                 own = [_with_curvature(prepared, each) for each in own]
             outcomes[key].append(own)
-        for context in contexts:
-            context.work.memo.clear()
         prepared.work.memo.clear()
         if not keep:
             for batch in prepared.design.sample.resident or ():
@@ -58,7 +56,7 @@ def estimate_group(group: int, prepared: Prepared, keep: bool, tick: Callable[[f
     return [
         row
         for key, request in zip(keys, plan.requests, strict=True)
-        for row in _rows(group, prepared.for_request(request), request, outcomes[key], shared, keep)
+        for row in _rows(group, prepared, request, outcomes[key], shared, keep)
     ]
 
 

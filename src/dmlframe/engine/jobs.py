@@ -66,7 +66,9 @@ def run_group(
             parts = [tuple(name for name in outcomes if name not in ragged), *((name,) for name in ragged)]
         else:
             try:
-                report.results += job.work(group, prepared(), lambda amount: tick(amount * share))
+                forms = prepared()
+                found = [job.work(group, each, lambda amount: tick(amount * share / len(forms))) for each in forms]
+                report.results += [result for results in found for result in results]
                 return []
             except DMLError as error:
                 # One pair of arms, or one choice of method, must not sink the others.
@@ -88,14 +90,14 @@ def run_group(
     return report
 
 
-def _first_pass(raws: Sample[Raw], schema: Schema, plan: Plan) -> tuple[Profile, Callable[[], Prepared]]:
+def _first_pass(raws: Sample[Raw], schema: Schema, plan: Plan) -> tuple[Profile, Callable[[], list[Prepared]]]:
     """The profile, and the way on from it."""
     if raws.resident is not None or not schema.roles.key:
         seen = profile(raws, schema)
         return seen, partial(prepare, raws, schema, seen, plan)
     jobs: list[Callable[[], Any]] = [partial(profile, raws, schema), partial(sketch, raws, schema)]
     seen, sketches = raws.sharing_passes(*jobs)
-    return seen, lambda: audit(prepare(raws, schema, seen, plan), raws, seen, sketches)
+    return seen, lambda: [audit(each, raws, seen, sketches) for each in prepare(raws, schema, seen, plan)]
 
 
 def run_resident(

@@ -81,13 +81,11 @@ def _fit(group: int, prepared: Prepared, tick: Tick) -> list[_Model]:
     sample = prepared.design.sample
     if not isinstance(sample, Replayable):
         raise DMLError(
-            f"{' '.join((prepared.adapted or prepared).remarks)} Such residuals cannot be made as the frame is read. "
-            "Collect it first."
+            f"{' '.join(prepared.remarks)} Such residuals cannot be made as the frame is read. Collect it first."
         )
     residuals = Residuals(prepared)
     tick(1)
-    for work in {prepared.work, (prepared.adapted or prepared).work}:
-        work.release()
+    prepared.work.release()
     return [_Model(sample.recipe.replay, residuals, tuple(keyed.ids for keyed in prepared.design.clusters))]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,13 +14,13 @@ from dmlframe.design.absorb import Within, already_within, within
 from dmlframe.design.build import Design, build
 from dmlframe.design.census import Census
 from dmlframe.design.findings import dose_levels, missing_confounders
-from dmlframe.design.levels import find_levels, with_codes
+from dmlframe.design.levels import Levels, find_levels, with_codes
 from dmlframe.design.profile import Profile
 from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.roles import Name
 from dmlframe.design.splitting import check_folds, identify_rows, make_folds
 from dmlframe.design.survey import Survey, in_one_batch
-from dmlframe.design.units import cluster_on_an_effect, cluster_on_units, with_units
+from dmlframe.design.units import cluster_on_an_effect, cluster_on_levels, cluster_on_units, with_units
 from dmlframe.design.wild import check_wild
 from dmlframe.engine.carried import Facts
 from dmlframe.engine.identification import check_identified
@@ -45,37 +45,23 @@ class Prepared:
     withheld: Mapping[Name, str]  # treatments and instruments whose doses allow no interval, and why
     doses: Mapping[Name, tuple[float, ...]]  # the values of each numeric treatment that has only a few
     remarks: tuple[str, ...] = ()
-    adapted: Prepared | None = field(default=None, repr=False)  # the same, with thin levels absorbed and codes read
-
-    def for_request(self, request: Request) -> Prepared:
-        return self.adapted if self.adapted is not None and self.plan.adapts(request) else self
 
     def contexts(self, repeat: int, requests: list[Request]) -> tuple[list[Context], tuple[str, ...]]:
         """A context for each request on one repeat's folds, and any notes on those folds."""
-        plan = self.plan
-        folds = make_folds(self.design, plan.folds, plan.seed, repeat, not plan.given)
+        plan, design = self.plan, self.design
+        folds = make_folds(design, plan.folds, plan.seed, repeat, not plan.given)
         if folds.count == 1:
             plan.check_unsplit()
-        own = [self.for_request(request) for request in requests]
-        checks = []
-        for each in () if plan.given else dict.fromkeys(own):
-            served = [request for request, other in zip(requests, own, strict=True) if other is each]
-            learners = [learner for request in served for learner in request.learners]
-            if any(request.crossed for request in served):
-                flexible = not all(learner.linear for learner in learners)
-                checks.append(partial(check_folds, each.design, folds, self.census, flexible))
-            if repeat == 0:
-                inner = max(learner.inner_folds for learner in learners)
-                checks.append(partial(check_identified, each._fitted, each.work, folds, inner))
-        notes = tuple(note for found in self.design.sample.sharing_passes(*checks) for note in found)
-        options = plan.score, plan.propensity, plan.clip, self.census
+        learners, checks = [learner for request in requests for learner in request.learners], []
+        if not plan.given and any(request.crossed for request in requests):
+            checks.append(partial(check_folds, design, folds, self.census, not all(each.linear for each in learners)))
+        if not plan.given and repeat == 0:
+            inner = max(learner.inner_folds for learner in learners)
+            checks.append(partial(check_identified, self._fitted, self.work, folds, inner))
+        notes = tuple(note for found in design.sample.sharing_passes(*checks) for note in found)
         refold = partial(self._refolded, folds) if plan.steadies else None
-        return [
-            Context(
-                each._fitted, each.work, folds, request.learners, salt(plan.seed, repeat), each.within, *options, refold
-            )
-            for each, request in zip(own, requests, strict=True)
-        ], notes
+        options = salt(plan.seed, repeat), self.within, plan.score, plan.propensity, plan.clip, self.census, refold
+        return [Context(self._fitted, self.work, folds, request.learners, *options) for request in requests], notes
 
     @property
     def _fitted(self) -> Design:
@@ -85,7 +71,7 @@ class Prepared:
         def make() -> Folds:
             folds = make_folds(self.design, self.plan.folds, self.plan.seed, split)
             try:
-                check_folds((self.adapted or self).design, folds, self.census, False)
+                check_folds(self.design, folds, self.census, False)
             except DMLError:  # this split leaves an arm nothing to learn from, which the first does not
                 return first
             return folds
@@ -98,7 +84,8 @@ class Prepared:
         return self.facts.withheld or self.census.shortfall(term, arms) or next(filter(None, doses), None)
 
 
-def prepare(raws: Sample[Raw], schema: Schema, profile: Profile, plan: Plan) -> Prepared:
+def prepare(raws: Sample[Raw], schema: Schema, profile: Profile, plan: Plan) -> list[Prepared]:
+    """The group as its requests need it: where levels must be adapted, the textbook's requests get a second form."""
     limits.check_values(schema, profile)
     limits.check_rows(schema, profile)
     design = build(raws, schema, profile)
@@ -107,27 +94,35 @@ def prepare(raws: Sample[Raw], schema: Schema, profile: Profile, plan: Plan) -> 
     if schema.roles.absorb and plan.infers and not schema.roles.cluster:
         design = cluster_on_an_effect(design)
     if plan.given:
-        return _as_carried(design, profile, plan)
+        return [_as_carried(design, profile, plan)]
     survey = Survey.of(design)
     check_wild(survey, profile)
     if plan.infers and not schema.roles.absorb and (design := cluster_on_units(survey)).units:
         survey = Survey.of(design)
     if plan.propensity is None:
         design = replace(design, notes=design.notes + missing_confounders(survey))
-    adapts = plan.propensity is None and any(map(plan.adapts, plan.requests))
-    levels = find_levels(survey) if adapts else None
-    if levels and levels.swept:
+    adapting = tuple(request for request in plan.requests if plan.adapts(request) and plan.propensity is None)
+    found = []
+    if adapting and any(levels := find_levels(survey)):
+        found.append(_adapted(design, profile, replace(plan, requests=adapting), levels))
+        plan = replace(plan, requests=tuple(request for request in plan.requests if not plan.adapts(request)))
+    if plan.requests:
+        found.append(_ready(design, profile, plan, {}))
+    return [replace(each, doses=dose_levels(survey)) for each in found]
+
+
+def _adapted(design: Design, profile: Profile, plan: Plan, levels: Levels) -> Prepared:
+    """With thin levels absorbed and codes read as categories. Levels whose rows share their shocks are clusters."""
+    remarks = levels.notes
+    if levels.swept:
         names = listed(each.source for each in levels.swept)
-        design = in_one_batch(
-            design, plan.bytes_allowed, f"The levels of {names} are too thin to learn, and must be absorbed."
-        )
-    prepared = replace(_ready(design, profile, plan, {}, Census.of(design)), doses=dose_levels(survey))
-    if levels is None or not any(levels):
-        return prepared
+        reason = f"The levels of {names} are too thin to learn, and must be absorbed."
+        design = in_one_batch(design, plan.bytes_allowed, reason)
+    if plan.infers and not design.clusters and (design := cluster_on_levels(design, levels.swept + levels.units)).units:
+        remarks += (f"Folds and errors are clustered on {design.cluster_names[0]}, whose rows are alike.",)
     columns = {each.source: each.read(_only_batch(design)) for each in levels.swept}
     design = replace(design, controls=design.controls.without({each.source for each in levels.swept if each.category}))
-    adapted = _ready(with_codes(design, levels.codes), profile, plan, columns, prepared.census)
-    return replace(prepared, adapted=replace(adapted, doses=prepared.doses, remarks=levels.notes))
+    return replace(_ready(with_codes(design, levels.codes), profile, plan, columns), remarks=remarks)
 
 
 def _as_carried(design: Design, profile: Profile, plan: Plan) -> Prepared:
@@ -147,7 +142,7 @@ def _as_carried(design: Design, profile: Profile, plan: Plan) -> Prepared:
             design, plan.bytes_allowed, f"These residuals were made with {listed(facts.swept)} absorbed."
         )
     columns = {name: mark(name, _only_batch(design)) for name in facts.swept}
-    return replace(_ready(design, profile, plan, columns, Census.of(design)), facts=facts)
+    return replace(_ready(design, profile, plan, columns), facts=facts)
 
 
 def _only_batch(design: Design) -> Batch:
@@ -155,7 +150,7 @@ def _only_batch(design: Design) -> Batch:
     return design.sample.resident[0]
 
 
-def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.ndarray], census: Census) -> Prepared:
+def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.ndarray]) -> Prepared:
     """`levels` are swept out beside those that the caller absorbs."""
     if absorb := design.schema.roles.absorb:
         levels = dict(zip(absorb, _only_batch(design).absorbed, strict=False)) | levels
@@ -173,5 +168,5 @@ def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.n
         plan.bytes_allowed,
         design.cluster_count,
     )
-    sandwich = Sandwich(plan.vcov, design.rows, clusters)
+    sandwich, census = Sandwich(plan.vcov, design.rows, clusters), Census.of(design)
     return Prepared(plan, design, swept, work, sandwich, census, Facts(), limits.thin_doses(design.schema, profile), {})

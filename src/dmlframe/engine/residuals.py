@@ -89,7 +89,6 @@ class Residuals:
             ],
             "withheld": prepared.shortfall(design.treatments[0].name) if len(treatments) == 1 else None,
         } | ({} if schema.pair is None else {"arm": schema.pair[1]})
-        context.work.memo.clear()
         prepared.work.memo.clear()
 
     def piece(self, batch: Batch) -> Piece:

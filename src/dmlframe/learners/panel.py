@@ -6,13 +6,16 @@ its unit means (correlated random effects), and the effects are swept out of its
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
+from dmlframe.batches import Target
 from dmlframe.design.absorb import Within
 from dmlframe.learners.base import Learner
+from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.steadiness import as_steady_as
 from dmlframe.learners.task import Fitted, Known, Task
 
@@ -32,7 +35,11 @@ class Panel:
         """Sweeping takes a share of the signal out of the target too. Each round puts back what it has learned."""
         assert task.sample.resident is not None
         (batch,) = task.sample.resident
-        swept, target = task.observed(batch), task.target
+        line = np.zeros(batch.size)
+        if not self.within.effects.cells_held_out:  # it sees only the plain controls, so a lasso takes the swept ones
+            line = self.within.effects.sweep(task.fit(Lasso()).held_out(batch))
+        unexplained = task.target.versions(batch) - line
+        swept, target = task.observed(batch) - line, _like(task.target, unexplained)
         features = task.work.once(self.within, self.within.levels)
         for _ in range(_ROUNDS):
             fitted = replace(task, features=features, target=target).fit(self.learner)
@@ -40,12 +47,12 @@ class Panel:
             left = self.within.effects.sweep(predicted)
             size, shared = float(batch.weights @ left**2), float(batch.weights @ (left * swept))
             gain = min(max(shared / size, 0.0), 2.0) if size > 0 else 0.0
-            restored = task.target.versions(batch) + gain * (predicted - left)
-            target = replace(task.target, versions=_held(restored), centre=float(restored.mean()))
-        result = Known(task, lambda batch: left)
+            restored = unexplained + gain * (predicted - left)
+            target = _like(task.target, restored)
+        result = Known(task, lambda batch: line + left)
         result.notes, result.members = fitted.notes, fitted.members
         return as_steady_as(fitted, result)
 
 
-def _held(values: Floats) -> Callable[[Batch], Floats]:
-    return lambda batch: values
+def _like(target: Target, values: Floats) -> Target:
+    return Target(target.name, lambda batch: values, float(values.mean()), scale=target.scale, count=target.count)

@@ -27,8 +27,10 @@ Leverage = Callable[[Batch], Floats] | None
 
 def potential_outcome(fit: Fitted, contrast: Contrast, side: int, batch: Batch) -> Floats:
     """The doubly robust signal for a target under one arm of a contrast, in the target's own units."""
-    target = fit.task.target
-    return target.offset + target.scale * fit.held_out(batch) + contrast.weights(batch).arms[side] * fit.residual(batch)
+    target, weights = fit.task.target, contrast.weights(batch)
+    return weights.scale * (target.offset + target.scale * fit.held_out(batch)) + weights.arms[side] * fit.residual(
+        batch
+    )
 
 
 def _effect(fits: Sequence[Fitted], contrast: Contrast, batch: Batch) -> Floats:
@@ -99,7 +101,7 @@ def ate(context: Context) -> list[Equation]:
 
         def terms(batch: Batch) -> Terms:
             ones = _ones(batch)
-            return Terms(_effect(fits, contrast, batch), ones, ones)
+            return Terms(_effect(fits, contrast, batch), ones * contrast.weights(batch).scale, ones)
 
         untreated = partial(potential_outcome, fits[0], contrast, 0)
         return replace(_equation(context, treatment, contrast, fits, terms, leverage), untreated=untreated)

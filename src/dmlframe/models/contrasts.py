@@ -10,18 +10,21 @@ import numpy as np
 from dmlframe.arrays import Floats, Mask
 from dmlframe.batches import Batch
 from dmlframe.design.absorb import Effects
+from dmlframe.design.survey import constant_within
 from dmlframe.errors import InapplicableError, listed
 from dmlframe.models.propensity import Propensity
 
 _RAKINGS = 20
+_MOST_ONE_ARMED = 0.6  # of the rows; in levels of two rows, chance alone makes it a half
+_FEWEST_STANDING = 10  # levels with both arms, in a class of size
 _NO_ACCIDENT = 0.02  # the chance that a level lacks an arm although it could have had it
 
 
 class Weights(NamedTuple):
     focus: Floats  # the rows that the effect is about
+    scale: Floats | float  # how many rows each stands for, where some absorbed levels have only one arm
     arms: Floats  # (2, rows): the reference arm's and the other's, each zero outside its arm
     plenty: Floats  # (2, rows): below 1 where that arm is predicted to have next to no rows like this one
-    reached: Floats  # as `arms`, before the absorbed levels that have both arms were made to stand for the others
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +47,14 @@ class Contrast:
             unclipped = np.array([unclipped[0] / np.maximum(unclipped.sum(axis=0), 1e-300), np.ones(batch.size)])
         else:
             focus, arms = np.ones(batch.size), members / chances
-        weights = Weights(focus, arms, unclipped / propensity.slight[pair], arms)
+        weights = Weights(focus, 1.0, arms, unclipped / propensity.slight[pair])
         return weights if self.strata is None else self._within_levels(self.strata, weights, members)
 
     def _within_levels(self, strata: Effects, plain: Weights, members: Mask) -> Weights:
         """Scale each arm to stand for each level exactly, so that the levels' effects cancel whatever was learned.
 
-        A level with one arm alone says nothing, as in any regression with fixed effects, so the others stand for it.
+        A level with one arm alone says nothing, as in any regression with fixed effects, so levels of about its size
+        stand for it.
         """
         mixed, absent = np.ones(len(plain.focus), bool), np.zeros_like(members)
         while True:
@@ -60,11 +64,8 @@ class Contrast:
                 mixed &= counts.min(axis=0)[place] > 0
             if mixed.sum() == before:
                 break
-        if not mixed.any():
-            raise InapplicableError(
-                f"No level of {listed(strata.names)} has rows in both arms of {self.propensity.part.name!r}: no effect "
-                "is identified. If it was set for whole levels, pass them as cluster= and do not absorb them."
-            )
+        if (share := float(np.average(~mixed, weights=strata.weights * plain.focus))) > _MOST_ONE_ARMED:
+            raise InapplicableError(self._refusal(strata, members, share))
         for place in strata.places:
             counts = np.array([np.bincount(place, arm) for arm in members])
             chances = (1 - members.mean(axis=1, keepdims=True)) ** np.bincount(place)
@@ -74,6 +75,44 @@ class Contrast:
             wanted = np.bincount(place, strata.weights * focus)
             for arm in arms:
                 arm *= (wanted / np.maximum(np.bincount(place, strata.weights * arm), 1e-300))[place]
-        scale = (strata.weights @ plain.focus) / (strata.weights @ focus)
-        plenty = np.where(mixed, plain.plenty, np.where(absent, 0, np.inf))
-        return Weights(plain.focus, arms * scale, plenty, arms)
+        scale = mixed * _standing_for(strata, plain.focus, mixed)
+        return Weights(plain.focus, scale, arms * scale, np.where(mixed, plain.plenty, np.where(absent, 0, np.inf)))
+
+    def _refusal(self, strata: Effects, members: Mask, share: float) -> str:
+        name = self.propensity.part.name
+        if any(constant_within(place, members[1]) for place in strata.places):
+            return (
+                f"{name!r} is constant inside the levels of {listed(strata.names)}: not identified. If it was set for "
+                "whole levels, move that column from absorb= to cluster=."
+            )
+        return (
+            f"No overlap in {name!r}: {self.one_armed(share)}. For the effect within the levels where it varies, as in "
+            "a difference in differences, use estimand='coef'."
+        )
+
+    def one_armed(self, share: float) -> str:
+        """Says that a share of the rows lie in absorbed levels with one arm."""
+        assert self.strata is not None
+        return f"{share:.0%} of the {self.whom} lie in levels of {listed(self.strata.names)} that have only one arm"
+
+    @property
+    def whom(self) -> str:
+        return "treated rows" if self.treated_only else "rows"
+
+
+def _standing_for(strata: Effects, focus: Floats, mixed: Mask) -> Floats:
+    """For each row, its class of level size over the part of that class that has both arms.
+
+    Small levels lack an arm most often, and may have effects unlike the large ones'. Classes double in size, and one
+    with too few levels that have both arms joins the next.
+    """
+    place, weights = strata.places[strata.finest], strata.weights * focus
+    octave = np.ceil(np.log2(np.bincount(place))).astype(np.int64)
+    standing = np.bincount(octave, np.bincount(place, weights * mixed) > 0)
+    classes, count = np.zeros(len(standing), np.int64), 0.0
+    for size in range(1, len(standing)):
+        count += standing[size - 1]
+        closes = count >= _FEWEST_STANDING and standing[size:].any()
+        classes[size], count = classes[size - 1] + closes, count * (not closes)
+    own = classes[octave][place]
+    return (np.bincount(own, weights) / np.bincount(own, weights * mixed))[own]

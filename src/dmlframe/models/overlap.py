@@ -21,7 +21,8 @@ from dmlframe.errors import InapplicableError, listed
 from dmlframe.kernels.hashing import scramble
 from dmlframe.models.contrasts import Contrast
 
-_HOPELESS, _SLIGHT = 0.5, 0.02  # shares of the weight
+_EVERYWHERE, _HOPELESS, _SLIGHT = 0.9, 0.5, 0.02  # shares of the weight
+_NOTED_ONE_ARMED = 0.25
 _REFUSED, _NOTED = 2.0, 1.0  # standard errors
 _BOUNDS, _EMPTY = np.array([1, 1.5, 2, 3, 4, 6]), 10  # on `Weights.plenty`; predicted rows for each one that is there
 _OVERCONFIDENT = (
@@ -37,7 +38,8 @@ class Reach(NamedTuple):
     # (5, bounds, 2 arms), over the rows below each bound: the weight that the arm does not stand for, all their
     # weight, their effects, and the numbers of the arm's rows that were predicted and that are there.
     lacking: Floats
-    whole: Floats  # over all rows: the mass, the effects, the mass of the two arms, and their squared residuals
+    # Over all rows: the mass, the effects, the two arms' mass and squared residuals, and the mass left out.
+    whole: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +49,17 @@ class Overlap:
     residual: Callable[[Batch], Floats]
 
     def sums(self, batch: Batch) -> Reach:
-        focus, arms, plenty, reached = self.contrast.weights(batch)
+        focus, scale, arms, plenty = self.contrast.weights(batch)
+        reached = arms / np.maximum(scale, 1)
         weights, effects, members = batch.weights * focus, self.effects(batch), arms > 0
+        if self.contrast.strata is not None:  # no model says what the effect is in a level with one arm
+            effects = np.zeros(batch.size)
         whole = [
             weights.sum(),
             weights @ effects,
             batch.weights @ members.any(axis=0),
             batch.weights @ self.residual(batch) ** 2,
+            (weights * (scale == 0)).sum(),
         ]
         lacking, slight = np.empty((5, len(_BOUNDS), 2)), self.contrast.propensity.slight[[0, self.contrast.arm], 0]
         for side in range(2):
@@ -71,7 +77,7 @@ class Overlap:
 
     def judge(self, design: Design, reach: Reach, unit: float, std_error: float) -> tuple[float, str | None]:
         """The possible shift in the estimate, and a note if it is large. `unit` turns a mean score into an estimate."""
-        mass, effects, rows, squares = reach.whole
+        mass, effects, rows, squares, left_out = reach.whole
         # A learner may smooth over an empty region. A higher bound counts if the arm is all but absent below it.
         predicted, present = reach.lacking[3:]
         bounds = ((_EMPTY * (present + 1) < predicted) * np.arange(len(_BOUNDS))[:, None]).max(axis=0)
@@ -81,12 +87,20 @@ class Overlap:
         shifts = unit * shares * np.maximum(differences, math.sqrt(squares / rows) / 2)
         shift, side = float(np.hypot(*shifts)), int(shifts.argmax())
         if shares.sum() <= _HOPELESS and shift <= _NOTED * std_error:
+            if left_out > _NOTED_ONE_ARMED * mass:
+                return shift, f"{self.contrast.one_armed(left_out / mass)}. Levels of like size stand for them."
             return shift, _OVERCONFIDENT if (present[0] > 3 * predicted[0] + 10).any() else None
         part = self.contrast.propensity.part
+        if masses[side] > _EVERYWHERE * mass:
+            raise InapplicableError(
+                f"No overlap in {part.name!r}: the controls all but decide it, so next to no rows have counterparts in "
+                "the other arm. Leave out any control that follows from it. A difference in differences needs "
+                "estimand='coef', with its units and periods in absorb=."
+            )
         where = self._where(design, side, _BOUNDS[bounds[side]])
         cause = (
             f"next to no rows have {part.name!r} = {part.arms[side * self.contrast.arm]} {where}, "
-            f"which is {masses[side] / mass:.0%} of the {'treated rows' if self.contrast.treated_only else 'rows'}"
+            f"which is {masses[side] / mass:.0%} of the {self.contrast.whom}"
         )
         if shares.sum() > _HOPELESS or (shift > _REFUSED * std_error and shares.sum() > _SLIGHT):
             raise InapplicableError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -168,6 +169,10 @@ def _with_means(plain: Features, swept: Features, batch: Batch, effects: Effects
         kinds, values = ["within", "mean"], np.concatenate([deviations, effects.means(whole)])
     # Sweeping leaves equal values apart by rounding, which depends on the order of the rows. A tree would split them.
     grid = np.concatenate([deviations.std(axis=1), whole.std(axis=1)])[: len(values), None] / 2**20
-    block = Block.of(np.rint(values / grid) * grid)
-    names = tuple(f"{name}[{kind}]" for kind in kinds for name in swept.layout.names)
+    # A column that the effects do not touch, such as the year in a balanced panel, would only be offered twice.
+    kept = np.tile((whole - deviations).std(axis=1) > 1e-6 * whole.std(axis=1), len(kinds)) & (
+        values.std(axis=1) > grid[:, 0]
+    )
+    block = Block.of((np.rint(values / grid) * grid)[kept])
+    names = tuple(compress((f"{name}[{kind}]" for kind in kinds for name in swept.layout.names), kept))
     return plain.beside(Features(Layout(names, names, (), np.zeros(len(names))), lambda batch: block))

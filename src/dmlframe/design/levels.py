@@ -13,7 +13,6 @@ from dmlframe.batches import Batch, Block, Features, Layout
 from dmlframe.design.build import Design
 from dmlframe.design.roles import Name
 from dmlframe.design.survey import Survey, Tied, constant_within, dense
-from dmlframe.errors import DMLError
 from dmlframe.samples import Keyed
 
 _FEWEST_CODES, _FEWEST_THIN = 6, 15  # levels
@@ -69,13 +68,9 @@ def find_levels(survey: Survey) -> Levels:
         if not any(strengths):
             break
         best, kind = candidates[int(np.argmax(np.round(strengths, 6)))]
-        for outcome in design.outcomes:
-            if constant_within(best.codes, outcome.values(survey.batch)):
-                raise DMLError(
-                    f"Outcome {outcome.name!r} never varies inside the levels of {best.source!r}. If they are its "
-                    "units, move that column from x= to cluster=; if it was worked out from the outcome, leave it out."
-                )
-        kind.append(best)
+        # Absorbing the units that an outcome belongs to would leave nothing of it.
+        whole = any(constant_within(best.codes, outcome.values(survey.batch)) for outcome in design.outcomes)
+        (found.units if whole else kind).append(best)
         candidates = [
             pair for pair, strength in zip(candidates, strengths, strict=True) if strength and pair[0] is not best
         ]

@@ -141,3 +141,23 @@ def test_several_batches_equal_one(learner, problem):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "BATCH_ROWS", 47)
         assert_same(frame.dml.fit(learner=learner, method="all", **options), whole)
+
+
+@pytest.mark.parametrize("estimand", ["ate", "att", "late"])
+@pytest.mark.parametrize("learner", ["auto", "lasso"])
+@settings(max_examples=3)
+@given(problem=problems(), absorbed=st.booleans())
+def test_the_statements_hold_for_average_effects(estimand, learner, problem, absorbed):
+    frame, options = problem
+    offered = (pl.col("id") * 7919 % 101) / 101 + pl.col("score") / 10 > 0.5
+    frame = frame.with_columns(z=offered, d=offered ^ (pl.col("id") % 9 == 0))
+    options |= {"estimand": estimand, "learner": learner, "key": "id", "z": "z" if estimand == "late" else None}
+    options |= {"absorb": "firm"} if absorbed else {}
+    alone = frame.dml.fit(**options, n_jobs=1)
+    assert_same(frame.reverse().to_pandas().dml.fit(**options | {"x": X[::-1]}, n_jobs=3), alone)
+    listed = frame.dml.fit(**options | {"estimand": ["coef", estimand], "learner": ["tree", learner]})
+    assert_same(listed.filter(estimand=estimand, learner=learner), alone)
+    grouped = pl.concat([frame.with_columns(copy=1), frame.with_columns(copy=2, y=-pl.col("y"))])
+    assert_same(grouped.dml.fit(**options, by="copy")[0], alone)
+    moved = frame.with_columns(pl.col("y", "score", "income") * 37 + 5)
+    assert_same(moved.dml.fit(**options), alone.with_columns(pl.col(NUMBERS) * 37), rtol=1e-6)

@@ -162,9 +162,9 @@ def test_folds_targets_and_groups_share_their_passes(data, passes):
 
     large = datasets.partially_linear(12_000, 4).with_columns(id=pl.int_range(12_000), w=pl.col("y").sin())
     assert count(large) == count(large, **several) == plain
-    # With few rows, three more passes measure each learner's noise and check its pilot effect.
-    assert count() == plain + 3
-    assert count(**several) == plain + 3 * 3
+    # With few rows, two more passes measure each learner's noise.
+    assert count() == plain + 2
+    assert count(**several) == plain + 2 * 3
 
 
 def test_the_values_of_a_key_are_never_fetched(data, passes):

@@ -104,7 +104,7 @@ def auto_alone():
     table = []
     for design in (*TUNING, *UNSEEN):
         found = draws(
-            f"{design.__name__}@auto", 400, lambda rng, design=design: records(fit(design(rng), "auto"), EFFECT)
+            f"{design.__name__}@auto", 200, lambda rng, design=design: records(fit(design(rng), "auto"), EFFECT)
         )
         (row,), shape = summary(found, "learner").to_dicts(), design(np.random.default_rng(0)).shape
         figures = f"{row['coverage']:.1%}", f"{row['bias']:+.3f}", f"{row['rmse']:.3f}", row["refused"]

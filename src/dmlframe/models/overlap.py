@@ -27,7 +27,7 @@ _REFUSED, _NOTED = 2.0, 1.0  # standard errors
 _BOUNDS, _EMPTY = np.array([1, 1.5, 2, 3, 4, 6]), 10  # on `Weights.plenty`; predicted rows for each one that is there
 _OVERCONFIDENT = (
     "Many rows are in an arm that the learner all but ruled out for them, so its propensities cannot be trusted and "
-    "overlap cannot be judged. Use the default learner for the treatment."
+    "overlap cannot be judged. Try a smoother learner for the treatment."
 )
 _DESCRIBED = 5000  # rows
 

@@ -322,3 +322,16 @@ def test_an_att_of_a_difference_in_differences_is_refused_and_the_remedy_works(o
         frame.dml.fit("y", "d", **{"x": "x1", **options}, estimand="att")
     found = row(frame.dml.fit("y", "d", "x1", absorb=["id", "t"]))
     assert abs(found["estimate"] - 1) < 3 * found["std_error"]
+
+
+def test_effects_made_of_whole_clusters_leave_the_error_its_size():
+    """Forty regions of three cells each take out a third of the cells' shocks."""
+
+    def cells(rng):
+        cell = np.repeat(np.arange(120), 8)
+        d, shock = rng.standard_normal((2, 120))[:, cell]
+        x, noise = rng.standard_normal((2, len(cell)))
+        return pl.DataFrame({"cell": cell, "region": cell // 3, "x1": x, "d": d, "y": d + shock + x + noise})
+
+    found = coverage(cells, 1, 300, absorb="region", cluster="cell", learner="ols")
+    assert found.std_error == pytest.approx(found.spread, rel=0.1)

@@ -68,6 +68,21 @@ class Effects:
         noise = max(_SWEPT_AWAY * size**2, self.weights.sum() * _rounding(values) ** 2)
         return left if self.weights @ left**2 > noise else np.zeros(len(left))
 
+    def shrinkage(self, batch: Batch) -> float:
+        """The share of the clusters' shocks that effects made of whole clusters take out, as regions do of their cells.
+
+        Row counts do not show it: 30 regions cost 240 cells an eighth of their variance, however many rows they have.
+        """
+        shares = [0.0]
+        for clusters in map(dense, batch.clusters):
+            coarse = [
+                int(place.max())
+                for place in self.places
+                if constant_within(clusters, place) and not constant_within(place, clusters)
+            ]
+            shares.append(min(sum(coarse) / (int(clusters.max()) + 1), 0.9))
+        return max(shares)
+
     @property
     def columns(self) -> dict[Name, np.ndarray]:
         return dict(zip(self.names, self.places, strict=True))

@@ -41,6 +41,7 @@ class Scored:
     rank: Codes  # whose remainder is the inner fold
     vcov: str
     inflation: float  # beyond 1, for each row: a part of the rows has fewer pairs that depend on each other
+    shrinkage: float
     noise: Noise | None
 
     @staticmethod
@@ -57,6 +58,7 @@ class Scored:
             joined(evidence, lambda batch: split.place(batch)[1]),
             trial.sandwich.kind,
             (trial.sandwich.inflation - 1) / batch.size,
+            trial.sandwich.shrinkage,
             noise and Noise(*(joined(evidence, lambda batch, i=i: noise(batch)[i]) for i in range(2))),  # type: ignore[misc]
         )
 
@@ -101,7 +103,9 @@ class Scored:
         """The fit's own kind, with the counts of these rows."""
         batch = self.batch
         clusters = tuple(len(batch.cluster_places(way)[0]) for way in range(len(batch.clusters)))
-        return Sandwich(self.vcov, batch.size, clusters, 1 + self.inflation * batch.size)
+        return Sandwich(
+            self.vcov, batch.size, clusters, 1 + self.inflation * batch.size, self.shrinkage if clusters else 0.0
+        )
 
     def unclustered(self) -> Scored:
         return replace(self, batch=replace(self.batch, clusters=self.batch.clusters[:0], memo={}))

@@ -168,5 +168,6 @@ def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.n
         plan.bytes_allowed,
         design.cluster_count,
     )
-    sandwich, census = Sandwich(plan.vcov, design.rows, clusters), Census.of(design)
+    shrinkage = 0.0 if swept is None else swept.effects.shrinkage(_only_batch(design))
+    sandwich, census = Sandwich(plan.vcov, design.rows, clusters, shrinkage=shrinkage), Census.of(design)
     return Prepared(plan, design, swept, work, sandwich, census, Facts(), limits.thin_doses(design.schema, profile), {})

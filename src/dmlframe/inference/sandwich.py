@@ -52,6 +52,7 @@ class Sandwich:
     rows: int
     clusters: tuple[int, ...] = ()  # how many in each cluster column
     inflation: float = 1.0  # of the variance under `auto`, for the dependence between folds
+    shrinkage: float = 0.0  # under `auto`, the share of the clusters' shocks that absorbed effects took out
 
     def dof(self, parameters: int) -> float:
         if self.rows - parameters < 2:
@@ -104,7 +105,7 @@ class Sandwich:
         return Meat(scores @ scores.T, powers, residual)
 
     def covariance(self, meat: Meat, parameters: int) -> Floats:
-        factor = self.inflation if self.kind == "auto" else 1.0
+        factor = self.inflation / (1 - self.shrinkage) if self.kind == "auto" else 1.0
         if isinstance(meat.scores, np.ndarray):
             return meat.scores * (self.rows / (self.rows - parameters) if self.kind == "HC1" else factor)
         parts = [scores @ scores.T for scores in map(self._cluster_scores, meat.scores)]

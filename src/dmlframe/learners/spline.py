@@ -118,8 +118,7 @@ class SplineLasso(Learner):
 
         def fit(fold: int) -> Solution:
             regression = Regression(expanded, fold, task.target.binary, self.cv)
-            # Terms can be equal on an inner fold's rows. Unequal penalties keep rounding from choosing between them.
-            loadings = regression.standard_loadings() * (1 + 1e-6 * np.sqrt(np.arange(regression.width)))
+            loadings = regression.standard_loadings().copy()
             loadings[numbers:end][~chosen[fold]] = np.inf
             return regression.solve(loadings, Penalty(None))
 

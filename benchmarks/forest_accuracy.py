@@ -15,7 +15,7 @@ from sklearn.ensemble import RandomForestRegressor
 from workloads import WORKLOADS
 
 from dmlframe.learners.binning import Bins
-from dmlframe.learners.grove import grow
+from dmlframe.learners.tree_ensemble import grow
 
 
 def real(frame, target, numbers, categories=()):

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 from sklearn import linear_model
 
-from dmlframe import datasets, learners, moments
+from dmlframe import datasets, learners
+from dmlframe.core import moments
 
 SHAPES = {"tall": (400, 8), "square": (60, 55), "wide": (50, 160)}
 

@@ -10,8 +10,8 @@ import polars.selectors as cs
 import pytest
 
 import dmlframe
-from dmlframe.batches import Batch
-from dmlframe.workers import Workers
+from dmlframe.core.batches import Batch
+from dmlframe.core.workers import Workers
 
 X = cs.starts_with("x")
 CALLS = {

@@ -9,7 +9,7 @@ from pytest import approx
 
 import dmlframe
 from dmlframe import DMLError, datasets
-from dmlframe.batches import Block, Layout
+from dmlframe.core.batches import Block, Layout
 from dmlframe.effects.policy_tree import grow
 
 X = names(5)

@@ -31,7 +31,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from sklearn.tree import DecisionTreeRegressor
 from test_inputs_support import assert_near, clean, fit, noise, put, refusal
 
-from dmlframe.batches import Block, Features, Layout
+from dmlframe.core.batches import Block, Features, Layout
 from dmlframe.learners.names import as_learner
 from dmlframe.learners.sklearn_adapter import SklearnAdapter
 

@@ -9,10 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.tree import DecisionTreeRegressor
 
-from dmlframe.errors import DMLError
-from dmlframe.learners import grove as grove_module
+from dmlframe.core.errors import DMLError
+from dmlframe.learners import tree_ensemble as grove_module
 from dmlframe.learners.binning import Bins
-from dmlframe.learners.grove import grow
+from dmlframe.learners.tree_ensemble import grow
 
 TREE = {"trees": range(1), "seed": 0, "min_leaf": 5, "max_depth": None, "features": 99, "bootstrap": False, "prune": 0}
 FOREST = {"trees": range(20), "features": 2, "bootstrap": True}

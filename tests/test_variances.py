@@ -15,8 +15,8 @@ from statsmodels.api import OLS
 from statsmodels.stats.multitest import multipletests
 
 from dmlframe import DMLError, DMLWarning, datasets, learners
+from dmlframe.core.samples import Keyed
 from dmlframe.inference.multiple import draws_from_influence
-from dmlframe.samples import Keyed
 
 X = names(3)
 

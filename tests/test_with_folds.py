@@ -8,7 +8,7 @@ from polars import col
 from test_inputs_support import clean, put
 
 from dmlframe import DMLError
-from dmlframe.folds import hash_order
+from dmlframe.core.folds import hash_order
 from dmlframe.kernels.hashing import find_sorted
 
 DATA = clean(243).with_columns(firm=pl.format("firm {}", col("id") % 31))

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from dmlframe.workers import Workers
+from dmlframe.core.workers import Workers
 
 
 def nested(workers, depth, path=()):

@@ -2,9 +2,9 @@
 
 from dmlframe import accessor, datasets, learners
 from dmlframe.analysis import Analysis
+from dmlframe.core.errors import DMLError, DMLWarning
 from dmlframe.effects.policy import Policy
 from dmlframe.effects.verb import with_effects
-from dmlframe.errors import DMLError, DMLWarning
 from dmlframe.report.curve import Cate
 from dmlframe.report.forest import plot
 from dmlframe.report.models import etable, to_models

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.errors import check_number, one_of
+from dmlframe.core.arrays import Floats
+from dmlframe.core.errors import check_number, one_of
 
 Backend = Literal["polars", "pandas"]
 

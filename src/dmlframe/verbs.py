@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 from dmlframe.analysis import Analysis
-from dmlframe.design.roles import Columns, Name, resolve
+from dmlframe.core.errors import DMLError, one_of
+from dmlframe.design.roles import Columns, Name
 from dmlframe.engine.calls import plan_of, run
 from dmlframe.engine.fold_columns import fold_columns
 from dmlframe.engine.lazy_columns import with_lazy_folds, with_lazy_residuals
 from dmlframe.engine.residuals import residual_columns
-from dmlframe.errors import DMLError, one_of
 from dmlframe.results.tidy import tidy
 from dmlframe.sources import open_source
 from dmlframe.sources.stream import StreamSource
@@ -148,7 +148,7 @@ def analyze(
     """Fit as `fit` does, with the same options, and keep the fit for further questions."""
     options = dict(locals())
     source = open_source(frame)
-    return Analysis(run(source, plan_of(source, options), keep=True))
+    return Analysis(run(*plan_of(source, options), keep=True))
 
 
 def estimate(
@@ -210,7 +210,7 @@ def with_residuals(
     """
     options = dict(locals())
     source = open_source(frame)
-    plan = plan_of(source, options)
+    source, plan = plan_of(source, options)
     if len(plan.requests) > 1 or plan.repeats > 1:
         raise DMLError("with_residuals takes one learner and one fold column. To combine learners, use Stack([...]).")
     one_of("score", score, ("auto", "partialling_out"))
@@ -245,7 +245,7 @@ def with_folds(
         name: Of the new column.
     """
     source = open_source(frame)
-    roles = resolve(source.names, source.dtypes, {"stratify": stratify, "cluster": cluster, "key": key, "by": by})
+    source, roles = source.resolved({"stratify": stratify, "cluster": cluster, "key": key, "by": by})
     if isinstance(source, StreamSource):
         return with_lazy_folds(source, roles, folds, repeats, seed, name)
     return source.with_columns(fold_columns(source, roles, folds, repeats, seed, name))
@@ -253,5 +253,5 @@ def with_folds(
 
 def _tidy(options: dict[str, Any]) -> Any:
     source = open_source(options["frame"])
-    plan = plan_of(source, options)
+    source, plan = plan_of(source, options)
     return tidy(run(source, plan, keep=plan.adjust == "romano_wolf"), plan.level, plan.adjust)

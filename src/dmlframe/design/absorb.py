@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch, Block, Features, Layout, Target
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch, Block, Features, Layout, Target
+from dmlframe.core.errors import DMLError, listed
+from dmlframe.core.moments import check_memory
 from dmlframe.design.build import Design, Treatment
 from dmlframe.design.roles import Name
 from dmlframe.design.survey import constant_within, dense
-from dmlframe.errors import DMLError, listed
-from dmlframe.moments import check_memory
 
 _FEWEST_FOR_MEANS = 10
 _SWEPT_AWAY = 1e-16  # a column with less than this share of its variance left was constant within the effects

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Hashes
-from dmlframe.batches import Batch, Features, Target
+from dmlframe.core.arrays import Codes, Floats, Hashes
+from dmlframe.core.batches import Batch, Features, Target
+from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import Keyed, Sample
 from dmlframe.design.encoding import Encoding, encoding_of
 from dmlframe.design.profile import Profile
 from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.roles import Name
-from dmlframe.errors import DMLError
 from dmlframe.kernels.hashing import hash_rows
-from dmlframe.samples import Keyed, Sample
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.samples import Sample
 from dmlframe.design.profile import Profile
 from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.roles import Name
-from dmlframe.samples import Sample
 
 _DAY = 86_400_000  # milliseconds
 _FURTHEST = 90_000_000  # days from 1970 that Polars can place in a zone

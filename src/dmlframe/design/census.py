@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
+from dmlframe.core.samples import Keyed
 from dmlframe.design import limits
 from dmlframe.design.build import Design, Treatment
-from dmlframe.samples import Keyed
 
 _FEWEST_TO_LEARN = 5  # rows in an arm
 

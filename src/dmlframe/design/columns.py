@@ -10,11 +10,11 @@ from typing import Any, Literal
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Hashes
+from dmlframe.core.arrays import Hashes
+from dmlframe.core.errors import DMLError, listed, unknown
 from dmlframe.design import text
 from dmlframe.design.label_order import place_of_no, place_of_untreated
 from dmlframe.design.roles import Name
-from dmlframe.errors import DMLError, listed, unknown
 from dmlframe.kernels.hashing import hash_text, scramble
 
 MOST_ARMS = 50
@@ -38,7 +38,7 @@ class Field:
     name: Name
     kind: Literal["number", "level", "hash"]
     levels: pl.Series | None = None  # in the order of their codes
-    doubt: str | None = None  # something to warn about
+    warning: str | None = None  # something to warn about
     ordered: bool = True  # False where the levels are merely alphabetical, or reference= reversed their own order
     note: str | None = None  # a choice in the reading that the result must state
     dtype: pl.DataType | None = None  # of a column that may serve as a control
@@ -154,7 +154,7 @@ def observed_levels(column: Column) -> pl.Series:
     return values.sort()
 
 
-def _doubt(column: Column, labels: pl.Series) -> str | None:
+def _warning(column: Column, labels: pl.Series) -> str | None:
     """Refuse labels that were typed in several ways, and describe any that may stand for a missing value."""
     if column.dtype != pl.String:
         return None
@@ -189,15 +189,15 @@ def control_field(column: Column, role: str) -> Field:
     if column.dtype == pl.String:
         text.check_not_numbers(column.name, labels)
     ordered = _natural_order(column, labels) if role == "z" else None
-    levels, doubt = labels if ordered is None else ordered, _doubt(column, labels)
-    return Field(column.name, "level", levels, doubt, ordered is not None, dtype=column.dtype, native=column.native)
+    levels, warning = labels if ordered is None else ordered, _warning(column, labels)
+    return Field(column.name, "level", levels, warning, ordered is not None, dtype=column.dtype, native=column.native)
 
 
 def label_field(column: Column, role: str) -> Field:
     """A column whose values only say which rows belong together."""
     _check_type(column, role)
     typed = column.dtype == pl.String and role != "key"
-    return Field(column.name, "hash", doubt=_doubt(column, observed_levels(column)) if typed else None)
+    return Field(column.name, "hash", warning=_warning(column, observed_levels(column)) if typed else None)
 
 
 def fold_field(column: Column) -> Field:

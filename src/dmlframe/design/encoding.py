@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats
-from dmlframe.batches import Block, Layout, Original
+from dmlframe.core.arrays import Codes, Floats
+from dmlframe.core.batches import Block, Layout, Original
+from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import Sample
 from dmlframe.design.calendar_parts import Calendar, calendars_of
 from dmlframe.design.profile import Profile
 from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.roles import Name
-from dmlframe.errors import DMLError
-from dmlframe.samples import Sample
 
 _ID_SHARE = 0.8  # a category with more levels than this for each row is an id
 

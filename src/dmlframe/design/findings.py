@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmlframe.arrays import Floats
+from dmlframe.core.arrays import Floats
 from dmlframe.design.roles import Name
 from dmlframe.design.survey import Survey
 

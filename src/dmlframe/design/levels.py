@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints
-from dmlframe.batches import Batch, Block, Features, Layout
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Batch, Block, Features, Layout
+from dmlframe.core.samples import Keyed
 from dmlframe.design.build import Design
 from dmlframe.design.roles import Name
 from dmlframe.design.survey import Survey, Tied, constant_within, dense
-from dmlframe.samples import Keyed
 
 _FEWEST_CODES, _FEWEST_THIN = 6, 15  # levels
 _MOST_FOUND = 3  # columns

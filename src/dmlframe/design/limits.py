@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from dmlframe.core.errors import DMLError
 from dmlframe.design.profile import Profile
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name
-from dmlframe.errors import DMLError
 
 FEWEST_ROWS = 20
 FEWEST_CLUSTERS = 5

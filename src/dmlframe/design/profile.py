@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints, Mask
+from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.samples import Sample
 from dmlframe.design.raw import Raw, Schema
-from dmlframe.samples import Sample
 
 
 class _Part(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Hashes, Ints, Mask
+from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.design.columns import Field
 from dmlframe.design.roles import Name, Roles
 

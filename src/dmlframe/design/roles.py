@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import polars as pl
 
-from dmlframe.errors import DMLError, unknown
+from dmlframe.core.errors import DMLError, unknown
 
 Name: TypeAlias = Hashable
 Columns: TypeAlias = Name | pl.Expr | Iterable[Name | pl.Expr]

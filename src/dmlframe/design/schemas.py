@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dmlframe.core.errors import DMLError, unknown
 from dmlframe.design import columns
 from dmlframe.design.columns import Column, Field
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.text import Misreading, MisreadTextError
-from dmlframe.errors import DMLError, unknown
 
 
 def schema_of(

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmlframe import folds
-from dmlframe.arrays import Codes, Floats, Hashes, Ints, distinct
-from dmlframe.batches import Batch, Block
+from dmlframe.core import folds
+from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, distinct
+from dmlframe.core.batches import Batch, Block
+from dmlframe.core.errors import DMLError
+from dmlframe.core.folds import Folds, Split
+from dmlframe.core.samples import Keyed, Resident
 from dmlframe.design.build import Design
 from dmlframe.design.census import Census
 from dmlframe.design.limits import FEWEST_CLUSTERS, FEWEST_CLUSTERS_IN_ARM
-from dmlframe.errors import DMLError
-from dmlframe.folds import Folds, Split
 from dmlframe.kernels.hashing import hash_in_order, hash_rows
-from dmlframe.samples import Keyed, Resident
 
 MOST_FOLDS = 100
 _COPY_SHARE = 0.05

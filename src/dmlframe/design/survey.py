@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints
-from dmlframe.batches import Batch, Block
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Batch, Block
+from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import Resident
+from dmlframe.core.workers import SERIAL
 from dmlframe.design.build import Design, Treatment
 from dmlframe.design.roles import Name
-from dmlframe.errors import DMLError
 from dmlframe.kernels.hashing import scramble
-from dmlframe.samples import Resident
-from dmlframe.workers import SERIAL
 
 _SALT = 0x5E11  # keeps the sample apart from the folds
 _FEWEST, _MOST, _MOST_VALUES = 1000, 50_000, 5_000_000

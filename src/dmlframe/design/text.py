@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import polars as pl
 
+from dmlframe.core.errors import DMLError, listed
 from dmlframe.design.roles import Name
-from dmlframe.errors import DMLError, listed
 
 MISSING_MARKS = ("na", "n/a", "#n/a", "nan", "null", "<na>", "#value!", "#div/0!", "#null!", ".", "-", "--", "?")
 

@@ -14,15 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Hashes, Ints, distinct
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Floats, Hashes, Ints, distinct
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import DMLError, listed
+from dmlframe.core.samples import Keyed
 from dmlframe.design.build import Design, Treatment, with_clusters
 from dmlframe.design.limits import FEWEST_CLUSTERS
 from dmlframe.design.roles import Name
 from dmlframe.design.survey import Survey, Tied, constant_within, dense
-from dmlframe.errors import DMLError, listed
 from dmlframe.kernels.hashing import hash_in_order
-from dmlframe.samples import Keyed
 
 _EVIDENCE = 20.0  # minus the log of the chance that independent rows would agree so
 _REPEATS = 0.05  # the share of rows that must repeat a unit

@@ -9,13 +9,13 @@ from itertools import product
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch, Target
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch, Target
+from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import Keyed
 from dmlframe.design.profile import Profile
 from dmlframe.design.roles import Name
 from dmlframe.design.survey import Survey
-from dmlframe.errors import DMLError
-from dmlframe.samples import Keyed
 
 _MOST_CODES = 3  # at each end of a column
 _NINES = re.compile(r"-?9+[5-9](?:\.9*)?|-?88+|-9")

@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints
-from dmlframe.batches import Block, Layout
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Block, Layout
+from dmlframe.core.errors import listed
 from dmlframe.effects.support import Support
-from dmlframe.errors import listed
 
 Piece = Callable[[Block], Floats]
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints
-from dmlframe.effects.flexible import Flexible
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.errors import InapplicableError
 from dmlframe.effects.groups import level_effects
+from dmlframe.effects.meta_learners import Flexible
 from dmlframe.effects.questions import Finding
 from dmlframe.effects.scored import Scored
-from dmlframe.errors import InapplicableError
 from dmlframe.inference.summary import over_repeats
 from dmlframe.kernels.hashing import scramble
 

@@ -10,11 +10,12 @@ import numpy as np
 import polars as pl
 from scipy import special
 
-from dmlframe.arrays import Floats
+from dmlframe.core.arrays import Floats
+from dmlframe.core.errors import DMLError, check_number, listed, one_of, unknown
 from dmlframe.design.roles import Columns, Name
-from dmlframe.effects import calibration, curves, flexible
-from dmlframe.effects.flexible import Flexible
+from dmlframe.effects import calibration, curves, meta_learners
 from dmlframe.effects.groups import unadjusted
+from dmlframe.effects.meta_learners import Flexible
 from dmlframe.effects.modifiers import check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.projection import Projection, project
 from dmlframe.effects.questions import (
@@ -30,7 +31,6 @@ from dmlframe.effects.questions import (
 from dmlframe.engine.calls import Results
 from dmlframe.engine.residuals import check_free
 from dmlframe.engine.rows import Evidence, Row
-from dmlframe.errors import DMLError, check_number, listed, one_of, unknown
 from dmlframe.inference.summary import t_columns
 from dmlframe.learners.names import as_learner
 from dmlframe.results.tidy import counts, floats, frame, text
@@ -183,11 +183,11 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
 
 
 def learned(results: Results, on: tuple[Name, ...], learner: Any) -> tuple[list[Row], list[Flexible | str]]:
-    rows = applicable(results, lambda request: flexible.objection(results.plan, request))
+    rows = applicable(results, lambda request: meta_learners.objection(results.plan, request))
     chosen, encode = as_learner(learner), encoder(results, on)
 
     def work(row: Row, evidence: Evidence) -> Flexible:
-        return flexible.learn(row, evidence, encode(row, evidence), chosen)
+        return meta_learners.learn(row, evidence, encode(row, evidence), chosen)
 
     models = answer_each(results, rows, work)
     warn_of([model.note for model in models if not isinstance(model, str)])

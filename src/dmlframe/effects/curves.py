@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints
-from dmlframe.batches import Block
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Block
 from dmlframe.design.roles import Name
-from dmlframe.effects.flexible import Flexible
+from dmlframe.effects.meta_learners import Flexible
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.projection import Projection
 from dmlframe.effects.questions import in_memory

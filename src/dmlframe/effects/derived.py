@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.errors import DMLError
 from dmlframe.design.columns import is_number, is_text, unnamed
 from dmlframe.design.roles import Name, Roles
-from dmlframe.errors import DMLError
 from dmlframe.sources.memory import MemorySource, blank_to_null
 
 _MOST_ROWS = 20_000

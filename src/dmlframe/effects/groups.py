@@ -15,23 +15,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.errors import DMLError, listed
+from dmlframe.core.samples import Keyed, merge
 from dmlframe.design.columns import label_field
 from dmlframe.design.limits import FEWEST_ROWS
 from dmlframe.design.roles import Columns
-from dmlframe.effects import together
+from dmlframe.effects import joint_tests
 from dmlframe.effects.questions import Finding, answer_each, applicable, further_columns, in_memory, report, warn_of
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import Support, absorbed_note
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request
 from dmlframe.engine.rows import Evidence, Row, Trial
-from dmlframe.errors import DMLError, listed
 from dmlframe.inference import multiple, weak
 from dmlframe.inference.scores import fold_estimates, root_of
 from dmlframe.inference.summary import over_repeats
 from dmlframe.inference.weak import AndersonRubin
-from dmlframe.samples import Keyed, merge
 from dmlframe.sources.group_index import rows_of_each
 
 
@@ -171,7 +171,7 @@ def _compare(
     if all(each[0].influence is not None for each in parts):
         if count > multiple.MOST_LINKED:  # their correlation would not fit in memory, so Bonferroni's bound stands in
             return math.nan, joint and 1 - (1 - joint) / count
-        correlation = together.correlation_of([merge([part.influence for part in each]) for each in parts])  # type: ignore[misc]
+        correlation = joint_tests.correlation_of([merge([part.influence for part in each]) for each in parts])  # type: ignore[misc]
     # A weak instrument's standard error means nothing, so such a level stays out of the test.
     strong = np.flatnonzero([not each.weak for each in findings])
     numbers: Floats = np.array([(each.estimate, each.std_error, each.dof, each.skew) for each in findings])[strong].T
@@ -179,7 +179,7 @@ def _compare(
         common = np.average(numbers[0], weights=[findings[index].n_obs or 0 for index in strong.tolist()])
         numbers[1] = np.sqrt(numbers[1] ** 2 + np.maximum(numbers[3] * (common - numbers[0]), 0))
     among = None if correlation is None else correlation[np.ix_(strong, strong)]
-    p_value = together.p_equal(numbers[0], numbers[1], numbers[2], among, dof)
+    p_value = joint_tests.p_equal(numbers[0], numbers[1], numbers[2], among, dof)
     if joint is None:
         return p_value, None
     if correlation is None:

@@ -9,8 +9,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 
-from dmlframe.arrays import Ints
-from dmlframe.batches import Block, Layout
+from dmlframe.core.arrays import Ints
+from dmlframe.core.batches import Block, Layout
+from dmlframe.core.errors import DMLError, listed, unknown, warn
+from dmlframe.core.samples import Resident
+from dmlframe.core.workers import SERIAL
 from dmlframe.design.columns import control_field, is_text
 from dmlframe.design.encoding import Encoding, encoding_of
 from dmlframe.design.limits import check_values
@@ -22,12 +25,9 @@ from dmlframe.effects.questions import in_memory
 from dmlframe.effects.scored import joined
 from dmlframe.engine.calls import Results
 from dmlframe.engine.rows import Evidence, Row
-from dmlframe.errors import DMLError, listed, unknown, warn
-from dmlframe.samples import Resident
 from dmlframe.sources import open_memory
 from dmlframe.sources.group_index import joint_hash
 from dmlframe.sources.memory import MemorySource, blank_to_null
-from dmlframe.workers import SERIAL
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +58,8 @@ def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Row, Evidence],
         control_field(source.column(name), "on")
     whole = schema_of(Roles(y=results.plan.roles.y, x=on), source.column, missing)
     for name in on:
-        if (doubt := whole.values[name].doubt) and name not in results.plan.roles.x:
-            warn(doubt)
+        if (warning := whole.values[name].warning) and name not in results.plan.roles.x:
+            warn(warning)
 
     def encode(row: Row, evidence: Evidence) -> Modifiers:
         schema, positions = whole.for_outcomes((row.outcome,)), joined(evidence, lambda batch: batch.positions)

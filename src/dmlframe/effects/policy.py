@@ -10,10 +10,11 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Floats, Ints, Mask
+from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.errors import DMLError, check_number, listed
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import policy_inputs, policy_tree
-from dmlframe.effects.flexible import check_split
+from dmlframe.effects.meta_learners import check_split
 from dmlframe.effects.modifiers import Modifiers, check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.policy_text import describe
 from dmlframe.effects.questions import Finding, answer_each, applicable, further_columns, in_memory, level_of, report
@@ -22,7 +23,6 @@ from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request
 from dmlframe.engine.residuals import check_free
 from dmlframe.engine.rows import Evidence, Row
-from dmlframe.errors import DMLError, check_number, listed
 from dmlframe.inference.summary import over_repeats
 from dmlframe.results.details import table
 from dmlframe.sources import open_memory

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.errors import DMLError, listed, unknown
 from dmlframe.design.columns import Field, is_number, is_text, number_field
 from dmlframe.design.roles import Name
 from dmlframe.effects.questions import further_columns, in_memory
 from dmlframe.engine.calls import Results
-from dmlframe.errors import DMLError, listed, unknown
 from dmlframe.sources.memory import MemorySource, blank_to_null
 
 

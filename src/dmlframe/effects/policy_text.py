@@ -9,7 +9,7 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
-from dmlframe.batches import Block, Layout
+from dmlframe.core.batches import Block, Layout
 from dmlframe.design.roles import Name
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.policy_tree import Cut

@@ -8,8 +8,8 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints, Mask
-from dmlframe.batches import Block, Layout
+from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.batches import Block, Layout
 
 _BINS = 32
 _TRIES = 8  # about how many independent cuts a column's bins amount to

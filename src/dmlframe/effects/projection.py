@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Block
-from dmlframe.effects import together
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Block
+from dmlframe.core.errors import DMLError, InapplicableError
+from dmlframe.effects import joint_tests
 from dmlframe.effects.basis import Basis, basis_of
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.questions import Finding
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import Support
 from dmlframe.engine.rows import Evidence, Row
-from dmlframe.errors import DMLError, InapplicableError
 from dmlframe.inference import weak
 from dmlframe.inference.sandwich import Influence
 from dmlframe.inference.scores import Solution, Terms
@@ -68,7 +68,7 @@ class Projection:
         return np.median(self.estimates @ self.basis.values(block), axis=0)
 
     def band_level(self, points: Floats, level: float, seed: int) -> float:
-        return together.band_level(points, self._covariances(points).mean(axis=0), level, seed)
+        return joint_tests.band_level(points, self._covariances(points).mean(axis=0), level, seed)
 
     def coefficients(self) -> list[Finding]:
         each = zip(self.basis.names, *self.at(self.coefficient_points), self.dofs, strict=True)
@@ -77,7 +77,7 @@ class Projection:
     def test(self) -> Finding:
         """The F `statistic` and `p_value` for a constant effect: their medians over repeats."""
         pairs = zip(self.estimates, self._covariances(self.estimates.T), strict=True)
-        statistic, p_value = np.median([together.wald(b[1:], v[1:, 1:], self.dof) for b, v in pairs], axis=0)
+        statistic, p_value = np.median([joint_tests.wald(b[1:], v[1:, 1:], self.dof) for b, v in pairs], axis=0)
         note = self.note
         if np.isnan(p_value) and len(self.basis.names) > 1:
             note = f"Too few clusters to test {len(self.basis.names) - 1} coefficients at once."

@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 import numpy as np
 import polars as pl
 
+from dmlframe.core.errors import DMLError, warn
+from dmlframe.core.workers import Workers, single_threaded_blas
 from dmlframe.design.roles import Columns, Name, expand, items_of
 from dmlframe.effects.derived import check_not_derived
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request, check_report
 from dmlframe.engine.rows import Evidence, Row
-from dmlframe.errors import DMLError, warn
 from dmlframe.inference.weak import AndersonRubin
 from dmlframe.results.tidy import counts, floats, frame, interval_kinds, numbers_of, text
 from dmlframe.sources.collected import Collected
 from dmlframe.sources.memory import MemorySource
-from dmlframe.workers import Workers, single_threaded_blas
 
 T = TypeVar("T")
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Ints
-from dmlframe.batches import Batch, Block
+from dmlframe.core.arrays import Codes, Floats, Ints
+from dmlframe.core.batches import Batch, Block
+from dmlframe.core.folds import Folds, Split
+from dmlframe.core.samples import Resident
+from dmlframe.core.workers import SERIAL
 from dmlframe.engine.rows import Evidence, Trial
-from dmlframe.folds import Folds, Split
 from dmlframe.inference import weak
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Noise, Score, Solution, Terms, solve
-from dmlframe.samples import Resident
-from dmlframe.workers import SERIAL
 
 
 def joined(evidence: Evidence, values: Callable[[Batch], Any]) -> Any:

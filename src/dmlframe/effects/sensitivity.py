@@ -17,15 +17,15 @@ import numpy as np
 import polars as pl
 from scipy import special
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import DMLError, check_number, one_of, unknown, warn
 from dmlframe.design.absorb import within
 from dmlframe.design.roles import Name, as_list
 from dmlframe.effects.questions import answer_each, applicable
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request
 from dmlframe.engine.rows import Evidence, Row
-from dmlframe.errors import DMLError, check_number, one_of, unknown, warn
 from dmlframe.inference.sandwich import Influence
 from dmlframe.inference.scores import Root, inverse, root_of
 from dmlframe.inference.summary import over_repeats

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmlframe.arrays import Ints
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Ints
+from dmlframe.core.batches import Batch
 from dmlframe.design.census import Census
 from dmlframe.design.survey import take
 from dmlframe.effects.scored import joined

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypeVar
 
+from dmlframe.core.errors import DMLError, one_of
 from dmlframe.design.columns import is_text
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects.cate import held_out_columns
@@ -11,7 +12,6 @@ from dmlframe.effects.questions import further_columns
 from dmlframe.engine.calls import Results, plan_of, run
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.residuals import check_free
-from dmlframe.errors import DMLError, one_of
 from dmlframe.learners.names import as_learner
 from dmlframe.sources import open_memory
 from dmlframe.sources.memory import MemorySource, blank_to_null
@@ -64,11 +64,11 @@ def with_effects(
     """
     options = {**locals(), "learner_z": None, "score": "auto"}
     source = open_memory(frame)
-    plan = plan_of(source, {**options, "estimand": "coef"})
+    _, plan = plan_of(source, {**options, "estimand": "coef"})
     if len(plan.requests) > 1:
         raise DMLError("with_effects takes one learner. To combine learners, use Stack([...]).")
     options["estimand"] = _default(source, plan) if estimand is None else one_of("estimand", estimand, ("coef", "ate"))
-    plan = plan_of(source, options)
+    source, plan = plan_of(source, options)
     # Everything that can be refused is, before any learner runs.
     names = further_columns(Results(source, plan, source.groups(()), ()), plan.roles.x if on is None else on, "on")
     chosen = as_learner(learner_effect)

@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Hashes
+from dmlframe.core.arrays import Hashes
+from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import Resident, Sample
+from dmlframe.core.workers import SERIAL
 from dmlframe.design.build import build
 from dmlframe.design.profile import Profile
 from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.splitting import identify_rows
 from dmlframe.engine.prepare import Prepared
-from dmlframe.errors import DMLError
 from dmlframe.kernels.hashing import hash_rows
-from dmlframe.samples import Resident, Sample
-from dmlframe.workers import SERIAL
 
 CHECKED_ROWS = 65_536
 _HASHED_NUMBERS = 6  # enough to tell continuous rows apart; a false alarm only costs a pass

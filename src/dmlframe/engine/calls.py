@@ -5,22 +5,22 @@ from __future__ import annotations
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
+from dmlframe.core.errors import DMLError, one_of, warn
 from dmlframe.design.raw import Schema
-from dmlframe.design.roles import resolve
 from dmlframe.engine.carried import Carried
 from dmlframe.engine.estimate import estimate_group
 from dmlframe.engine.groups import Job, run_groups, warn_about
 from dmlframe.engine.plan import Plan, Request, choices, requests_of
-from dmlframe.engine.routes import settle
+from dmlframe.engine.routes import choose_route
 from dmlframe.engine.rows import Row
 from dmlframe.engine.schemas import schemas_of, whole_schema
-from dmlframe.errors import DMLError, one_of, warn
 from dmlframe.learners.given import Given
 from dmlframe.models.base import Learners
 from dmlframe.sources.base import Groups, Source
 
+S = TypeVar("S", bound=Source)
 _SETTINGS = {setting.name for setting in fields(Plan)} - {"folds", "propensity", "repeats"}
 RESULT_COLUMNS = (
     *("term", "method", "learner", "outcome", "estimand", "contrast", "n_obs", "note", "interval"),
@@ -36,7 +36,7 @@ class Results:
     rows: tuple[Row, ...]
 
 
-def plan_of(source: Source, options: Mapping[str, Any]) -> Plan:
+def plan_of(source: S, options: Mapping[str, Any]) -> tuple[S, Plan]:
     """Check a verb's options. Without `x`, the columns are residuals already."""
     carried = None
     if "x" not in options:
@@ -48,7 +48,7 @@ def plan_of(source: Source, options: Mapping[str, Any]) -> Plan:
     counted = isinstance(folds, numbers.Number)
     in_column = isinstance(propensity, str) and propensity != "constant"
     columns = {**options, "folds": None if counted else folds, "propensity": propensity if in_column else None}
-    roles = resolve(source.names, source.dtypes, columns)
+    source, roles = source.resolved(columns)
     for role in ("y", "d"):
         if not getattr(roles, role):
             raise DMLError(f"{role}= names no column.")
@@ -75,7 +75,7 @@ def plan_of(source: Source, options: Mapping[str, Any]) -> Plan:
         repeats = 1
     if roles.folds and repeats not in (1, len(roles.folds)):
         raise DMLError(f"repeats={repeats!r} needs a fold column for each repeat, but folds= names {len(roles.folds)}.")
-    return Plan(
+    return source, Plan(
         roles,
         requests,
         folds=folds if counted else 1,  # type: ignore[arg-type]
@@ -117,7 +117,7 @@ def run(source: Source, plan: Plan, keep: bool) -> Results:
     for name in plan.roles.by:
         if name in RESULT_COLUMNS:
             raise DMLError(f"The by= column {name!r} has the name of a column of the result. Rename it.")
-    source = settle(source, plan, keep)
+    source = choose_route(source, plan, keep)
     schemas = schemas_of(whole_schema(source, plan), plan)
     groups = source.groups(plan.roles.by)
     reports = run_groups(groups, schemas, plan, estimation_job(plan, keep))

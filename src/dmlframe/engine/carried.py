@@ -20,10 +20,10 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Ints
+from dmlframe.core.arrays import Ints
+from dmlframe.core.errors import DMLError, listed
 from dmlframe.design.columns import observed_levels
 from dmlframe.design.roles import Name, as_list
-from dmlframe.errors import DMLError, listed
 from dmlframe.sources.base import Source
 
 VERSION = 1

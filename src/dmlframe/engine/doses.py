@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 from scipy import special
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
+from dmlframe.core.samples import Keyed
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.design.roles import Name
 from dmlframe.engine.prepare import Prepared
 from dmlframe.engine.rows import Trial
-from dmlframe.samples import Keyed
 
 _REJECTED = 0.001
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
+from dmlframe.core.errors import DMLError, InapplicableError
 from dmlframe.engine import notes
 from dmlframe.engine.doses import curvature_note, unit_of
 from dmlframe.engine.plan import Request
 from dmlframe.engine.prepare import Prepared
 from dmlframe.engine.rows import Evidence, Row, Trial
 from dmlframe.engine.solving import Unsolved, solve_all
-from dmlframe.errors import DMLError, InapplicableError
 from dmlframe.inference import weak
 from dmlframe.inference.summary import over_repeats
 from dmlframe.models.base import Context, Equation

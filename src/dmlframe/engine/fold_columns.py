@@ -5,17 +5,17 @@ from __future__ import annotations
 import numpy as np
 import polars as pl
 
-from dmlframe import folds
-from dmlframe.arrays import Codes, Hashes, Ints
+from dmlframe.core import folds
+from dmlframe.core.arrays import Codes, Hashes, Ints
+from dmlframe.core.errors import DMLError, check_number
+from dmlframe.core.workers import Workers, usable_cores
 from dmlframe.design.columns import as_numbers, hash_labels, is_number, is_text, label_field
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.splitting import MOST_FOLDS
 from dmlframe.engine.residuals import check_free
-from dmlframe.errors import DMLError, check_number
 from dmlframe.kernels.hashing import hash_in_order, hash_rows, scramble
 from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource
-from dmlframe.workers import Workers, usable_cores
 
 _CACHED_ROWS = 16_384
 

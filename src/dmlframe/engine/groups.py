@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import TypeVar
 
+from dmlframe.core.errors import warn
+from dmlframe.core.workers import single_threaded_blas
 from dmlframe.design.limits import describe_nulls
 from dmlframe.design.raw import Schema
 from dmlframe.engine.jobs import Job, Report, Tick, recorded_warnings, run_resident
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.progress import Progress
 from dmlframe.engine.stream_groups import run_stream
-from dmlframe.errors import warn
 from dmlframe.sources.base import Groups
 from dmlframe.sources.stream import StreamGroups
-from dmlframe.workers import single_threaded_blas
 
 __all__ = ["Job", "Report", "Tick", "run_groups", "warn_about"]
 
@@ -39,8 +39,8 @@ def run_groups(groups: Groups, schemas: Sequence[Schema], plan: Plan, job: Job[T
 def warn_about(reports: Sequence[Report[T]], schemas: Sequence[Schema]) -> None:
     """One warning for each kind of trouble, however many groups have it."""
     fields = [field for schema in schemas for field in (*schema.values.values(), *schema.labels.values())]
-    for doubt in dict.fromkeys(field.doubt for field in fields if field.doubt):
-        warn(doubt)
+    for warning in dict.fromkeys(field.warning for field in fields if field.warning):
+        warn(warning)
     nulls: Counter[object] = Counter()
     for report in reports:
         nulls.update(report.nulls)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmlframe.batches import Target
+from dmlframe.core.batches import Target
+from dmlframe.core.errors import DMLError, listed
+from dmlframe.core.folds import Folds
+from dmlframe.core.moments import totals
 from dmlframe.design.build import Design
-from dmlframe.errors import DMLError, listed
-from dmlframe.folds import Folds
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.task import Task, Workspace
-from dmlframe.moments import totals
 
 _COPY, _SPANNED = 1e-8, 1e-11  # unexplained shares of variance below which a target is one control, or a sum of them
 _ROUNDED_COPY = 1e-4  # only a warning, since last period's outcome can come this close

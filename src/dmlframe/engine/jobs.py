@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
+from dmlframe.core.errors import DMLError, InapplicableError
+from dmlframe.core.samples import Sample
+from dmlframe.core.workers import SERIAL, Workers
 from dmlframe.design.limits import null_counts
 from dmlframe.design.profile import Profile, profile
 from dmlframe.design.raw import Raw, Schema
@@ -19,10 +22,7 @@ from dmlframe.engine.audit import audit, sketch
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.prepare import Prepared, prepare
 from dmlframe.engine.progress import Progress
-from dmlframe.errors import DMLError, InapplicableError
-from dmlframe.samples import Sample
 from dmlframe.sources.base import Groups
-from dmlframe.workers import SERIAL, Workers
 
 T = TypeVar("T")
 Tick = Callable[[float], None]

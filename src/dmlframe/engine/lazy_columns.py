@@ -9,8 +9,11 @@ from typing import Any
 import polars as pl
 import psutil
 
-from dmlframe.arrays import Hashes
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Hashes
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import Replayable
+from dmlframe.core.workers import usable_cores
 from dmlframe.design.columns import hash_labels, is_number, is_text
 from dmlframe.design.raw import Raw
 from dmlframe.design.roles import Roles
@@ -20,15 +23,12 @@ from dmlframe.engine.jobs import Job, Tick
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.prepare import Prepared
 from dmlframe.engine.residuals import Added, Piece, Residuals, residual_columns, warn_of_residuals
-from dmlframe.engine.routes import admit, obstacle, settle, used_for
-from dmlframe.errors import DMLError
-from dmlframe.samples import Replayable
+from dmlframe.engine.routes import admit, choose_route, used_for, why_not_streamable
 from dmlframe.sources.backend import named
 from dmlframe.sources.collected import Collected
 from dmlframe.sources.group_index import GroupIndex, places_among
 from dmlframe.sources.passes import raws_of
 from dmlframe.sources.stream import StreamSource, Use
-from dmlframe.workers import usable_cores
 
 _FOLDS_NEED_A_KEY = "Pass key= or cluster=, and the folds will be made as the frame is read."
 
@@ -107,7 +107,7 @@ class _Columns:
 def with_lazy_residuals(source: StreamSource, plan: Plan) -> Any:
     """The models are fitted now, and applied when the result is read."""
     backend, used = source.backend, plan.roles.used
-    if (reason := obstacle(plan)) is not None and not plan.roles.key:
+    if (reason := why_not_streamable(plan)) is not None and not plan.roles.key:
         admit(
             used_for(source, Use(plan.roles, 1, plan.bytes_allowed)),
             len(backend.names),
@@ -117,7 +117,7 @@ def with_lazy_residuals(source: StreamSource, plan: Plan) -> Any:
         return backend.extend_whole(
             used, lambda rows: _frame(residual_columns(Collected(backend, used, rows), plan, backend.names))
         )
-    stream = settle(source, plan, keep=False)
+    stream = choose_route(source, plan, keep=False)
     assert isinstance(stream, StreamSource)
     added, groups = Added.of(stream, plan, backend.names), stream.groups(plan.roles.by)
     reports = run_groups(groups, added.schemas, plan, Job(_fit, lambda *_: [], by_outcome=False, keeps="models"))

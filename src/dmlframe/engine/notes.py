@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.engine.prepare import Prepared
 from dmlframe.engine.rows import Loss, Trial
-from dmlframe.errors import InapplicableError, listed
 from dmlframe.learners.task import Fitted, Known
 from dmlframe.models.base import Context, Equation
 

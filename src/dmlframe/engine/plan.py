@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from dmlframe.core.errors import DMLError, check_number, one_of
+from dmlframe.core.workers import usable_cores
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Roles, as_list
 from dmlframe.design.splitting import MOST_FOLDS
 from dmlframe.engine.carried import Carried
-from dmlframe.errors import DMLError, check_number, one_of
 from dmlframe.inference.multiple import ADJUSTMENTS
 from dmlframe.inference.sandwich import KINDS
 from dmlframe.learners import OLS, Learner, PluginLasso
@@ -22,7 +23,6 @@ from dmlframe.learners.given import Given
 from dmlframe.learners.names import as_learner, labelled
 from dmlframe.models import ESTIMANDS, METHODS, Model
 from dmlframe.models.base import Learners
-from dmlframe.workers import usable_cores
 
 
 class Request(NamedTuple):

@@ -8,7 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from dmlframe.batches import Batch
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import DMLError, listed
+from dmlframe.core.folds import Folds, salt
+from dmlframe.core.samples import Sample
 from dmlframe.design import limits
 from dmlframe.design.absorb import Within, already_within, within
 from dmlframe.design.build import Design, build
@@ -25,12 +28,9 @@ from dmlframe.design.wild import check_wild
 from dmlframe.engine.carried import Facts
 from dmlframe.engine.identification import check_identified
 from dmlframe.engine.plan import Plan, Request
-from dmlframe.errors import DMLError, listed
-from dmlframe.folds import Folds, salt
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.learners.task import Workspace
 from dmlframe.models.base import Context
-from dmlframe.samples import Sample
 
 
 @dataclass(frozen=True, eq=False)

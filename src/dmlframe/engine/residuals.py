@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Floats, Ints
-from dmlframe.batches import Batch, Target
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Batch, Target
+from dmlframe.core.errors import DMLError, listed, warn
 from dmlframe.design.build import Treatment
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name
@@ -21,7 +22,6 @@ from dmlframe.engine.jobs import Job, Report, Tick
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.prepare import Prepared
 from dmlframe.engine.schemas import pairs_of, whole_schema
-from dmlframe.errors import DMLError, listed, warn
 from dmlframe.learners.steadiness import inflation
 from dmlframe.learners.task import Fitted
 from dmlframe.models.baseline import outcome_fit

@@ -7,10 +7,10 @@ from dataclasses import fields
 
 import polars as pl
 
+from dmlframe.core.errors import DMLError, warn
 from dmlframe.design.columns import label_field
 from dmlframe.design.roles import Roles
 from dmlframe.engine.plan import Plan
-from dmlframe.errors import DMLError, warn
 from dmlframe.sources.base import Source
 from dmlframe.sources.stream import BYTES_A_VALUE, StreamSource, Use
 
@@ -21,7 +21,7 @@ ADD_A_KEY = (
 )
 
 
-def obstacle(plan: Plan) -> str | None:
+def why_not_streamable(plan: Plan) -> str | None:
     """Why the rows of a group must be in memory together, and what to do about it."""
     roles = plan.roles
     if roles.absorb:
@@ -35,7 +35,7 @@ def obstacle(plan: Plan) -> str | None:
     return None
 
 
-def settle(source: Source, plan: Plan, keep: bool) -> Source:
+def choose_route(source: Source, plan: Plan, keep: bool) -> Source:
     """The source to fit on. With `keep`, the rows must stay within reach once the fit is done."""
     if not isinstance(source, StreamSource):
         return source
@@ -46,7 +46,7 @@ def settle(source: Source, plan: Plan, keep: bool) -> Source:
             "or put a category of up to a few hundred levels in x=."
         )
     stream = used_for(source, Use(roles, plan.threads, plan.bytes_allowed, arms))
-    reason = obstacle(plan)
+    reason = why_not_streamable(plan)
     if reason is None or (roles.by and not keep):
         return stream
     admit(stream, len(roles.used), reason, plan.memory_limit is not None)

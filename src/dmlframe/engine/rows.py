@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dmlframe.arrays import Floats
+from dmlframe.core.arrays import Floats
 from dmlframe.engine.plan import Request
 from dmlframe.engine.prepare import Prepared
 from dmlframe.inference.sandwich import Sandwich

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import InapplicableError
 from dmlframe.engine import notes
 from dmlframe.engine.prepare import Prepared
 from dmlframe.engine.rows import Loss, Trial
-from dmlframe.errors import InapplicableError
 from dmlframe.inference import weak
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Root, Solution, Sums, fold_estimates, is_singular, root_of

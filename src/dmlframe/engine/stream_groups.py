@@ -14,21 +14,21 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Ints
+from dmlframe.core.arrays import Ints
+from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import Resident, TransientSample
+from dmlframe.core.workers import SERIAL, Workers, single_threaded_blas
 from dmlframe.design.raw import Schema
 from dmlframe.engine.jobs import Job, Report, recorded_warnings, run_group, run_resident
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.progress import Progress
-from dmlframe.engine.routes import obstacle
-from dmlframe.errors import DMLError
-from dmlframe.samples import Resident, Unkept
+from dmlframe.engine.routes import why_not_streamable
 from dmlframe.sources.backend import named
 from dmlframe.sources.base import Groups
 from dmlframe.sources.checksum import changed
 from dmlframe.sources.group_index import GroupIndex, rows_of_each
 from dmlframe.sources.polars_frame import PolarsSource
 from dmlframe.sources.stream import BYTES_A_VALUE, StreamGroups
-from dmlframe.workers import SERIAL, Workers, single_threaded_blas
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def run_stream(
     room = source.use.most_rows
     if source.backend.distributed:
         room = min(room, int(_WORKER_BYTES / BYTES_A_VALUE / len(plan.roles.used)))
-    if (reason := obstacle(plan)) is not None:
+    if (reason := why_not_streamable(plan)) is not None:
         if max(sizes) > source.use.most_rows:
             raise DMLError(
                 f"A group of {max(sizes):,} rows is too large to collect: the memory limit of "
@@ -163,7 +163,7 @@ class _Bucket(Generic[T]):
         def sample(group: int, schema: Schema, workers: Workers) -> Any:
             raws = local.sample(place[group], schema, workers)
             assert isinstance(raws, Resident)
-            return Unkept(raws) if self.job.keeps == "models" else raws
+            return TransientSample(raws) if self.job.keeps == "models" else raws
 
         # The caller's own process already records warnings; any other must send them back.
         elsewhere = self.caller != (_THIS_IMPORT, os.getpid())

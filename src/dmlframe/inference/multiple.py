@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from dmlframe.arrays import Codes, Floats, distinct
-from dmlframe.errors import DMLError
-from dmlframe.samples import Keyed
+from dmlframe.core.arrays import Codes, Floats, distinct
+from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import Keyed
 
 CLASSIC = {"holm": "holm", "bonferroni": "bonferroni", "bh": "fdr_bh"}
 ADJUSTMENTS = (*CLASSIC, "romano_wolf")

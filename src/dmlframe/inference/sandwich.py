@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
-from dmlframe.errors import InapplicableError
-from dmlframe.samples import Keyed
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import InapplicableError
+from dmlframe.core.samples import Keyed
 
 KINDS = ("auto", "HC0", "HC1", "HC2", "HC3")
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
-from dmlframe.errors import DMLError
-from dmlframe.folds import Folds
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import DMLError
+from dmlframe.core.folds import Folds
+from dmlframe.core.samples import Sample
 from dmlframe.inference.sandwich import Influence, Sandwich
-from dmlframe.samples import Sample
 
 
 class Terms(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from dmlframe.arrays import Floats
+from dmlframe.core.arrays import Floats
 
 
 def over_repeats(estimates: Any, std_errors: Any) -> tuple[Any, Any]:

@@ -11,8 +11,8 @@ from statistics import median
 import numpy as np
 from scipy import special
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
 from dmlframe.inference.sandwich import Influence
 from dmlframe.inference.scores import Root, inverse
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmlframe.arrays import Floats
+from dmlframe.core.arrays import Floats
 from dmlframe.kernels.gram import COLLINEAR, Gram, fetch
 from dmlframe.kernels.jit import kernel, step
 from dmlframe.kernels.lanes import WIDTH, item, load, plus, store

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Ints, Mask
+from dmlframe.core.arrays import Codes, Floats, Ints, Mask
 from dmlframe.kernels.jit import kernel, step
 from dmlframe.kernels.lanes import WIDTH, load, plus, store, zero
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from dmlframe.arrays import Codes, Floats, Hashes, Ints
+from dmlframe.core.arrays import Codes, Floats, Hashes, Ints
 from dmlframe.kernels.jit import kernel, step
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)

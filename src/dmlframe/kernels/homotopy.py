@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints
 from dmlframe.kernels.gram import COLLINEAR, Gram, fetch
 from dmlframe.kernels.jit import step
 from dmlframe.kernels.lanes import WIDTH, item, load, plus, store, zero

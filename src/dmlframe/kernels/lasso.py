@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints, Mask
+from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.kernels.descent import sweep
 from dmlframe.kernels.gram import Gram, refill
 from dmlframe.kernels.homotopy import ACTIVE_ROWS, COEF, COLUMN_ROWS, LEVEL, SIZE, STATES, Path, follow

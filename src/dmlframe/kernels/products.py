@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Ints
+from dmlframe.core.arrays import Codes, Floats, Ints
 from dmlframe.kernels.jit import kernel, step
 from dmlframe.kernels.lanes import WIDTH, item, load, plus, put, same, store, zero
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
-from dmlframe.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints
 from dmlframe.kernels.jit import kernel
 
 # Shares of the cuts that are spaced evenly in rank, in the logarithm of the rank from either end, and in value.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numpy import int64, uint32, uint64
 
-from dmlframe.arrays import Codes, Floats, Ints
+from dmlframe.core.arrays import Codes, Floats, Ints
 from dmlframe.kernels.jit import kernel
 from dmlframe.kernels.tree_splits import Binned, Indices
 from dmlframe.kernels.trees import CHILD, COLUMN, CUT

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numpy import uint64
 
-from dmlframe.arrays import Codes, Floats
+from dmlframe.core.arrays import Codes, Floats
 from dmlframe.kernels.jit import step
 from dmlframe.kernels.tree_splits import Binned, Indices, Pairs
 from dmlframe.kernels.tree_vectors import signed

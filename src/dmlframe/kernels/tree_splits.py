@@ -14,7 +14,7 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
-from dmlframe.arrays import Codes, Floats, Hashes, Ints
+from dmlframe.core.arrays import Codes, Floats, Hashes, Ints
 from dmlframe.kernels.jit import inlined, step
 from dmlframe.kernels.tree_vectors import (
     LANES,

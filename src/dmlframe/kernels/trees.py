@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64
 
-from dmlframe.arrays import Codes, Floats, Ints
+from dmlframe.core.arrays import Codes, Floats, Ints
 from dmlframe.kernels.jit import inlined, kernel, step
 from dmlframe.kernels.tree_rows import STRIDE, copy_bins, draw, mix, partition, sample, summarise
 from dmlframe.kernels.tree_splits import Binned, Indices, Pairs, Scan, place_cut, scan_category, scan_numbers, varies

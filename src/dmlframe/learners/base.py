@@ -7,9 +7,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
-from dmlframe.arrays import Floats
-from dmlframe.errors import unknown
-from dmlframe.learners import alone
+from dmlframe.core.arrays import Floats
+from dmlframe.core.errors import unknown
+from dmlframe.learners import standalone
 from dmlframe.learners.task import Fitted, Task
 
 
@@ -67,7 +67,7 @@ class Learner(ABC):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit on all the rows of an array, or of a Polars or pandas frame with columns of any type."""
-        self.model_ = alone.fit(replace(self), X, y, sample_weight)
+        self.model_ = standalone.fit(replace(self), X, y, sample_weight)
         self.n_features_in_ = len(self.model_.schema.roles.x)
         self.__dict__.update(self.model_.coefficients())
         return self

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from dmlframe.arrays import Codes, Floats, Ints
-from dmlframe.errors import DMLError
+from dmlframe.core.arrays import Codes, Floats, Ints
+from dmlframe.core.errors import DMLError
 from dmlframe.kernels.tree_bins import choose_bins, look_up
 
 MOST_BINS = 65_535

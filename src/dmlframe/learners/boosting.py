@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from dmlframe.arrays import Floats, Ints
-from dmlframe.batches import Block
-from dmlframe.errors import check_number
-from dmlframe.folds import salt
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Block
+from dmlframe.core.errors import check_number
+from dmlframe.core.folds import salt
+from dmlframe.core.libraries import library
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import expit
 from dmlframe.learners.rows import Predictor, RowModel, Rows, binned, collect, fit_rows
 from dmlframe.learners.task import Fitted, Task
-from dmlframe.libraries import library
 
 _STRIDE = 5  # trees between two looks at the held-out loss
 _FIXED = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-from dmlframe.batches import Arm, Target
+from dmlframe.core.batches import Arm, Target
 from dmlframe.learners.base import Learner
 from dmlframe.learners.stack import stack
 from dmlframe.learners.task import Fitted, Sum, Task

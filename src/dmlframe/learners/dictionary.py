@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
-from dmlframe.arrays import Floats, Ints, Mask
-from dmlframe.batches import Block, Layout
+from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.batches import Block, Layout
 
 _CACHED_VALUES = 100_000
 _SKEWED = 1.5  # a column this skewed, or with tails to match, also enters by its normal scores

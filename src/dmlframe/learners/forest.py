@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints
-from dmlframe.batches import Block
-from dmlframe.errors import check_number
-from dmlframe.folds import salt
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Block
+from dmlframe.core.errors import check_number
+from dmlframe.core.folds import salt
 from dmlframe.learners.base import Learner
 from dmlframe.learners.binning import MOST_BINS
-from dmlframe.learners.grove import Grove, grow
 from dmlframe.learners.rows import Predictor, Rows, binned, fit_rows
 from dmlframe.learners.task import Fitted, Task
+from dmlframe.learners.tree_ensemble import Grove, grow
 
 _TREES_AT_ONCE = 25
 

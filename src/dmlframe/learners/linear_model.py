@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats
-from dmlframe.batches import Block, Layout
+from dmlframe.core.arrays import Codes, Floats
+from dmlframe.core.batches import Block, Layout
 from dmlframe.kernels.products import linear_index
 from dmlframe.learners.task import Fitted, Task
 

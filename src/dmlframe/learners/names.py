@@ -6,7 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from dmlframe.errors import DMLError, one_of
+from dmlframe.core.errors import DMLError, one_of
 from dmlframe.learners.base import Learner
 from dmlframe.learners.sklearn_adapter import SklearnAdapter
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints
-from dmlframe.batches import Block
-from dmlframe.errors import check_number
-from dmlframe.folds import salt
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Block
+from dmlframe.core.errors import check_number
+from dmlframe.core.folds import salt
+from dmlframe.core.libraries import library
+from dmlframe.core.moments import check_memory
 from dmlframe.learners.base import Learner
 from dmlframe.learners.rows import Predictor, Rows, fit_rows
 from dmlframe.learners.task import Fitted, Task
-from dmlframe.libraries import library
-from dmlframe.moments import check_memory
 
 _PATIENCE = 8  # rounds without a better held-out loss
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Target
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Target
 from dmlframe.design.absorb import Within
 from dmlframe.learners.base import Learner
 from dmlframe.learners.penalised import Lasso

@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from dmlframe.arrays import Mask
-from dmlframe.batches import Layout
-from dmlframe.errors import InapplicableError, check_number, one_of
+from dmlframe.core.arrays import Mask
+from dmlframe.core.batches import Layout
+from dmlframe.core.errors import InapplicableError, check_number, one_of
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution
 from dmlframe.learners.regression import Regression

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints, Mask
-from dmlframe.batches import Batch
-from dmlframe.errors import check_number
+from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import check_number
+from dmlframe.core.moments import totals
+from dmlframe.core.samples import Keyed
 from dmlframe.kernels.products import weighted_squares
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution, expit, index_of
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.solver import Penalty
 from dmlframe.learners.task import Task
-from dmlframe.moments import totals
-from dmlframe.samples import Keyed
 
 _ROUNDS = 15
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Codes, Floats
+from dmlframe.core.batches import Batch
+from dmlframe.core.moments import measure
 from dmlframe.kernels.descent import descend
 from dmlframe.kernels.gram import Gram
 from dmlframe.learners.linear_model import Solution, expit, index_of
 from dmlframe.learners.solver import UNPENALISED, Penalty, linear_fit
 from dmlframe.learners.task import Task
-from dmlframe.moments import measure
 
 _NEWTON_STEPS = 60
 _TUNING_STEPS = 4

@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from dmlframe.arrays import Codes, Floats, Hashes, Ints, Mask
-from dmlframe.batches import Batch, Block
-from dmlframe.errors import DMLError
+from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
+from dmlframe.core.batches import Batch, Block
+from dmlframe.core.errors import DMLError
 from dmlframe.kernels.hashing import scramble
 from dmlframe.learners.binning import Bins
 from dmlframe.learners.task import Fitted, Task

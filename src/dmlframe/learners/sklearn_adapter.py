@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints
-from dmlframe.batches import Block
-from dmlframe.errors import DMLError
-from dmlframe.folds import salt
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Block
+from dmlframe.core.errors import DMLError
+from dmlframe.core.folds import salt
+from dmlframe.core.libraries import library
+from dmlframe.core.moments import check_memory
+from dmlframe.core.workers import single_threaded_openmp
 from dmlframe.learners import sklearn_traits as traits
 from dmlframe.learners.base import Learner
 from dmlframe.learners.rows import Predictor, Rows, fit_rows
 from dmlframe.learners.sklearn_tables import Table
 from dmlframe.learners.task import Fitted, Task
-from dmlframe.libraries import library
-from dmlframe.moments import check_memory
-from dmlframe.workers import single_threaded_openmp
 
 
 @dataclass(eq=False)

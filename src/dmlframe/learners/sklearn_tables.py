@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Block, Features, Original
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Block, Features, Original
 from dmlframe.design.columns import label_of
 from dmlframe.design.raw import MISSING_LEVEL
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Ints, Mask
+from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.moments import check_memory
+from dmlframe.core.sparse import least_squares
 from dmlframe.kernels import lasso
 from dmlframe.kernels.descent import descend, tune_mixed
 from dmlframe.kernels.gram import Gram
 from dmlframe.kernels.lanes import padded
 from dmlframe.learners.linear_model import Solution
 from dmlframe.learners.task import Task
-from dmlframe.moments import check_memory
-from dmlframe.sparse import least_squares
 
 _SAME_ROWS = np.empty((0, 0), bool)
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Mask
-from dmlframe.batches import Batch, Block, Features, Layout
-from dmlframe.errors import check_number
+from dmlframe.core.arrays import Codes, Floats, Mask
+from dmlframe.core.batches import Batch, Block, Features, Layout
+from dmlframe.core.errors import check_number
 from dmlframe.learners.base import Learner
 from dmlframe.learners.dictionary import Bases, Curves, Dictionary, Products
 from dmlframe.learners.linear_model import LinearModel, Solution, index_of

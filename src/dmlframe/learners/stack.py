@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats
-from dmlframe.batches import Batch, Block
-from dmlframe.errors import DMLError
-from dmlframe.folds import Folds
+from dmlframe.core.arrays import Codes, Floats
+from dmlframe.core.batches import Batch, Block
+from dmlframe.core.errors import DMLError
+from dmlframe.core.folds import Folds
 from dmlframe.learners.base import Learner
 from dmlframe.learners.names import labelled
 from dmlframe.learners.task import CrossFitter, Fitted, Member, Sum, Task

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.batches import Batch
+from dmlframe.core.batches import Batch
 from dmlframe.learners.task import Fitted, Sum
 
 _MOST_NOISE = 0.35

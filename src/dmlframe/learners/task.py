@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from dmlframe import moments
-from dmlframe.arrays import Codes, Floats, Mask
-from dmlframe.batches import Arm, Batch, Block, Features, Target
-from dmlframe.folds import Folds
-from dmlframe.moments import Moments
-from dmlframe.samples import Sample
+from dmlframe.core import moments
+from dmlframe.core.arrays import Codes, Floats, Mask
+from dmlframe.core.batches import Arm, Batch, Block, Features, Target
+from dmlframe.core.folds import Folds
+from dmlframe.core.moments import Moments
+from dmlframe.core.samples import Sample
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ from statistics import NormalDist
 
 import numpy as np
 
-from dmlframe.errors import check_number
+from dmlframe.core.errors import check_number
+from dmlframe.core.moments import check_memory, totals
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.solver import Penalty
 from dmlframe.learners.task import Task
-from dmlframe.moments import check_memory, totals
 
 
 @dataclass(eq=False)

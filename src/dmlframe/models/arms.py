@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 from scipy import special
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Arm, Batch, Block, Features, Layout, Target
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Arm, Batch, Block, Features, Layout, Target
 from dmlframe.design.absorb import Effects, Within
 from dmlframe.design.build import Treatment
 from dmlframe.learners.auto import Auto

@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch, Target
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch, Target
+from dmlframe.core.errors import DMLError
 from dmlframe.design.build import Treatment
-from dmlframe.errors import DMLError
 from dmlframe.inference.scores import Noise, Terms
 from dmlframe.inference.weak import Instrument
 from dmlframe.learners.auto import Auto

@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Arm, Batch, Features, Target
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Arm, Batch, Features, Target
+from dmlframe.core.folds import Folds, salt
 from dmlframe.design.absorb import Within
 from dmlframe.design.build import Design
 from dmlframe.design.census import Census
-from dmlframe.folds import Folds, salt
 from dmlframe.inference.scores import Score, Terms
 from dmlframe.inference.weak import Instrument
 from dmlframe.learners.base import Learner

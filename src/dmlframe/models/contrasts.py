@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Mask
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Floats, Mask
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.absorb import Effects
 from dmlframe.design.survey import constant_within
-from dmlframe.errors import InapplicableError, listed
 from dmlframe.models.propensity import Propensity
 
 _RAKINGS = 20

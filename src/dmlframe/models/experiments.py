@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
 from dmlframe.learners.steadiness import as_steady_as
 from dmlframe.learners.task import Fitted, Known, Sum
 from dmlframe.models.base import Context

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Mask
-from dmlframe.batches import Batch, Block, Target
-from dmlframe.errors import InapplicableError
+from dmlframe.core.arrays import Floats, Mask
+from dmlframe.core.batches import Batch, Block, Target
+from dmlframe.core.errors import InapplicableError
 from dmlframe.inference.weak import Instrument
 from dmlframe.learners.base import Learner
 from dmlframe.learners.given import Given

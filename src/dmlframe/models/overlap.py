@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Mask
-from dmlframe.batches import Batch, Block
+from dmlframe.core.arrays import Floats, Mask
+from dmlframe.core.batches import Batch, Block
+from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.build import Design
-from dmlframe.errors import InapplicableError, listed
 from dmlframe.kernels.hashing import scramble
 from dmlframe.models.contrasts import Contrast
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch, Target
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch, Target
 from dmlframe.inference.scores import Terms, root_of
 from dmlframe.learners.task import Fitted
 from dmlframe.models.base import Context, Equation, labels_of

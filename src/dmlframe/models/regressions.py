@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Mask
-from dmlframe.batches import Batch, Block, Features, Layout, Target
+from dmlframe.core.arrays import Floats, Mask
+from dmlframe.core.batches import Batch, Block, Features, Layout, Target
+from dmlframe.core.moments import check_memory, totals
 from dmlframe.inference.scores import Terms
 from dmlframe.learners.linear_model import LinearModel
 from dmlframe.learners.penalised import OLS
@@ -17,7 +18,6 @@ from dmlframe.learners.task import Fitted
 from dmlframe.models.base import Context, Equation, labels_of, treatment_targets
 from dmlframe.models.instruments import residuals
 from dmlframe.models.partially_linear import partially_linear
-from dmlframe.moments import check_memory, totals
 
 _NO_CONTROLS = Features(Layout((), (), (), np.empty(0)), lambda batch: Block.of(np.empty((0, batch.size))))
 

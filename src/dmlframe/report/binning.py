@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
-from dmlframe.samples import Sample
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
+from dmlframe.core.samples import Sample
 
 _CELLS = 2000  # fine cells with fixed edges, which merge over batches and are then joined into bins
 _REACH = 8.0  # asinh of 1,490 standard deviations

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from dmlframe.core.errors import DMLError
 from dmlframe.design.roles import as_list
-from dmlframe.errors import DMLError
 from dmlframe.report.estimates import Estimates, distinct
 from dmlframe.report.extras import optional
 

@@ -12,9 +12,9 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.exceptions import DuplicateError
 
-from dmlframe.arrays import Floats, Mask
+from dmlframe.core.arrays import Floats, Mask
+from dmlframe.core.errors import DMLError, unknown
 from dmlframe.design.roles import as_list
-from dmlframe.errors import DMLError, unknown
 
 EFFECT = ("term", "contrast")
 ESTIMATOR = ("method", "learner")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats
+from dmlframe.core.arrays import Floats
 from dmlframe.design.roles import Columns
 from dmlframe.report import charts
 from dmlframe.report.charts import COLOURS, GREY, MOST_PANELS, Chart, Record, layer

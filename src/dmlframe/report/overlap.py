@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
 from dmlframe.engine.calls import Results
 from dmlframe.engine.rows import Evidence, Row
 from dmlframe.report import charts

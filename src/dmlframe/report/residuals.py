@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import check_number
 from dmlframe.design.roles import as_list
 from dmlframe.engine.calls import Results
-from dmlframe.errors import check_number
 from dmlframe.inference.scores import Root
 from dmlframe.learners.task import Fitted
 from dmlframe.report import charts

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Floats
+from dmlframe.core.arrays import Floats
 from dmlframe.effects.sensitivity import sensitivity
 from dmlframe.engine.calls import Results
 from dmlframe.report import charts

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import polars as pl
 
+from dmlframe.core.errors import check_number, one_of
 from dmlframe.design.roles import Columns
-from dmlframe.errors import check_number, one_of
 from dmlframe.report.estimates import Labels, printable, read
 from dmlframe.report.extras import optional
 from dmlframe.report.formats import as_html, as_latex

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dmlframe.batches import Batch
+from dmlframe.core.batches import Batch
+from dmlframe.core.samples import merge
 from dmlframe.engine.calls import Results
 from dmlframe.engine.notes import sparsity
 from dmlframe.engine.rows import Evidence, Loss, Row, Trial
@@ -21,7 +22,6 @@ from dmlframe.inference.scores import Score, Terms, fold_estimates, solve
 from dmlframe.inference.summary import over_repeats, t_columns
 from dmlframe.learners.task import Fitted
 from dmlframe.results.tidy import frame
-from dmlframe.samples import merge
 
 _GLANCE = {
     **dict.fromkeys(("n_obs", "n_dropped", "n_clusters", "dof"), pl.Int64),

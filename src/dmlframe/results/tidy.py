@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import Keyed
 from dmlframe.engine.calls import Results
 from dmlframe.engine.rows import Row
-from dmlframe.errors import DMLError
 from dmlframe.inference import multiple
 from dmlframe.inference.summary import t_columns
 from dmlframe.inference.weak import combined_interval
 from dmlframe.kernels.hashing import scramble
-from dmlframe.samples import Keyed
 
 _BUCKETS = np.uint64(2**20)
 _LABELS: dict[str, Callable[[Row], str | None]] = {

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import polars as pl
 
-from dmlframe.errors import DMLError
+from dmlframe.core.errors import DMLError
 from dmlframe.sources.memory import MemorySource
 from dmlframe.sources.pandas_frame import PandasSource
 from dmlframe.sources.polars_frame import PolarsSource

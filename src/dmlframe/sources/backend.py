@@ -13,9 +13,9 @@ from typing import Any, ClassVar, TypeVar
 import polars as pl
 import pyarrow as pa
 
-from dmlframe.arrays import Ints
+from dmlframe.core.arrays import Ints
+from dmlframe.core.samples import BATCH_ROWS
 from dmlframe.design.roles import Name
-from dmlframe.samples import BATCH_ROWS
 from dmlframe.sources.tally import Summaries, tally
 
 T = TypeVar("T")

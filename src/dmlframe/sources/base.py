@@ -5,15 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 
+from dmlframe.core.samples import Sample
+from dmlframe.core.workers import Workers
 from dmlframe.design.columns import Column
 from dmlframe.design.raw import Raw, Schema
-from dmlframe.design.roles import Name
-from dmlframe.samples import Sample
-from dmlframe.workers import Workers
+from dmlframe.design.roles import Name, Roles, resolve
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class Source(ABC):
     @abstractmethod
     def dtypes(self) -> Sequence[pl.DataType]:
         """Of each of `names`, for selectors."""
+
+    def resolved(self, given: Mapping[str, Any]) -> tuple[Self, Roles]:
+        """The columns that each role's option names, and a source that has them all."""
+        return self, resolve(self.names, self.dtypes, given)
 
     @abstractmethod
     def column(self, name: Name) -> Column: ...

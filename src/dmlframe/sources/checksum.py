@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Hashes
+from dmlframe.core.arrays import Floats, Hashes
+from dmlframe.core.errors import DMLError
 from dmlframe.design.raw import Raw
-from dmlframe.errors import DMLError
 from dmlframe.kernels.hashing import hash_in_order
 from dmlframe.kernels.jit import kernel, step
 

@@ -14,9 +14,9 @@ import dask.dataframe as dd
 import pandas as pd
 import polars as pl
 
+from dmlframe.core.errors import DMLError
 from dmlframe.design.columns import is_text
 from dmlframe.design.roles import Name
-from dmlframe.errors import DMLError
 from dmlframe.sources import remote
 from dmlframe.sources.backend import Backend, Deal, Make, Summarise, batch_rows, named
 from dmlframe.sources.pandas_frame import PandasSource, from_polars, to_polars

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Hashes, Ints
+from dmlframe.core.arrays import Hashes, Ints
 from dmlframe.design.columns import hash_labels
 from dmlframe.design.roles import Name
 from dmlframe.kernels.hashing import hash_in_order

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Ints
-from dmlframe.batches import Block
+from dmlframe.core.arrays import Ints
+from dmlframe.core.batches import Block
+from dmlframe.core.errors import DMLError, unknown
+from dmlframe.core.samples import BATCH_ROWS, Resident
+from dmlframe.core.workers import Workers
 from dmlframe.design.columns import Column, Field, is_text
 from dmlframe.design.encoding import Encoding
 from dmlframe.design.raw import Raw, Schema, drop_singletons, gather
 from dmlframe.design.roles import Name
-from dmlframe.errors import DMLError, unknown
-from dmlframe.samples import BATCH_ROWS, Resident
 from dmlframe.sources.base import Groups, Source
-from dmlframe.workers import Workers
 
 _WORTH_SPLITTING = 250_000  # values in a group
 

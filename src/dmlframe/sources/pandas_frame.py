@@ -15,10 +15,10 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 
-from dmlframe.arrays import Ints
+from dmlframe.core.arrays import Ints
+from dmlframe.core.errors import DMLError
 from dmlframe.design.columns import Column, Field, label_of
 from dmlframe.design.roles import Name
-from dmlframe.errors import DMLError
 from dmlframe.sources.memory import MemorySource, blank_to_null
 
 

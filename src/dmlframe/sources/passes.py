@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Ints
+from dmlframe.core.arrays import Ints
+from dmlframe.core.samples import Recipe, Replayable
 from dmlframe.design.columns import Field, is_text, unnamed
 from dmlframe.design.raw import Raw, Schema, gather
 from dmlframe.design.roles import Name
-from dmlframe.samples import Recipe, Replayable
 from dmlframe.sources import lockstep
 from dmlframe.sources.backend import Summarise
 from dmlframe.sources.checksum import Checksum, changed

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from dmlframe.arrays import Ints
+from dmlframe.core.arrays import Ints
 from dmlframe.design.columns import unnamed
 from dmlframe.design.roles import Name
 from dmlframe.sources.memory import MemorySource, blank_to_null

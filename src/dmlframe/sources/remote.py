@@ -12,10 +12,10 @@ import cloudpickle
 import polars as pl
 from numba.core.dispatcher import Dispatcher
 
-from dmlframe.errors import DMLError
+from dmlframe.core.errors import DMLError
+from dmlframe.core.workers import single_threaded_blas
 from dmlframe.sources.backend import joined
 from dmlframe.sources.tally import Failed, tally
-from dmlframe.workers import single_threaded_blas
 
 FAN_IN = 16  # summaries that one task merges
 _REFUSED = "refused"

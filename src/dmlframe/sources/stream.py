@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Ints
+from dmlframe.core.arrays import Ints
+from dmlframe.core.errors import DMLError, listed
 from dmlframe.design.columns import Column, is_text
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name, Roles
-from dmlframe.errors import DMLError, listed
 from dmlframe.sources.backend import Backend, Summarise, joined, named
 from dmlframe.sources.base import Groups, Source
 from dmlframe.sources.collected import Collected, as_declared

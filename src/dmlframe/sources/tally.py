@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from dmlframe.samples import grows, merge
+from dmlframe.core.samples import grows, merge
 
 Summaries = Mapping[Hashable, Any]  # what each of the questions that share a pass learned from some rows
 

@@ -9,21 +9,21 @@ from operator import attrgetter
 
 import numpy as np
 
-from dmlframe import folds as splitting
-from dmlframe.arrays import Floats
-from dmlframe.batches import Batch, Block, Features, Layout, Target
+from dmlframe.core import folds as splitting
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch, Block, Features, Layout, Target
+from dmlframe.core.errors import DMLError
+from dmlframe.core.folds import Folds, salt
+from dmlframe.core.samples import BATCH_ROWS, Resident
+from dmlframe.core.workers import Workers
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.scored import Scored, bare_batch, joined
 from dmlframe.effects.support import absorbed_note
 from dmlframe.engine.plan import Plan, Request
 from dmlframe.engine.rows import Evidence, Row, Trial
-from dmlframe.errors import DMLError
-from dmlframe.folds import Folds, salt
 from dmlframe.inference.scores import Terms
 from dmlframe.learners.base import Learner
 from dmlframe.learners.task import Fitted, Task, Workspace
-from dmlframe.samples import BATCH_ROWS, Resident
-from dmlframe.workers import Workers
 
 _PURPOSE = 3  # the seeds before it belong to the learners of y, d and z
 _STEP_FOLDS = 5

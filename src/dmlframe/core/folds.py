@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import polars as pl
 
-from dmlframe.arrays import Codes, Floats, Hashes, Ints, Mask
-from dmlframe.batches import Batch
+from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
+from dmlframe.core.batches import Batch
 from dmlframe.kernels.hashing import find_sorted, running_count, scramble
 
 Places = tuple[Codes, Codes]  # each row's block, and a rank whose remainder is its inner fold

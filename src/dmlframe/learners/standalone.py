@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 import polars as pl
 
-from dmlframe.arrays import Floats
-from dmlframe.batches import Target
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Target
+from dmlframe.core.errors import DMLError
+from dmlframe.core.workers import Workers, single_threaded_blas, usable_cores
 from dmlframe.design.build import build
 from dmlframe.design.encoding import Encoding
 from dmlframe.design.limits import check_values
@@ -20,12 +22,10 @@ from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Roles
 from dmlframe.design.schemas import schema_of
 from dmlframe.design.splitting import identify_rows, make_folds
-from dmlframe.errors import DMLError
 from dmlframe.learners.linear_model import LinearModel
 from dmlframe.learners.task import CrossFitter, Fitted, Task, Workspace
 from dmlframe.sources import open_memory
 from dmlframe.sources.memory import MemorySource
-from dmlframe.workers import Workers, single_threaded_blas, usable_cores
 
 _TARGET, _WEIGHTS = "the target", "the weights"
 

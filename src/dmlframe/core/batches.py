@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Hashes, Ints, Mask
+from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
+from dmlframe.core.samples import Keyed, merge
 from dmlframe.kernels.hashing import scramble
-from dmlframe.samples import Keyed, merge
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from dmlframe.arrays import Floats
+from dmlframe.core.arrays import Floats
+from dmlframe.core.samples import Keyed
 from dmlframe.inference import multiple
-from dmlframe.samples import Keyed
 
 _MOST_POINTS = 500
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Ints, Mask
-from dmlframe.libraries import library
+from dmlframe.core.arrays import Codes, Floats, Ints, Mask
+from dmlframe.core.libraries import library
 
 
 def level_products(

@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from dmlframe.arrays import Floats, Hashes, Ints
-from dmlframe.workers import Workers
+from dmlframe.core.arrays import Floats, Hashes, Ints
+from dmlframe.core.workers import Workers
 
 BATCH_ROWS = 32_768
 
@@ -104,14 +104,14 @@ class Replayable(Sample[B]):
         return {**self.__dict__, "rows": None}
 
 
-class Unkept(Replayable[B]):
+class TransientSample(Replayable[B]):
     """Rows that are in memory only for the fit."""
 
     def reduce(self, summarise: Callable[[B], T]) -> T:
         return self.rows.reduce(summarise)
 
-    def map(self, change: Callable[[B], C]) -> Unkept[C]:
-        return Unkept(self.rows.map(change), Recipe(self.recipe, change))
+    def map(self, change: Callable[[B], C]) -> TransientSample[C]:
+        return TransientSample(self.rows.map(change), Recipe(self.recipe, change))
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return self.rows.each(function, items)

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Ints, Mask
-from dmlframe.batches import Batch, Block, Features, Layout
-from dmlframe.errors import DMLError
+from dmlframe.core.arrays import Codes, Floats, Ints, Mask
+from dmlframe.core.batches import Batch, Block, Features, Layout
+from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import Sample
+from dmlframe.core.sparse import Entries, level_products
 from dmlframe.kernels import products
 from dmlframe.kernels.gram import Gram, Source, summarise
 from dmlframe.kernels.lanes import padded
-from dmlframe.samples import Sample
-from dmlframe.sparse import Entries, level_products
 
 MANY_LEVELS = 150  # past this, most products are between levels that never meet
 _SMALL = 150e6  # bytes of cells that are always worth summing in advance

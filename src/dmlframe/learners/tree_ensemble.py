@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dmlframe.arrays import Codes, Floats, Ints
-from dmlframe.errors import DMLError
+from dmlframe.core.arrays import Codes, Floats, Ints
+from dmlframe.core.errors import DMLError
 from dmlframe.kernels.tree_predict import add_predictions
 from dmlframe.kernels.tree_splits import Binned, Indices
 from dmlframe.kernels.trees import Space, grow_trees

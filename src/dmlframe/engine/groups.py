@@ -8,10 +8,11 @@ from contextlib import closing
 from typing import TypeVar
 
 from dmlframe.core.errors import warn
+from dmlframe.core.recording import recorded_warnings
 from dmlframe.core.workers import single_threaded_blas
 from dmlframe.design.limits import describe_nulls
 from dmlframe.design.raw import Schema
-from dmlframe.engine.jobs import Job, Report, Tick, recorded_warnings, run_resident
+from dmlframe.engine.jobs import Job, Report, Tick, run_resident
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.progress import Progress
 from dmlframe.engine.stream_groups import run_stream
@@ -26,7 +27,7 @@ T = TypeVar("T")
 def run_groups(groups: Groups, schemas: Sequence[Schema], plan: Plan, job: Job[T]) -> list[Report[T]]:
     """Each warning from inside another library's learner is passed on once, and not once for each fold."""
     every, progress = range(len(groups.sizes)), Progress(sum(groups.sizes), plan.progress)
-    with closing(progress), single_threaded_blas(), recorded_warnings(plan) as caught:
+    with closing(progress), single_threaded_blas(), recorded_warnings(not plan.linear) as caught:
         if isinstance(groups, StreamGroups):
             reports = run_stream(groups, schemas, plan, job, progress)
         else:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import threading
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
@@ -115,34 +112,3 @@ def run_resident(
     reports = {group: run(group, workers) for group in large}
     reports.update(zip(small, workers.map(lambda group: run(group, SERIAL), small), strict=True))
     return reports
-
-
-_recording = ExitStack()
-_recording_lock = threading.Lock()
-_records: dict[object, list[warnings.WarningMessage]] = {}
-
-
-def _record(*arguments: Any) -> None:
-    for caught in list(_records.values()):
-        caught.append(warnings.WarningMessage(*arguments))
-
-
-@contextmanager
-def recorded_warnings(plan: Plan, wanted: bool = True) -> Iterator[list[warnings.WarningMessage]]:
-    """Hold back the warnings of other libraries' learners. The filters are global, so overlapping calls share them."""
-    caught: list[warnings.WarningMessage] = []
-    if not wanted or all(learner.linear for request in plan.requests for learner in request.learners):
-        yield caught
-        return
-    with _recording_lock:
-        if not _records:
-            _recording.enter_context(warnings.catch_warnings(action="always"))
-            warnings.showwarning = _record  # type: ignore[assignment]
-        _records[token := object()] = caught
-    try:
-        yield caught
-    finally:
-        with _recording_lock:
-            del _records[token]
-            if not _records:
-                _recording.close()

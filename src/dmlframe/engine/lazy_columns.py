@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
-import psutil
 
 from dmlframe.core.arrays import Hashes
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError
+from dmlframe.core.machine import usable_memory
 from dmlframe.core.samples import Replayable
 from dmlframe.core.workers import usable_cores
 from dmlframe.design.columns import hash_labels, is_number, is_text
@@ -35,7 +35,7 @@ _FOLDS_NEED_A_KEY = "Pass key= or cluster=, and the folds will be made as the fr
 
 def with_lazy_folds(source: StreamSource, roles: Roles, count: int, repeats: int, seed: int, name: str) -> Any:
     titles, backend = fold_names(source, roles, count, repeats, seed, name), source.backend
-    source = used_for(source, Use(roles, usable_cores(), psutil.virtual_memory().total / 2))
+    source = used_for(source, Use(roles, usable_cores(), usable_memory() / 2))
     added = dict.fromkeys(titles, pl.Int64())
     if roles.cluster:
         # A cluster's fold depends only on which groups and strata it appears in.

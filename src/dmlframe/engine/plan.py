@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import psutil
-
 from dmlframe.core.errors import DMLError, check_number, one_of
+from dmlframe.core.machine import usable_memory
 from dmlframe.core.workers import usable_cores
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Roles, as_list
@@ -110,17 +108,17 @@ class Plan:
         return isinstance(self.requests[0].learners.y, Given)
 
     @property
+    def linear(self) -> bool:
+        """Whether every learner is linear in the controls."""
+        return all(learner.linear for request in self.requests for learner in request.learners)
+
+    @property
     def threads(self) -> int:
         return usable_cores() if self.n_jobs in (None, -1) else int(self.n_jobs or 1)
 
     @property
     def bytes_allowed(self) -> float:
-        return float(self.memory_limit or _machine_memory() / 2)
-
-
-@functools.cache
-def _machine_memory() -> int:
-    return psutil.virtual_memory().total
+        return float(self.memory_limit or usable_memory() / 2)
 
 
 def check_report(level: float, adjust: str | None) -> None:

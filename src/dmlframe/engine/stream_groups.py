@@ -16,10 +16,11 @@ import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.errors import DMLError
+from dmlframe.core.recording import recorded_warnings
 from dmlframe.core.samples import Resident, TransientSample
 from dmlframe.core.workers import SERIAL, Workers, single_threaded_blas
 from dmlframe.design.raw import Schema
-from dmlframe.engine.jobs import Job, Report, recorded_warnings, run_group, run_resident
+from dmlframe.engine.jobs import Job, Report, run_group, run_resident
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.progress import Progress
 from dmlframe.engine.routes import why_not_streamable
@@ -77,7 +78,7 @@ def _side_by_side(
     width = max(len(each.numbers) + sum(len(each.level_names(name)) for name in each.codes) for each in schemas)
     cells = 8.0 * 50 * width**2 * (plan.threads + 4)  # a group's cross-products, for each batch under way
     count = int(np.clip(plan.bytes_allowed / cells, 1, _SIDE_BY_SIDE))
-    if not all(learner.linear for request in plan.requests for learner in request.learners):
+    if not plan.linear:
         rows = min(max(groups.sizes), plan.max_train_rows or np.inf)
         count = int(np.clip(groups.source.use.most_rows / rows, 1, count))
     reports: dict[int, Report[T]] = {}
@@ -167,7 +168,7 @@ class _Bucket(Generic[T]):
 
         # The caller's own process already records warnings; any other must send them back.
         elsewhere = self.caller != (_THIS_IMPORT, os.getpid())
-        with single_threaded_blas(), recorded_warnings(self.plan, elsewhere) as caught:
+        with single_threaded_blas(), recorded_warnings(elsewhere and not self.plan.linear) as caught:
             reports = run_resident(
                 replace(self.groups, sample=sample),
                 present,

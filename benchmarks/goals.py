@@ -15,7 +15,7 @@ from measuring import best_times, peak_memory
 from simulation import markdown
 from workloads import WORKLOADS, Workload
 
-from dmlframe.models import METHODS
+from dmlframe.planning.requests import METHODS
 
 SMALL = """
 import numpy as np, polars as pl, dmlframe

@@ -20,7 +20,7 @@ from sweep_peers import peers
 
 import dmlframe
 from dmlframe.learners import NAMED
-from dmlframe.models import METHODS
+from dmlframe.planning.requests import METHODS
 
 SIZES = [500, 50_000, 2_000_000]
 X = [f"x{j}" for j in range(12)]

@@ -10,7 +10,7 @@ from helpers import assert_same, polars_of
 from polars import col
 from test_inputs_support import clean, fit, put, refusal, warned
 
-from dmlframe.engine import progress
+from dmlframe.scheduling import progress
 
 DATA = clean(360).with_columns(group=col("id") % 3)
 WORDS = col("group").replace_strict({0: "pear", 1: "apple", 2: "fig"})

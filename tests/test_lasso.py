@@ -1,5 +1,7 @@
 """The penalised learners against their optimality conditions and independent solvers."""
 
+from unittest import mock
+
 import numpy as np
 import polars as pl
 import pytest
@@ -12,6 +14,7 @@ from sklearn import linear_model
 
 from dmlframe import datasets, learners
 from dmlframe.core import moments
+from dmlframe.engine import fit
 
 SHAPES = {"tall": (400, 8), "square": (60, 55), "wide": (50, 160)}
 
@@ -78,8 +81,10 @@ def test_agrees_with_scikit_learn(shape, share):
 
 def inner_folds(frame, **options):
     """The folds that an analysis tuned its first outer fold on, and that fold's fit of d."""
-    evidence = frame.dml.analyze("y", "d", pl.all(), **TEXTBOOK, **options)._results.rows[0].evidence
-    (batch,), equation = evidence.prepared.design.sample.resident, evidence.trials[0].equation
+    with mock.patch.object(fit, "solve_all", wraps=fit.solve_all) as solve_all:
+        frame.dml.fit("y", "d", pl.all(), **TEXTBOOK, **options)
+    prepared, (equation,), _ = solve_all.call_args.args
+    batch = prepared.design.batch
     return equation.folds.trains(batch, 0), equation.folds.split.inner(batch, 10), equation.fits["d"][0]
 
 

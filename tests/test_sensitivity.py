@@ -9,7 +9,6 @@ from scipy import stats
 
 import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
-from dmlframe.effects.sensitivity import sensitivity
 
 X = names(5)
 PENSION = ["age", "inc", "educ", "fsize", "marr", "twoearn", "db", "pira", "hown"]
@@ -98,8 +97,8 @@ def test_bounds_and_benchmark_against_doubleml(data, estimand):
         full, short = theirs(X), theirs([name for name in X if name != "x2"])
         expected = full.sensitivity_analysis(0.04, 0.03).sensitivity_params["theta"]
         gains = doubleml.utils.gain_statistics(full, short)
-    results = analyze(data, folds="fold", estimand=estimand, **TEXTBOOK)._results
-    plain, marked = sensitivity(results, 0.04, 0.03, 1.0, "x2", 0.95, gain="losses").to_dicts()
+    fit = analyze(data, folds="fold", estimand=estimand, **TEXTBOOK)
+    plain, marked = fit.sensitivity(0.04, 0.03, benchmark="x2", gain="losses").to_dicts()
     assert [plain["bound_low"], plain["bound_high"]] == approx([expected["lower"][0], expected["upper"][0]], rel=1e-6)
     assert [marked["cf_y"], marked["cf_d"], marked["shift"]] == approx(
         [gains[name][0] for name in ("cf_y", "cf_d", "delta_theta")], rel=1e-5

@@ -13,9 +13,10 @@ from test_sources import ROWS, Engine, X, agree, data  # noqa: F401
 
 import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
-from dmlframe.engine import audit, routes
+from dmlframe.design import first_pass
 from dmlframe.learners import Forest
 from dmlframe.learners.names import NAMED
+from dmlframe.scheduling import routes
 from dmlframe.sources import backend, lockstep, stream
 from dmlframe.sources.polars_lazy import PolarsBackend
 
@@ -230,7 +231,7 @@ def test_repeated_keys_and_copied_rows_are_found_in_a_sample(data, monkeypatch):
     copied = pl.concat([data, data.head(900).with_columns(pl.col("id") + ROWS)])
     assert "clustered on those 3,000 units" in agree(LAZY, copied, **BASE)["note"][0]
     assert "exact copies" in agree(LAZY, copied, **BASE, cluster=[])["note"][0]
-    monkeypatch.setattr(audit, "CHECKED_ROWS", 500)
+    monkeypatch.setattr(first_pass, "CHECKED_ROWS", 500)
     with pytest.warns(DMLWarning, match="exact copies.*rows checked, of 3,900"):
         copied.lazy().dml.fit(**BASE, cluster=[])
     with pytest.raises(DMLError, match=r"must name each row once.*rows checked, of 3,100"):

@@ -25,7 +25,7 @@ def fitted(frame, d="d", **options):
     with quiet():
         fit = dmlframe.analyze(frame, "y", d, "x", z=pl.selectors.starts_with("z"), n_jobs=1, **options)
     evidence = fit._results.rows[0].evidence  # none if a lasso kept no instrument
-    return [trial.tests[0] for trial in evidence.trials] if evidence else [], fit.tidy().row(0, named=True)
+    return [repeat.tests[0] for repeat in evidence.repeats] if evidence else [], fit.tidy().row(0, named=True)
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,14 @@
 """Double Machine Learning as dataframe verbs. Importing it registers `.dml` on Polars and pandas frames."""
 
-from dmlframe import accessor, datasets, learners
+from dmlframe import accessor, datasets, estimands, learners
 from dmlframe.analysis import Analysis
 from dmlframe.core.errors import DMLError, DMLWarning
 from dmlframe.effects.policy import Policy
-from dmlframe.effects.verb import with_effects
 from dmlframe.report.curve import Cate
 from dmlframe.report.forest import plot
 from dmlframe.report.models import etable, to_models
 from dmlframe.report.table import table
-from dmlframe.verbs import analyze, estimate, fit, with_folds, with_residuals
+from dmlframe.verbs import analyze, estimate, fit, with_effects, with_folds, with_residuals
 
 __version__ = "0.1.0"
 
@@ -22,6 +21,7 @@ __all__ = [
     "accessor",
     "analyze",
     "datasets",
+    "estimands",
     "estimate",
     "etable",
     "fit",

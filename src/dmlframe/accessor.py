@@ -11,7 +11,6 @@ import polars as pl
 import wrapt
 
 from dmlframe import verbs
-from dmlframe.effects.verb import with_effects
 from dmlframe.report.forest import plot
 from dmlframe.report.models import to_models
 from dmlframe.report.table import table
@@ -36,7 +35,7 @@ class DML:
     fit = _method(verbs.fit)
     analyze = _method(verbs.analyze)
     estimate = _method(verbs.estimate)
-    with_effects = _method(with_effects)
+    with_effects = _method(verbs.with_effects)
     with_folds = _method(verbs.with_folds)
     with_residuals = _method(verbs.with_residuals)
     plot = _method(plot)

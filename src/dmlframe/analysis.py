@@ -14,8 +14,8 @@ from dmlframe.effects.groups import group_effects
 from dmlframe.effects.policy import Policy, policy
 from dmlframe.effects.questions import level_of
 from dmlframe.effects.sensitivity import sensitivity
-from dmlframe.engine.calls import Results
-from dmlframe.engine.plan import check_report
+from dmlframe.engine.fit import refit_without
+from dmlframe.planning.plan import check_report
 from dmlframe.report import summary
 from dmlframe.report.charts import Chart, Rows
 from dmlframe.report.curve import Cate
@@ -24,6 +24,7 @@ from dmlframe.report.residuals import plot_residuals
 from dmlframe.report.sensitivity import plot_sensitivity
 from dmlframe.results import details
 from dmlframe.results.tidy import tidy
+from dmlframe.results.values import Results
 
 Frame = TypeVar("Frame")
 
@@ -139,7 +140,9 @@ class Analysis(Generic[Frame]):
             level: Of each one-sided limit. By default the fit's.
             gain: Whether a benchmark is measured by the change in `predictions`, or as DoubleML does, in `losses`.
         """
-        return sensitivity(self._results, cf_y, cf_d, rho, benchmark, level_of(self._results, level), gain)
+        return sensitivity(
+            self._results, refit_without, cf_y, cf_d, rho, benchmark, level_of(self._results, level), gain
+        )
 
     def plot_overlap(self, rows: Rows = None) -> Chart:
         """Weighted histograms of the propensity in each arm, before clipping. For `late`, the arms are those of `z`.
@@ -171,4 +174,4 @@ class Analysis(Generic[Frame]):
             benchmark: As in `sensitivity`. Each is drawn at the equal share that gives the same bias.
             level: As in `sensitivity`.
         """
-        return plot_sensitivity(self._results, rows, rho, benchmark, level_of(self._results, level))
+        return plot_sensitivity(self._results, refit_without, rows, rho, benchmark, level_of(self._results, level))

@@ -3,152 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from dmlframe.analysis import Analysis
-from dmlframe.core.errors import DMLError, one_of
-from dmlframe.design.roles import Columns, Name
-from dmlframe.engine.calls import plan_of, run
-from dmlframe.engine.fold_columns import fold_columns
-from dmlframe.engine.lazy_columns import with_lazy_folds, with_lazy_residuals
-from dmlframe.engine.residuals import residual_columns
+from dmlframe.columns.folds import fold_columns
+from dmlframe.columns.lazy import with_lazy_folds, with_lazy_residuals
+from dmlframe.columns.residuals import residual_columns
+from dmlframe.core.errors import DMLError, check_free, one_of
+from dmlframe.core.workers import threads_for
+from dmlframe.design.roles import Columns
+from dmlframe.effects.cate import default_estimand, held_out_columns
+from dmlframe.effects.questions import further_columns
+from dmlframe.engine import fit as engine
+from dmlframe.learners.names import as_learner
+from dmlframe.planning.options import Adjust, EffectOptions, FitOptions, ResidualOptions, Vcov, takes
+from dmlframe.planning.plan import Plan, plan_of, plan_of_residuals
 from dmlframe.results.tidy import tidy
-from dmlframe.sources import open_source
+from dmlframe.results.values import Results
+from dmlframe.sources import open_memory, open_source
+from dmlframe.sources.base import Source
 from dmlframe.sources.stream import StreamSource
 
 Frame = TypeVar("Frame")
-Names = str | Sequence[str]
-Missing = Literal["auto", "drop", "indicator", "raise"]
-Vcov = Literal["auto", "HC0", "HC1", "HC2", "HC3"]
-Adjust = Literal["holm", "bonferroni", "bh", "romano_wolf"]
 
 
-def fit(
-    frame: Frame,
-    y: Columns,
-    d: Columns,
-    x: Columns,
-    *,
-    z: Columns = None,
-    by: Columns = None,
-    method: Names = "dml2",
-    learner: Any = "auto",
-    learner_y: Any = None,
-    learner_d: Any = None,
-    learner_z: Any = None,
-    estimand: Names = "coef",
-    score: Literal["auto", "partialling_out", "iv_type"] = "auto",
-    folds: int | Columns = 5,
-    repeats: int | Literal["auto"] = "auto",
-    seed: int = 0,
-    key: Name = None,
-    cluster: Columns = None,
-    weights: Name = None,
-    absorb: Columns = None,
-    always: Columns = None,
-    reference: Any = None,
-    propensity: float | str | None = None,
-    clip: float = 0.01,
-    missing: Missing = "auto",
-    vcov: Vcov = "auto",
-    level: float = 0.95,
-    adjust: Adjust | None = None,
-    max_train_rows: int | None = None,
-    memory_limit: float | None = None,
-    n_jobs: int | None = None,
-    progress: bool | None = None,
-) -> Frame:
-    """Estimate the effect of `d` on `y`, holding `x` fixed, as a tidy frame.
+@takes(FitOptions)
+def fit(frame: Frame, options: FitOptions) -> Frame:
+    """Estimate the effect of `d` on `y`, holding `x` fixed, as a tidy frame of the same kind as `frame`.
 
-    Args:
-        frame: The data: a Polars frame, eager or lazy, or a pandas, DuckDB, Dask or Spark one.
-        y: The outcome, or a list. Each outcome keeps its own complete rows.
-        d: The treatment, or a list. Each is estimated with the others held fixed.
-        x: The controls: names, Polars selectors, or both. A selector passes over columns with another role. `[]` is
-            no controls.
-        z: Instruments.
-        by: Columns whose every observed group gets a fit of its own.
-        method: `unadjusted`, `ols`, `partialling_out`, `double_selection`, `debiased_lasso`, `dml1` or `dml2`; a
-            list; or `"all"`.
-        learner: A name, a `dmlframe.learners` object or a scikit-learn estimator. A list, or a dict of label to
-            learner, gives a row for each on the same folds.
-        learner_y: Replaces `learner` for the outcome.
-        learner_d: Replaces `learner` for the treatment.
-        learner_z: Replaces `learner` for the instruments.
-        estimand: `coef` (the partially linear coefficient), `ate`, `att` or `late`; or a list.
-        score: `auto` is doubly robust, compares arms in pairs, and absorbs levels that are too thin to learn.
-            `partialling_out` and `iv_type` are the textbook's.
-        folds: A count, a column, or a list of columns (one for each repeat). 1 is no splitting, for linear learners.
-        repeats: `auto` averages a noisy learner's predictions over a few splits. A count splits that often, and the
-            result is the median.
-        seed: Fixes the folds and every learner.
-        key: A row id. Folds then depend on it and the seed alone. With it or `cluster`, a lazy frame is streamed;
-            with neither, the columns used are collected.
-        cluster: One or two columns that govern the folds and the variance. By default an absorbed effect, or
-            the units for which the treatment turns out to have been set; `[]` is none.
-        weights: Sampling weights, used in every learner and in the score.
-        absorb: Fixed effects.
-        always: Controls that are never penalised or dropped by selection.
-        reference: The untreated level of a categorical treatment, or a dict with one for each treatment.
-        propensity: A known chance of treatment (with `z`, of the instrument): a number, a column or `"constant"`.
-        clip: Estimated propensities are kept within `clip` and `1 - clip`.
-        missing: `drop` the rows, add an `indicator` (controls only), or `raise`. `auto` drops them, unless the
-            propensity is known or the learners take missing values.
-        vcov: `auto` allows for dependent folds, few effective rows or clusters, and rare events. `HC0` to `HC3` are
-            the textbook's.
-        level: The intervals' level.
-        adjust: `holm`, `bonferroni`, `bh` or `romano_wolf` adds `p_adjusted`, over the rows of one method and learner.
-        max_train_rows: A bound on the rows that trees, networks and scikit-learn estimators train on.
-        memory_limit: A bound in bytes on what a fit may collect or allocate. By default half the machine's memory.
-        n_jobs: Threads. By default all usable cores.
-        progress: Whether to show a bar. By default one appears after two seconds, in a terminal or notebook.
-
-    Raises:
-        DMLError: The data or the options do not allow an estimate. With `by`, a group that fails gets nulls and a
-            note instead.
+    If the data or the options do not allow an estimate, it raises `DMLError`. With `by`, a group that fails gets nulls
+    and a note instead.
     """
-    return _tidy(locals())
+    return _tidy(*plan_of(open_source(frame), options))
 
 
-def analyze(
-    frame: Frame,
-    y: Columns,
-    d: Columns,
-    x: Columns,
-    *,
-    z: Columns = None,
-    by: Columns = None,
-    method: Names = "dml2",
-    learner: Any = "auto",
-    learner_y: Any = None,
-    learner_d: Any = None,
-    learner_z: Any = None,
-    estimand: Names = "coef",
-    score: Literal["auto", "partialling_out", "iv_type"] = "auto",
-    folds: int | Columns = 5,
-    repeats: int | Literal["auto"] = "auto",
-    seed: int = 0,
-    key: Name = None,
-    cluster: Columns = None,
-    weights: Name = None,
-    absorb: Columns = None,
-    always: Columns = None,
-    reference: Any = None,
-    propensity: float | str | None = None,
-    clip: float = 0.01,
-    missing: Missing = "auto",
-    vcov: Vcov = "auto",
-    level: float = 0.95,
-    adjust: Adjust | None = None,
-    max_train_rows: int | None = None,
-    memory_limit: float | None = None,
-    n_jobs: int | None = None,
-    progress: bool | None = None,
-) -> Analysis[Frame]:
+@takes(FitOptions)
+def analyze(frame: Frame, options: FitOptions) -> Analysis[Frame]:
     """Fit as `fit` does, with the same options, and keep the fit for further questions."""
-    options = dict(locals())
-    source = open_source(frame)
-    return Analysis(run(*plan_of(source, options), keep=True))
+    return Analysis(engine.fit(*plan_of(open_source(frame), options), keep=True))
 
 
 def estimate(
@@ -158,10 +51,10 @@ def estimate(
     *,
     z: Columns = None,
     folds: Columns = None,
-    method: Names = "dml2",
+    method: Literal["dml1", "dml2"] | Sequence[Literal["dml1", "dml2"]] = "dml2",
     by: Columns = None,
     cluster: Columns = None,
-    weights: Name = None,
+    weights: Columns = None,
     vcov: Vcov = "auto",
     level: float = 0.95,
     adjust: Adjust | None = None,
@@ -172,51 +65,52 @@ def estimate(
     column. `[]` overrides an inherited `cluster`, `weights` or `by`, and naming `y` leaves out `by` and `z`.
     `folds` names the fold column, which only `dml1` needs. The other options are those of `fit`.
     """
-    return _tidy(locals())
+    columns = {"y": y, "d": d, "z": z, "folds": folds, "by": by, "cluster": cluster, "weights": weights}
+    return _tidy(
+        *plan_of_residuals(open_source(frame), **columns, method=method, vcov=vcov, level=level, adjust=adjust)
+    )
 
 
-def with_residuals(
-    frame: Frame,
-    y: Columns,
-    d: Columns,
-    x: Columns,
-    *,
-    z: Columns = None,
-    by: Columns = None,
-    learner: Any = "auto",
-    learner_y: Any = None,
-    learner_d: Any = None,
-    learner_z: Any = None,
-    score: Literal["auto", "partialling_out"] = "auto",
-    folds: int | Name = 5,
-    repeats: Literal["auto", 1] = "auto",
-    seed: int = 0,
-    key: Name = None,
-    cluster: Columns = None,
-    weights: Name = None,
-    absorb: Columns = None,
-    always: Columns = None,
-    reference: Any = None,
-    missing: Missing = "auto",
-    max_train_rows: int | None = None,
-    memory_limit: float | None = None,
-    n_jobs: int | None = None,
-    progress: bool | None = None,
-) -> Frame:
+@takes(ResidualOptions)
+def with_residuals(frame: Frame, options: ResidualOptions) -> Frame:
     """The frame plus `<column>_hat` and `<column>_resid` for each of `y`, `d` and `z`, cross-fitted on `x`.
 
     It also adds `dml_design`, from which `estimate` learns the clusters, weights and the rest, and `fold` when it makes
-    the folds. Rows that are left out get nulls. The options are those of `fit`.
+    the folds. Rows that are left out get nulls.
     """
-    options = dict(locals())
-    source = open_source(frame)
-    source, plan = plan_of(source, options)
+    source, plan = plan_of(open_source(frame), FitOptions(**vars(options)))
     if len(plan.requests) > 1 or plan.repeats > 1:
         raise DMLError("with_residuals takes one learner and one fold column. To combine learners, use Stack([...]).")
-    one_of("score", score, ("auto", "partialling_out"))
+    one_of("score", plan.score, ("auto", "partialling_out"))
     if isinstance(source, StreamSource):
         return with_lazy_residuals(source, plan)
     return source.with_columns(residual_columns(source, plan))
+
+
+@takes(EffectOptions)
+def with_effects(frame: Frame, options: EffectOptions) -> Frame:
+    """The frame plus `effect`: each row's effect of `d` on `y`, from a model that did not train on its fold.
+
+    Rows that are left out get nulls. With several outcomes, treatments or arms, each gets a column that ends in its
+    label. To check that the variation is real, use `analyze(...).cate(on, learner="auto").test()`.
+    """
+    shared = {name: value for name, value in vars(options).items() if name not in ("on", "learner_effect")}
+    shared["estimand"] = options.estimand or "coef"
+    source, plan = plan_of(open_memory(frame), FitOptions(**shared))
+    if len(plan.requests) > 1:
+        raise DMLError("with_effects takes one learner. To combine learners, use Stack([...]).")
+    estimand = default_estimand(source, plan) if options.estimand is None else plan.requests[0].estimand
+    plan = replace(plan, requests=(plan.requests[0]._replace(estimand=estimand),))
+    # Everything that can be refused is, before any learner runs.
+    if refusal := estimand.refusal("signal"):
+        raise DMLError(refusal)
+    unfitted = Results(source, plan, source.groups(()), ())
+    names = further_columns(unfitted, plan.roles.x if options.on is None else options.on, "on")
+    learner = as_learner(options.learner_effect)
+    check_free(["effect"], source.names)
+    columns = held_out_columns(engine.fit(source, plan, keep=True), names, learner)
+    check_free(columns, source.names)
+    return source.with_columns(columns)
 
 
 def with_folds(
@@ -225,11 +119,12 @@ def with_folds(
     *,
     stratify: Columns = None,
     cluster: Columns = None,
-    key: Name = None,
+    key: Columns = None,
     by: Columns = None,
     repeats: int = 1,
     seed: int = 0,
     name: str = "fold",
+    n_jobs: int | None = None,
 ) -> Frame:
     """The frame plus a column of folds, 0 to `folds` - 1, that does not depend on the order of the rows.
 
@@ -243,15 +138,13 @@ def with_folds(
         repeats: With more than one, the columns are `fold_0`, `fold_1`, and so on.
         seed: Fixes the folds.
         name: Of the new column.
+        n_jobs: Threads. By default all usable cores.
     """
-    source = open_source(frame)
-    source, roles = source.resolved({"stratify": stratify, "cluster": cluster, "key": key, "by": by})
+    source, roles = open_source(frame).resolved({"stratify": stratify, "cluster": cluster, "key": key, "by": by})
     if isinstance(source, StreamSource):
-        return with_lazy_folds(source, roles, folds, repeats, seed, name)
-    return source.with_columns(fold_columns(source, roles, folds, repeats, seed, name))
+        return with_lazy_folds(source, roles, folds, repeats, seed, name, threads_for(n_jobs))
+    return source.with_columns(fold_columns(source, roles, folds, repeats, seed, name, threads_for(n_jobs)))
 
 
-def _tidy(options: dict[str, Any]) -> Any:
-    source = open_source(options["frame"])
-    source, plan = plan_of(source, options)
-    return tidy(run(source, plan, keep=plan.adjust == "romano_wolf"), plan.level, plan.adjust)
+def _tidy(source: Source, plan: Plan) -> Any:
+    return tidy(engine.fit(source, plan, keep=plan.adjust == "romano_wolf"), plan.level, plan.adjust)

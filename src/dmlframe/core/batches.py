@@ -80,6 +80,11 @@ class Layout:
         indicators = [(f"{source}[{level}]", source) for source, levels in categories for level in levels]
         return [*zip(self.names, self.sources, strict=False), *indicators]
 
+    def in_order(self, sources: Sequence[Hashable]) -> list[int]:
+        """The columns, sorted by the order of their sources."""
+        rank = {source: place for place, source in enumerate(sources)}
+        return sorted(range(self.width), key=lambda column: rank.get(self.columns[column][1], len(rank)))
+
     def dense(self, block: Block) -> Floats:
         """The block with its indicators spelled out: (columns, rows)."""
         if not self.levels:
@@ -149,6 +154,12 @@ class Batch:
         return merge([Keyed(scramble(part.ids, way), part.sums) for way, part in enumerate(parts)])
 
 
+def bare_batch(weights: Floats, ids: Hashes, clusters: Hashes, positions: Ints) -> Batch:
+    """Rows with only what variances and folds need."""
+    nothing, empty = Block.of(np.empty((0, len(weights)))), np.empty((0, len(weights)))
+    return Batch(nothing, nothing, empty, weights, ids, clusters, clusters[:0], nothing.codes, None, positions)
+
+
 @dataclass(frozen=True, eq=False)
 class Features:
     """What a learner predicts from."""
@@ -167,8 +178,7 @@ class Features:
     @cached_property
     def as_listed(self) -> list[int]:
         """The layout's columns in the caller's order."""
-        rank = {source: place for place, source in enumerate(self.order)}
-        return sorted(range(self.layout.width), key=lambda column: rank.get(self.layout.columns[column][1], len(rank)))
+        return self.layout.in_order(self.order)
 
     def beside(self, other: Features) -> Features:
         def block(batch: Batch) -> Block:
@@ -212,6 +222,10 @@ class Target:
 
     def values(self, batch: Batch, fold: int = 0) -> Floats:
         return self.versions(batch)[fold % self.count]
+
+    def observed(self, batch: Batch) -> Floats:
+        """In the frame's own units."""
+        return self.offset + self.scale * self.values(batch)
 
 
 @dataclass(frozen=True)

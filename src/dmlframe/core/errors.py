@@ -11,7 +11,7 @@ from inspect import currentframe
 from pathlib import Path
 from typing import Any
 
-_PACKAGE = str(Path(__file__).parent)
+_PACKAGE = str(Path(__file__).parents[1])
 
 
 class DMLError(ValueError):
@@ -67,3 +67,10 @@ def check_number(
     if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high or value == math.inf:  # type: ignore[operator]
         span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise DMLError(f"{name}= must be {'a whole number' if whole else 'a number'} {span}, not {value!r}.")
+
+
+def check_free(names: Iterable[str], taken: Iterable[object]) -> None:
+    """Refuse to add columns that the frame has already."""
+    existing = set(taken)
+    if clashes := [name for name in names if name in existing]:
+        raise DMLError(f"The frame already has {listed(clashes)}, which would be overwritten. Drop or rename it first.")

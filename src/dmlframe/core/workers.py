@@ -14,12 +14,20 @@ from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+from dmlframe.core.errors import check_number
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def threads_for(n_jobs: int | None) -> int:
+    """The threads that a caller's `n_jobs=` stands for."""
+    check_number("n_jobs", None if n_jobs == -1 else n_jobs, 1, 1024, whole=True, optional=True)
+    return usable_cores() if n_jobs is None or n_jobs == -1 else int(n_jobs)
 
 
 class Workers:

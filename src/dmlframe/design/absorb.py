@@ -13,6 +13,7 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch, Block, Features, Layout, Target
 from dmlframe.core.errors import DMLError, listed
 from dmlframe.core.moments import check_memory
+from dmlframe.core.samples import Resident
 from dmlframe.design.build import Design, Treatment
 from dmlframe.design.roles import Name
 from dmlframe.design.survey import constant_within, dense
@@ -27,7 +28,8 @@ class Effects:
     def __init__(self, design: Design, batch: Batch, columns: Mapping[Name, np.ndarray]) -> None:
         from scipy import sparse
 
-        self.names, self.sample, self.weights = tuple(columns), design.sample, batch.weights
+        assert isinstance(design.sample, Resident)
+        self.names, self.workers, self.weights = tuple(columns), design.sample.workers, batch.weights
         self.places = [dense(ids) for ids in columns.values()]
         self.masses = [np.bincount(place, batch.weights) for place in self.places]
         starts = np.cumsum([0, *map(len, self.masses)])
@@ -101,7 +103,7 @@ class Effects:
 
     def sweep_all(self, values: Floats) -> Floats:
         left = np.empty(values.shape)
-        self.sample.each(lambda row: np.copyto(left[row], self.sweep(values[row])), range(len(values)))
+        self.workers.map(lambda row: np.copyto(left[row], self.sweep(values[row])), range(len(values)))
         return left
 
 
@@ -124,8 +126,7 @@ class Within:
 
 def within(design: Design, columns: Mapping[Name, np.ndarray], memory_limit: float) -> Within:
     """Sweep out the levels of `columns`, which have a value for each row of the design's one batch."""
-    assert design.sample.resident is not None
-    (batch,) = design.sample.resident
+    batch = design.batch
     effects = Effects(design, batch, columns)
 
     def target(old: Target, role: str) -> Target:
@@ -169,8 +170,7 @@ def within(design: Design, columns: Mapping[Name, np.ndarray], memory_limit: flo
 
 def already_within(design: Design, columns: Mapping[Name, np.ndarray]) -> Within:
     """For residuals that the effects were swept out of earlier. Only their leverage and count are still needed."""
-    assert design.sample.resident is not None
-    return Within(design, design, Effects(design, design.sample.resident[0], columns), lambda: design.controls)
+    return Within(design, design, Effects(design, design.batch, columns), lambda: design.controls)
 
 
 def _with_means(plain: Features, swept: Features, batch: Batch, effects: Effects) -> Features:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Codes, Floats, Hashes
+from dmlframe.core.arrays import Codes, Floats, Hashes, Mask
 from dmlframe.core.batches import Batch, Features, Target
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed, Sample
@@ -33,6 +33,13 @@ class Treatment:
 
     def arm(self, batch: Batch) -> Codes:
         return sum(i * target.values(batch) for i, target in enumerate(self.targets, 1)).astype(np.int32)  # type: ignore[union-attr]
+
+    def members(self, arms: Sequence[int], batch: Batch) -> Mask:
+        """(arms, rows): who is in each of some arms."""
+        return self.arm(batch) == np.array(arms)[:, None]
+
+    def titles(self, arms: Sequence[int]) -> tuple[str, ...]:
+        return tuple(f"{self.name} = {self.arms[arm]}" for arm in arms)
 
     def values(self, batch: Batch) -> Floats:
         """The dose, or the number of the arm."""
@@ -74,6 +81,21 @@ class Design:
     def discrete(self) -> tuple[Treatment, ...]:
         """The first treatment and the instrument, where they have arms for the folds to balance."""
         return tuple(part for part in dict.fromkeys(self.treatments[:1] + self.assigned[:1]) if part.arms)
+
+    @property
+    def batch(self) -> Batch:
+        """All the rows, of a design that holds them in one batch."""
+        (only,) = self.sample.resident or ()
+        return only
+
+    def joined(self, values: Callable[[Batch], Any]) -> Any:
+        """An array, or a tuple of arrays, over all the rows of a design in memory. The rows lie on the last axis."""
+        first, *rest = (values(batch) for batch in self.sample.resident or ())
+        if not rest:
+            return first
+        if not isinstance(first, tuple):
+            return np.concatenate([first, *rest], axis=-1)
+        return getattr(first, "_make", tuple)(np.concatenate(each, axis=-1) for each in zip(first, *rest, strict=True))
 
     @property
     def cluster_count(self) -> int | None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.samples import Keyed
 from dmlframe.design import limits
-from dmlframe.design.build import Design, Treatment
+from dmlframe.design.build import Design
+from dmlframe.design.roles import Name
 
 _FEWEST_TO_LEARN = 5  # rows in an arm
 
@@ -32,51 +33,59 @@ class Count:
 
 @dataclass(frozen=True, eq=False)
 class Census:
-    design: Design
     whole: Count
-    arms: dict[Treatment, Sequence[Count]]
+    arms: Mapping[Name, Sequence[Count]]  # of each treatment and instrument that has them
+    labels: Mapping[Name, tuple[str, ...]]  # of those arms
+    instruments: tuple[Name, ...]  # whatever was assigned, where that is not the treatment
+    weights: tuple[Name, ...]
+    cluster_names: tuple[str, ...]
+    implied: bool  # whether nobody asked for those clusters
 
     @staticmethod
-    def of(design: Design, batch: Batch | None = None) -> Census:
-        """Count the design's rows, or a `batch` of some of them."""
-        parts = [part for part in design.treatments + design.instruments if part.arms]
+    def of(design: Design) -> Census:
+        """Count the design's rows."""
+        parts, weights = (
+            [part for part in design.treatments + design.instruments if part.arms],
+            design.schema.roles.weights,
+        )
+        arms = {part.name: [Count(rows, rows, ()) for rows in part.counts] for part in parts}
+        instruments = () if design.assigned is design.treatments else tuple(part.name for part in design.assigned)
+        whole, labels = Count(design.rows, design.rows, ()), {part.name: part.arms for part in parts}
+        census = Census(whole, arms, labels, instruments, weights, design.cluster_names, design.implied)
+        if not design.clusters and not weights:
+            return census
+        return census._of_sums(*design.sample.reduce(lambda batch: census._sums(batch, [p.arm(batch) for p in parts])))
 
-        def summarise(batch: Batch) -> tuple[Floats, tuple[Keyed, ...]]:
-            arms = (part.arm(batch) == np.arange(len(part.arms))[:, None] for part in parts)
-            members = np.concatenate([np.ones((1, batch.size)), *arms])
-            sums = np.array([members.sum(axis=1), members @ batch.weights, members @ batch.weights**2])
-            return sums, tuple(batch.by_cluster(way, members) for way in range(len(batch.clusters)))
+    def among(self, batch: Batch) -> Census:
+        """Count some of the rows, whose `targets` are the numbers of their arms."""
+        return self._of_sums(*self._sums(batch, batch.targets))
 
-        if batch is None and not design.clusters and not design.schema.roles.weights:
-            counts = [
-                Count(rows, rows, ()) for rows in (design.rows, *(rows for part in parts for rows in part.counts))
-            ]
-        else:
-            (rows, mass, squares), clusters = design.sample.reduce(summarise) if batch is None else summarise(batch)
-            present = [np.count_nonzero(keyed.sums, axis=1) for keyed in clusters]
-            counts = [
-                Count(
-                    int(rows[row]),
-                    mass[row] ** 2 / max(squares[row], 1e-300),
-                    tuple(int(each[row]) for each in present),
-                )
-                for row in range(len(rows))
-            ]
-        rest = iter(counts[1:])
-        return Census(design, counts[0], {part: [next(rest) for _ in part.arms] for part in parts})
+    def _sums(self, batch: Batch, arms: Iterable[np.ndarray]) -> tuple[Floats, tuple[Keyed, ...]]:
+        each = (own == np.arange(len(labels))[:, None] for own, labels in zip(arms, self.labels.values(), strict=True))
+        members = np.concatenate([np.ones((1, batch.size)), *each])
+        sums = np.array([members.sum(axis=1), members @ batch.weights, members @ batch.weights**2])
+        return sums, tuple(batch.by_cluster(way, members) for way in range(len(batch.clusters)))
 
-    def shortfall(self, term: object, arms: Collection[int] | None = None) -> str | None:
+    def _of_sums(self, sums: Floats, clusters: tuple[Keyed, ...]) -> Census:
+        present = [np.count_nonzero(keyed.sums, axis=1) for keyed in clusters]
+        counts = (
+            Count(int(rows), mass**2 / max(squares, 1e-300), tuple(int(each[place]) for each in present))
+            for place, (rows, mass, squares) in enumerate(sums.T)
+        )
+        whole = next(counts)
+        return replace(self, whole=whole, arms={name: [next(counts) for _ in own] for name, own in self.labels.items()})
+
+    def shortfall(self, term: Name, arms: Collection[int] | None = None) -> str | None:
         """Why there can be no interval for a treatment, or for a comparison of some of its `arms`."""
         if reason := self._reason(self.whole, "", limits.FEWEST_ROWS, limits.FEWEST_CLUSTERS):
             return reason
-        assigned = self.design.assigned
-        for part, counts in self.arms.items():
-            if part.name != term and (part not in assigned or assigned is self.design.treatments):
+        for name, counts in self.arms.items():
+            if name != term and name not in self.instruments:
                 continue
-            for arm in arms if arms is not None and part.name == term else range(len(counts)):
-                # Clusters count in the arms of what was assigned, which is the instrument if there is one.
-                clusters = limits.FEWEST_CLUSTERS_IN_ARM if part in assigned else 0
-                where = f" with {part.name!r} = {part.arms[arm]}"
+            # Clusters count in the arms of what was assigned, which is the instrument if there is one.
+            clusters = limits.FEWEST_CLUSTERS_IN_ARM if name in (self.instruments or (term,)) else 0
+            for arm in arms if arms is not None and name == term else range(len(counts)):
+                where = f" with {name!r} = {self.labels[name][arm]}"
                 if reason := self._reason(counts[arm], where, limits.FEWEST_IN_ARM, clusters):
                     return reason
         return None
@@ -86,12 +95,12 @@ class Census:
             return f"Too few rows{where}: {count.rows}. An interval needs at least {rows}."
         if count.effective < rows * (1 - 1e-9):
             return (
-                f"Too few rows{where} carry the weight in {self.design.schema.roles.weights[0]!r}: the {count.rows:,} "
+                f"Too few rows{where} carry the weight in {self.weights[0]!r}: the {count.rows:,} "
                 f"count as {count.effective:.1f} equal ones, and an interval needs {rows}. Trim the largest weights."
             )
-        for name, found in zip(self.design.cluster_names, count.clusters, strict=False):
+        for name, found in zip(self.cluster_names, count.clusters, strict=False):
             if found < clusters:
                 hint = " Nobody named them: pass another cluster=, or cluster=[] for none."
                 reason = f"Too few clusters of {name}{where}: {found}. An interval needs at least {clusters}."
-                return reason + hint if self.design.implied else reason
+                return reason + hint if self.implied else reason
         return None

@@ -168,7 +168,7 @@ def check_folds(design: Design, crossed: Folds, census: Census, flexible: bool) 
     if trained[0].min() < 5:
         raise DMLError(f"One fold has only {trained[0].min()} rows to train on. Use more even folds.")
     for part, rows in zip(design.discrete, trained[1:], strict=False):
-        for arm, least, count in zip(part.arms, rows.min(axis=0), census.arms[part], strict=True):
+        for arm, least, count in zip(part.arms, rows.min(axis=0), census.arms[part.name], strict=True):
             if least < 2 and count.learnable:
                 raise DMLError(
                     f"Too few rows with {part.name!r} = {arm} lie outside one fold to learn from. Use other folds."

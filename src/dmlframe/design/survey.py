@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.batches import Batch, Block
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Resident
@@ -94,8 +94,12 @@ def constant_within(cells: Ints, values: np.ndarray) -> bool:
 def _excerpt(design: Design, count: int) -> Batch:
     if count >= design.rows:
         return _joined(design.sample.reduce(lambda batch: [batch]))
-    cut = np.uint64(count / design.rows * (2**64 - 2**12))
-    return _joined(design.sample.reduce(lambda batch: [take(batch, np.flatnonzero(scramble(batch.ids, _SALT) <= cut))]))
+    return _joined(design.sample.reduce(lambda batch: [take(batch, np.flatnonzero(drawn(batch, count / design.rows)))]))
+
+
+def drawn(batch: Batch, share: float) -> Mask:
+    """A share of the rows, drawn by their ids, so that their order and their batches do not matter."""
+    return scramble(batch.ids, _SALT) <= np.uint64(min(share, 1) * (2**64 - 2**12))
 
 
 def take(batch: Batch, rows: Ints) -> Batch:

@@ -9,30 +9,30 @@ import numpy as np
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.errors import InapplicableError
 from dmlframe.effects.groups import level_effects
-from dmlframe.effects.meta_learners import Flexible
-from dmlframe.effects.questions import Finding
+from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.scored import Scored
 from dmlframe.inference.summary import over_repeats
 from dmlframe.kernels.hashing import scramble
+from dmlframe.results.values import Estimate
 
 _TIES = 0x71E5  # keeps the order of tied rows apart from the folds
 
 
-def quantile_effects(model: Flexible, count: int, joint: float | None) -> list[Finding]:
+def quantile_effects(model: MetaLearner, count: int, joint: float | None) -> list[Estimate]:
     """The effect in each of `count` groups of equal weight, from the lowest predictions to the highest."""
     pairs = list(zip(model.repeats, model.forward, strict=True))
     levels = [_quantiles(scored, predictions, count) for scored, predictions in pairs]
     pooled = replace(model.row, request=model.row.request._replace(method="dml2"))  # the first fold has no rows here
     findings = []
-    for finding in level_effects(pooled, model.evidence, model.repeats, levels, joint):
-        code = finding.labels["level"]
+    for finding in level_effects(model.plan, pooled, model.repeats, levels, joint):
+        code = finding.details["level"]
         means = [
             np.average(predictions[rows], weights=_precision(scored)[rows])
             for (scored, predictions), codes in zip(pairs, levels, strict=True)
             if (rows := codes == code).any()
         ]
-        labels = {**finding.labels, "quantile": code + 1, "predicted": float(np.median(means))}
-        findings.append(replace(finding, row=model.row, labels=labels))
+        details = {**finding.details, "quantile": code + 1, "predicted": float(np.median(means))}
+        findings.append(replace(finding, request=model.row.request, details=details))
     return findings
 
 
@@ -55,7 +55,7 @@ def _precision(scored: Scored) -> Floats:
     return scored.batch.weights * scored.terms.regressors[0] ** 2
 
 
-def calibration(model: Flexible) -> Finding:
+def calibration(model: MetaLearner) -> Estimate:
     """The slope of the signal on the prediction: 0 if the predicted variation is noise, and 1 if it is to scale."""
     slopes, flat = [], "The learner predicts the same effect for every row."
     for scored, predictions in zip(model.weighted, model.forward, strict=True):
@@ -78,5 +78,5 @@ def calibration(model: Flexible) -> Finding:
             else:
                 slopes.append((float(solution.estimate[1]), float(solution.std_error[1])))
     if 2 * len(slopes) <= len(model.repeats):
-        return Finding(model.row, {}, len(rows), flat)
-    return Finding(model.row, {}, len(rows), None, *over_repeats(*zip(*slopes, strict=True)), solution.dofs[1])
+        return model.row.finding({}, len(rows), flat)
+    return model.row.finding({}, len(rows), None, *over_repeats(*zip(*slopes, strict=True)), solution.dofs[1])

@@ -11,34 +11,35 @@ import polars as pl
 from scipy import special
 
 from dmlframe.core.arrays import Floats
-from dmlframe.core.errors import DMLError, check_number, listed, one_of, unknown
+from dmlframe.core.errors import DMLError, check_free, check_number, listed, one_of, unknown
+from dmlframe.design.columns import is_text
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import calibration, curves, meta_learners
 from dmlframe.effects.groups import unadjusted
-from dmlframe.effects.meta_learners import Flexible
+from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.projection import Projection, project
 from dmlframe.effects.questions import (
-    Finding,
+    answer,
     answer_each,
     applicable,
     further_columns,
     in_memory,
     level_of,
-    report,
     warn_of,
 )
-from dmlframe.engine.calls import Results
-from dmlframe.engine.residuals import check_free
-from dmlframe.engine.rows import Evidence, Row
+from dmlframe.estimands import ATE, Coef, Estimand
 from dmlframe.inference.summary import t_columns
 from dmlframe.learners.names import as_learner
+from dmlframe.planning.plan import Plan
 from dmlframe.results.tidy import counts, floats, frame, text
+from dmlframe.results.values import Estimate, Evidence, Results
 from dmlframe.sources import open_memory
+from dmlframe.sources.memory import MemorySource, blank_to_null
 
 Frame = TypeVar("Frame")
 Other = TypeVar("Other")
-Model = Projection | Flexible | str  # or the cause that there is none
+Model = Projection | MetaLearner | str  # or the cause that there is none
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +54,7 @@ class Cate(Generic[Frame]):
     on: tuple[Name, ...]
     has_bands: bool
     _results: Results
-    _rows: Sequence[Row]
+    _rows: Sequence[Estimate]
     _models: Sequence[Model]
 
     def __repr__(self) -> str:
@@ -84,7 +85,7 @@ class Cate(Generic[Frame]):
             if isinstance(model, str) or not len(rows):
                 continue
             block = model.modifiers.replay(source, rows)
-            if isinstance(model, Flexible):
+            if isinstance(model, MetaLearner):
                 columns[stem][rows] = model.predict(block)
                 continue
             points = model.basis.values(block)
@@ -105,15 +106,15 @@ class Cate(Generic[Frame]):
         results, level = self._results, level_of(self._results, level)
         check_number("quantiles", quantiles, 2, 100, whole=True)
 
-        def coefficients(model: Projection) -> list[Finding]:
+        def coefficients(model: Projection) -> list[Estimate]:
             own = model.band_level(model.coefficient_points, level, results.plan.seed) if joint else None
             return [replace(each, joint_level=own) for each in model.coefficients()]
 
         if self.has_bands:
-            return report(results, self._each(coefficients), {"coefficient": pl.String}, level)
+            return answer(results, self._each(coefficients), {"coefficient": pl.String}, level)
         findings = self._each(lambda model: calibration.quantile_effects(model, quantiles, level if joint else None))
-        warn_of([each.note for each in findings if each.labels])
-        return report(results, findings, {"quantile": pl.Int64, "predicted": pl.Float64, "p_equal": pl.Float64}, level)
+        warn_of([each.note for each in findings if each.details])
+        return answer(results, findings, {"quantile": pl.Int64, "predicted": pl.Float64, "p_equal": pl.Float64}, level)
 
     def test(self, level: float | None = None) -> Frame:
         """Whether the effect varies at all.
@@ -125,7 +126,7 @@ class Cate(Generic[Frame]):
         if self.has_bands:
             findings = self._each(lambda model: [model.test()])
             numbers: dict[str, Any] = {
-                name: [each.labels.get(name, np.nan) for each in findings] for name in ("statistic", "p_value")
+                name: [each.details.get(name, np.nan) for each in findings] for name in ("statistic", "p_value")
             }
         else:
             findings = self._each(lambda model: [calibration.calibration(model)])
@@ -153,15 +154,15 @@ class Cate(Generic[Frame]):
         check_number("points", points, 2, 500, whole=True)
         return curves.curve(self._results, self._models, column, points, level_of(self._results, level))
 
-    def _each(self, work: Callable[[Any], list[Finding]]) -> list[Finding]:
+    def _each(self, work: Callable[[Any], list[Estimate]]) -> list[Estimate]:
         models = dict(zip(self._rows, self._models, strict=True))
         answers = answer_each(
             self._results, self._rows, lambda row, _: models[row] if isinstance(models[row], str) else work(models[row])
         )
         return [
             finding
-            for row, answer in zip(self._rows, answers, strict=True)
-            for finding in ([Finding(row, note=answer)] if isinstance(answer, str) else answer)  # type: ignore[union-attr]
+            for row, own in zip(self._rows, answers, strict=True)
+            for finding in ([row.finding({}, None, own)] if isinstance(own, str) else own)  # type: ignore[union-attr]
         ]
 
 
@@ -175,19 +176,19 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
         raise DMLError("knots= belongs to basis='spline', not 'linear'.")
     if learner is not None:
         return Cate(names, False, results, *learned(results, names, learner))
-    rows, encode = applicable(results, unadjusted), encoder(results, names)
-    count = knots or (5 if basis == "spline" else None)
-    models = answer_each(results, rows, lambda row, evidence: project(row, evidence, encode(row, evidence), count))
+    rows, encode = applicable(results, "subsets", unadjusted), encoder(results, names)
+    options = knots or (5 if basis == "spline" else None), results.plan.bytes_allowed
+    models = answer_each(results, rows, lambda row, evidence: project(row, evidence, encode(row, evidence), *options))
     warn_of([model.note for model in models if not isinstance(model, str)])
     return Cate(names, True, results, rows, models)
 
 
-def learned(results: Results, on: tuple[Name, ...], learner: Any) -> tuple[list[Row], list[Flexible | str]]:
-    rows = applicable(results, lambda request: meta_learners.objection(results.plan, request))
+def learned(results: Results, on: tuple[Name, ...], learner: Any) -> tuple[list[Estimate], list[MetaLearner | str]]:
+    rows = applicable(results, "signal", lambda request: meta_learners.objection(results.plan, request))
     chosen, encode = as_learner(learner), encoder(results, on)
 
-    def work(row: Row, evidence: Evidence) -> Flexible:
-        return meta_learners.learn(row, evidence, encode(row, evidence), chosen)
+    def work(row: Estimate, evidence: Evidence) -> MetaLearner:
+        return meta_learners.learn(results.plan, row, evidence, encode(row, evidence), chosen)
 
     models = answer_each(results, rows, work)
     warn_of([model.note for model in models if not isinstance(model, str)])
@@ -203,3 +204,14 @@ def held_out_columns(results: Results, on: tuple[Name, ...], learner: Any) -> di
         if not isinstance(model, str):
             columns[stem][model.repeats[0].batch.positions] = model.levelled()
     return {name: floats(name, values) for name, values in columns.items()}
+
+
+def default_estimand(source: MemorySource, plan: Plan) -> Estimand:
+    """What `with_effects` learns from: average effects for a treatment with arms, and otherwise the coefficient."""
+
+    def has_arms(name: Name) -> bool:
+        series = source.series(name)
+        return is_text(series.dtype) or blank_to_null(series).drop_nulls().n_unique() == 2
+
+    named = plan.reference is not None and len(plan.roles.d) == 1
+    return ATE() if not plan.roles.absorb and (named or all(map(has_arms, plan.roles.d))) else Coef()

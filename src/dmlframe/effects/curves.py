@@ -10,22 +10,21 @@ import numpy as np
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Block
 from dmlframe.design.roles import Name
-from dmlframe.effects.meta_learners import Flexible
+from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.projection import Projection
 from dmlframe.effects.questions import in_memory
-from dmlframe.effects.scored import joined
-from dmlframe.engine.calls import Results
 from dmlframe.inference.summary import t_columns
 from dmlframe.kernels.hashing import scramble
 from dmlframe.results.tidy import floats, frame
+from dmlframe.results.values import Results
 
 _NUMBERS = ("estimate", "std_error", "conf_low", "conf_high", "band_low", "band_high")
 _AVERAGED = 200  # rows over which a learner's predictions are averaged
 
 
 def curve(
-    results: Results, models: Sequence[Projection | Flexible | str], column: Name, points: int, level: float
+    results: Results, models: Sequence[Projection | MetaLearner | str], column: Name, points: int, level: float
 ) -> Any:
     """Each point is a fitted row's own value, so that the column keeps its type. A fit with no model has none."""
     source = in_memory(results, "curve")
@@ -35,10 +34,8 @@ def curve(
         if isinstance(model, str):
             continue
         assert model.row.evidence is not None
-        positions, ids, weights = (
-            joined(model.row.evidence, lambda batch, name=name: getattr(batch, name))  # type: ignore[misc]
-            for name in ("positions", "ids", "weights")
-        )
+        batch = model.row.evidence.batch
+        positions, ids, weights = batch.positions, batch.ids, batch.weights
         field = model.modifiers.schema.values[column]
         values = source.read(field)[positions].astype(float)
         if field.kind == "level":

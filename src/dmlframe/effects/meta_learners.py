@@ -11,19 +11,20 @@ import numpy as np
 
 from dmlframe.core import folds as splitting
 from dmlframe.core.arrays import Floats
-from dmlframe.core.batches import Batch, Block, Features, Layout, Target
+from dmlframe.core.batches import Batch, Block, Features, Layout, Target, bare_batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import Folds, salt
 from dmlframe.core.samples import BATCH_ROWS, Resident
 from dmlframe.core.workers import Workers
 from dmlframe.effects.modifiers import Modifiers
-from dmlframe.effects.scored import Scored, bare_batch, joined
+from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import absorbed_note
-from dmlframe.engine.plan import Plan, Request
-from dmlframe.engine.rows import Evidence, Row, Trial
 from dmlframe.inference.scores import Terms
 from dmlframe.learners.base import Learner
 from dmlframe.learners.task import Fitted, Task, Workspace
+from dmlframe.planning.plan import Plan
+from dmlframe.planning.requests import Request
+from dmlframe.results.values import Estimate, Evidence
 
 _PURPOSE = 3  # the seeds before it belong to the learners of y, d and z
 _STEP_FOLDS = 5
@@ -36,20 +37,18 @@ def objection(plan: Plan, request: Request) -> str | None:
         return (
             f"A learner fits effects from cross-fitted residuals, and method={request.method!r} has none. Use 'dml2'."
         )
-    if request.estimand == "att":
-        return "estimand='att' gives no signal for untreated rows to learn effects from. Use estimand='ate'."
     return None
 
 
 def check_split(evidence: Evidence) -> None:
-    if evidence.trials[0].equation.folds.count == 1:
+    if evidence.repeats[0].folds.count == 1:
         raise DMLError("Out-of-fold values need a fit with at least two folds, and this one has folds=1.")
 
 
 @dataclass(frozen=True, eq=False)
-class Flexible:
-    row: Row
-    evidence: Evidence
+class MetaLearner:
+    plan: Plan
+    row: Estimate
     modifiers: Modifiers
     learner: Learner
     repeats: Sequence[Scored]
@@ -90,32 +89,36 @@ class Flexible:
         Out-of-fold values cannot test themselves: every fold both trains and tests, so a chance pattern counts
         twice, and a stack has weighed its members on the rows that it predicts (Wager's sequential validation).
         """
-        return [self._forward(*pair) for pair in zip(self.weighted, self.evidence.trials, strict=True)]
+        return list(map(self._forward, self.weighted))
 
-    def _forward(self, scored: Scored, trial: Trial) -> Floats:
+    def _forward(self, scored: Scored) -> Floats:
         block, out = self.modifiers.block, np.full(scored.batch.size, np.nan)
-        for fold, training, test in scored.forward_steps(trial.equation.folds):
-            part, seed = scored.take(training), salt(trial.context.seed, _PURPOSE, fold)
-            task = _task(
-                self.evidence, part, _fresh_folds(part, seed), self.modifiers.layout, block.take(training), seed
-            )
+        for fold, training, test in scored.forward_steps():
+            part, seed = scored.take(training), salt(scored.repeat.seed, _PURPOSE, fold)
+            task = _task(self.plan, part, _fresh_folds(part, seed), self.modifiers.layout, block.take(training), seed)
             out[test] = task.fit(self.learner).predict(block.take(test), np.zeros(len(test), np.int32))
             task.work.release()
         return out
 
 
-def learn(row: Row, evidence: Evidence, modifiers: Modifiers, learner: Learner) -> Flexible:
+def learn(plan: Plan, row: Estimate, evidence: Evidence, modifiers: Modifiers, learner: Learner) -> MetaLearner:
+    """Cross-fit a learner to one row's signal, on the fit's own folds."""
     check_split(evidence)
     repeats, weighted, fits, held_out, block = [], [], [], [], modifiers.block
-    for trial in evidence.trials:
-        scored = _signal(row, evidence, trial)
-        folds, seed = scored.folds(trial.equation.folds), salt(trial.context.seed, _PURPOSE)
-        weighted.append(_for_training(row, evidence, trial, scored, modifiers, learner))
-        task = _task(evidence, weighted[-1], folds, modifiers.layout, block, seed)
+    # Weighing doubly robust signals by their precision keeps a few extreme propensities from steering the fit. That
+    # leaves the target as it is only if the weights are a function of `on`, and the learner can take any shape.
+    roles = evidence.roles
+    weighs = learner.name == "auto" and not roles.propensity and set(roles.x) <= set(modifiers.schema.roles.x)
+    for scored in Scored.each(evidence):
+        offers, batch = scored.repeat.offers[evidence.coefficient], scored.batch
+        scored = _partialled(scored, offers["residuals"](batch)) if "residuals" in offers else scored
+        precision = offers["precision"](batch) if weighs and "precision" in offers else 1.0
+        weighted.append(replace(scored, batch=replace(batch, weights=batch.weights * precision)))
+        task = _task(plan, weighted[-1], scored.folds, modifiers.layout, block, salt(scored.repeat.seed, _PURPOSE))
         try:
             fit = task.fit(learner)
         except DMLError as error:
-            if row.request.estimand == "coef" and "weights" in str(error):
+            if "residuals" in offers and "weights" in str(error):
                 raise DMLError(f"The R-learner always weights its rows, even without weights=. {error}") from None
             raise
         held_out.append(np.concatenate(task.sample.each(fit.held_out, task.sample.resident or ())))
@@ -124,48 +127,23 @@ def learn(row: Row, evidence: Evidence, modifiers: Modifiers, learner: Learner) 
         fits.append(fit)
     notes = [*(note for fit in fits for note in fit.notes), absorbed_note(evidence, [*block.numbers, *block.codes])]
     note = " ".join(dict.fromkeys(filter(None, notes))) or None
-    return Flexible(row, evidence, modifiers, learner, repeats, weighted, fits, held_out, note)
+    return MetaLearner(plan, row, modifiers, learner, repeats, weighted, fits, held_out, note)
 
 
-def _signal(row: Row, evidence: Evidence, trial: Trial) -> Scored:
-    """Terms whose instruments are their regressors: the doubly robust signal on 1, or u on v whatever the score.
-
-    Where one equation holds several treatments, the others' residuals are first partialled out of u and v.
-    """
-    scored, fits = Scored.of(evidence, trial), trial.equation.fits
-    if row.request.estimand != "coef":
-        return scored
-    residuals = [joined(evidence, fit.residual) for fit in fits["d"]]
-    pair = np.array([joined(evidence, fits["y"][0].residual), residuals.pop(evidence.coefficient)])
-    if residuals:
-        others, root = np.array([each / np.abs(each).max() for each in residuals]), np.sqrt(scored.batch.weights)
-        pair -= np.linalg.lstsq((others * root).T, (pair * root).T, rcond=None)[0].T @ others
+def _partialled(scored: Scored, residuals: Floats) -> Scored:
+    """The outcome's residual on the treatment's, whatever the score, with other treatments' residuals taken out."""
+    pair, others = residuals[:2], residuals[2:]
+    if len(others):
+        others, root = others / np.abs(others).max(axis=1, keepdims=True), np.sqrt(scored.batch.weights)
+        pair = pair - np.linalg.lstsq((others * root).T, (pair * root).T, rcond=None)[0].T @ others
     treatment = pair[1:]
     return replace(scored, terms=Terms(pair[0], treatment, treatment))
 
 
-def _for_training(
-    row: Row, evidence: Evidence, trial: Trial, scored: Scored, modifiers: Modifiers, learner: Learner
-) -> Scored:
-    """Weigh doubly robust signals by their precision, so that a few extreme propensities do not steer the fit.
-
-    That leaves the target as it is only if the weights are a function of `on`, and the learner can take any shape.
-    """
-    design, propensity = evidence.prepared.design, trial.equation.propensity
-    if propensity is None or learner.name != "auto":
-        return scored
-    roles = design.schema.roles
-    if roles.propensity or not set(roles.x) <= set(modifiers.schema.roles.x):
-        return scored
-    chances, arm = joined(evidence, propensity.values), 1 + design.treatments[0].contrasts.index(row.contrast)
-    weights = scored.batch.weights / (1 / chances[0] + 1 / chances[arm])
-    return replace(scored, batch=replace(scored.batch, weights=weights))
-
-
-def _task(evidence: Evidence, scored: Scored, folds: Folds, layout: Layout, block: Block, seed: int) -> Task:
+def _task(plan: Plan, scored: Scored, folds: Folds, layout: Layout, block: Block, seed: int) -> Task:
     """Σ(u − θ(x)v)² is the squared error of θ(x) for u/v, with weights v². The DR-learner is the case v = 1."""
     outcome, (treatment,), _ = scored.terms
-    rows, plan = scored.batch, evidence.prepared.plan
+    rows = scored.batch
     # A floor on |v| keeps the ratio finite. Such a row has next to no weight.
     treatment = np.copysign(np.maximum(np.abs(treatment), 1e-4 * np.abs(treatment).mean()), treatment)
     weights, values = rows.weights * treatment**2, outcome / treatment

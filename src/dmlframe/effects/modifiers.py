@@ -22,9 +22,7 @@ from dmlframe.design.raw import Schema, gather
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.schemas import schema_of
 from dmlframe.effects.questions import in_memory
-from dmlframe.effects.scored import joined
-from dmlframe.engine.calls import Results
-from dmlframe.engine.rows import Evidence, Row
+from dmlframe.results.values import Estimate, Evidence, Results
 from dmlframe.sources import open_memory
 from dmlframe.sources.group_index import joint_hash
 from dmlframe.sources.memory import MemorySource, blank_to_null
@@ -50,7 +48,7 @@ class Modifiers:
         return source.replay(self.schema, self.encoding)
 
 
-def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Row, Evidence], Modifiers]:
+def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Estimate, Evidence], Modifiers]:
     """A gap in these columns drops no row, since the rows are the fit's: it gets an indicator."""
     source = in_memory(results, "on=")
     missing = "raise" if results.plan.missing == "raise" else "indicator"
@@ -61,8 +59,8 @@ def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Row, Evidence],
         if (warning := whole.values[name].warning) and name not in results.plan.roles.x:
             warn(warning)
 
-    def encode(row: Row, evidence: Evidence) -> Modifiers:
-        schema, positions = whole.for_outcomes((row.outcome,)), joined(evidence, lambda batch: batch.positions)
+    def encode(row: Estimate, evidence: Evidence) -> Modifiers:
+        schema, positions = whole.for_outcomes((row.outcome,)), evidence.batch.positions
         raw = gather(schema, [source.read(field) for field in schema.fields], positions, positions)
         seen = profile(Resident([raw], SERIAL), schema)
         check_values(schema, seen)
@@ -90,7 +88,7 @@ def _kind(dtype: pl.DataType) -> str:
     return "labels" if is_text(dtype) else "numbers"
 
 
-def matched(results: Results, rows: Sequence[Row], source: MemorySource) -> Iterator[Ints]:
+def matched(results: Results, rows: Sequence[Estimate], source: MemorySource) -> Iterator[Ints]:
     """For each row of the result, the rows of a new frame that have its group's keys."""
     by, height = results.groups.by, len(source.frame)
     if not by or not height:
@@ -103,13 +101,13 @@ def matched(results: Results, rows: Sequence[Row], source: MemorySource) -> Iter
         yield order[ordered.searchsorted(wanted[row.group]) : ordered.searchsorted(wanted[row.group], "right")]
 
 
-def column_stems(rows: Sequence[Row], stem: str) -> list[str]:
+def column_stems(rows: Sequence[Estimate], stem: str) -> list[str]:
     """A name for each row's column: the stem, and then those of its labels that tell the rows of one group apart."""
-    labels = [(row.term, *row.request[:3], row.outcome, _arm(row)) for row in rows]
+    labels = [(row.term, *row.request.labels, row.outcome, _arm(row)) for row in rows]
     varying = [place for place, values in enumerate(zip(*labels, strict=True)) if len(set(values)) > 1]
     return ["_".join([stem, *(str(each[place]) for place in varying if each[place] is not None)]) for each in labels]
 
 
-def _arm(row: Row) -> str | None:
+def _arm(row: Estimate) -> str | None:
     """The "B" of the contrast "B - A". A contrast such as "per unit" has no arm."""
     return (row.contrast or "").rpartition(" - ")[0] or None

@@ -11,20 +11,17 @@ import numpy as np
 import polars as pl
 
 from dmlframe.core.arrays import Floats, Ints, Mask
-from dmlframe.core.errors import DMLError, check_number, listed
+from dmlframe.core.errors import DMLError, check_free, check_number, listed
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import policy_inputs, policy_tree
 from dmlframe.effects.meta_learners import check_split
 from dmlframe.effects.modifiers import Modifiers, check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.policy_text import describe
-from dmlframe.effects.questions import Finding, answer_each, applicable, further_columns, in_memory, level_of, report
+from dmlframe.effects.questions import answer, answer_each, applicable, further_columns, in_memory, level_of
 from dmlframe.effects.scored import Scored
-from dmlframe.engine.calls import Results
-from dmlframe.engine.plan import Request
-from dmlframe.engine.residuals import check_free
-from dmlframe.engine.rows import Evidence, Row
 from dmlframe.inference.summary import over_repeats
-from dmlframe.results.details import table
+from dmlframe.results.tidy import table
+from dmlframe.results.values import Estimate, Evidence, Results
 from dmlframe.sources import open_memory
 from dmlframe.sources.memory import MemorySource
 
@@ -37,7 +34,7 @@ _RULES = {"n_obs": pl.Int64, "note": pl.String, "share": pl.Float64, "rule": pl.
 class _Problem:
     """What each arm would bring each row of one group, method and outcome."""
 
-    row: Row
+    row: Estimate
     arms: tuple[str, ...]
     several: bool  # whether the treatment has more than two arms, though this group may not
     repeats: Sequence[Scored]
@@ -48,7 +45,7 @@ class _Problem:
         actions = self.arms if self.several else ("do not treat", "treat")
         return {"n_obs": int(rows.sum()), "share": share, "rule": words, "action": actions[arm]}
 
-    def values(self, chosen: Sequence[Ints]) -> list[Finding]:
+    def values(self, chosen: Sequence[Ints]) -> list[Estimate]:
         """The mean reward of the chosen arms, less that of one arm for all. An arm of -1 leaves a row out."""
         findings = []
         names = ["none", *(f"all {arm}" if self.several else "all" for arm in self.arms[1:])]
@@ -63,7 +60,7 @@ class _Problem:
             estimate, std_error = over_repeats(*zip(*gains, strict=True))
             note = "The rule does just the same." if estimate == std_error == 0 else None
             labels = {"versus": name, "share_treated": float(np.median(shares))}
-            findings.append(Finding(self.row, labels, len(rows), note, estimate, std_error, solution.dofs[0]))
+            findings.append(self.row.finding(labels, len(rows), note, estimate, std_error, solution.dofs[0]))
         return findings
 
 
@@ -72,7 +69,7 @@ class _Choice:
     """The policy of one group, method and outcome."""
 
     arms: tuple[str, ...]
-    values: Sequence[Finding]
+    values: Sequence[Estimate]
     leaves: Sequence[dict[str, Any]]
     modifiers: Modifiers | None = None  # None for the caller's own rule
     tree: policy_tree.Node | None = None
@@ -86,7 +83,7 @@ class Policy(Generic[Frame]):
     _rule: Any
     _several: bool  # whether there are more than two arms
     _results: Results
-    _rows: Sequence[Row]
+    _rows: Sequence[Estimate]
     _choices: Sequence[_Choice | str]
 
     def __repr__(self) -> str:
@@ -103,10 +100,10 @@ class Policy(Generic[Frame]):
         findings = [
             finding
             for row, choice in zip(self._rows, self._choices, strict=True)
-            for finding in ([Finding(row, note=choice)] if isinstance(choice, str) else choice.values)
+            for finding in ([row.finding({}, None, choice)] if isinstance(choice, str) else choice.values)
         ]
         own = {"versus": pl.String, "share_treated": pl.Float64}
-        return report(self._results, findings, own, level_of(self._results, level))
+        return answer(self._results, findings, own, level_of(self._results, level))
 
     def rules(self) -> Frame:
         """Each leaf's `rule` in words, its `action`, and its `share` of the fitted rows."""
@@ -154,21 +151,20 @@ def policy(
     given = None if rule is None else policy_inputs.rule_values(source, rule)
 
     # The contrasts of one treatment are the arms of one choice.
-    contrasts: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
-    for row in applicable(results, _objection):
-        contrasts[row.group, row.request[:3], row.term, row.outcome].append(row)
-    choices = {replace(rows[0], contrast=None): rows for rows in contrasts.values()}
+    contrasts: dict[tuple[Any, ...], list[Estimate]] = defaultdict(list)
+    for row in applicable(results, "policy"):
+        contrasts[row.group, row.request.labels, row.term, row.outcome].append(row)
+    choices = {replace(rows[0], labels={**rows[0].labels, "contrast": None}): rows for rows in contrasts.values()}
     several = len({(row.term, row.contrast) for row in results.rows}) > len(results.plan.roles.d)
-    arms = {arm for row in choices if row.evidence for arm in row.evidence.prepared.design.treatments[0].arms[1:]}
+    arms = {arm for row in choices if row.evidence for arm in row.evidence.census.labels[row.term][1:]}
     costs = policy_inputs.costs(results, cost, arms)
 
-    def work(row: Row, evidence: Evidence) -> _Choice:
-        labels = evidence.prepared.design.treatments[0].arms
-        repeats = [Scored.of(evidence, trial) for trial in evidence.trials]
-        rewards = np.zeros((len(repeats), len(labels), row.n_obs))
+    def work(row: Estimate, evidence: Evidence) -> _Choice:
+        labels, repeats = evidence.census.labels[row.term], Scored.each(evidence)
+        rewards = np.zeros((len(repeats), len(labels), evidence.batch.size))
         for arm, each in enumerate(choices[row], 1):
             assert each.evidence is not None
-            signals = np.array([Scored.of(each.evidence, trial).terms.outcome for trial in each.evidence.trials])
+            signals = np.array([scored.terms.outcome for scored in Scored.each(each.evidence)])
             rewards[:, arm] = (-signals if minimize else signals) - costs(labels[arm], repeats[0].batch.positions)
         problem = _Problem(row, labels, several, repeats, rewards)
         if encode is not None:
@@ -178,15 +174,6 @@ def policy(
 
     rows = list(choices)
     return Policy(names, rule, several, results, rows, answer_each(results, rows, work))
-
-
-def _objection(request: Request) -> str | None:
-    if request.estimand == "ate":
-        return None
-    return (
-        f"A policy chooses between arms by their doubly robust scores, which estimand={request.estimand!r} does not "
-        "give. Fit a treatment with arms with estimand='ate'; for a dose, use cate."
-    )
 
 
 def _given(problem: _Problem, rule: pl.Series) -> _Choice:
@@ -211,8 +198,8 @@ def _learned(
         return policy_tree.grow(modifiers.layout, part, rewards[:, rows], batch.weights[rows], depth, min_share)
 
     held_out = np.full((len(problem.repeats), batch.size), -1)
-    for out, scored, rewards, trial in zip(held_out, problem.repeats, problem.rewards, evidence.trials, strict=True):
-        for _, training, test in scored.forward_steps(trial.equation.folds):
+    for out, scored, rewards in zip(held_out, problem.repeats, problem.rewards, strict=True):
+        for _, training, test in scored.forward_steps():
             out[test] = grow(rewards, training).arms(block.take(test))
     tree = grow(problem.rewards.mean(axis=0), np.arange(batch.size))
     leaves = [problem.leaf(describe(path, modifiers, source), arm, rows) for path, arm, rows in tree.leaves(block)]

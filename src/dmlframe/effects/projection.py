@@ -13,21 +13,20 @@ from dmlframe.core.errors import DMLError, InapplicableError
 from dmlframe.effects import joint_tests
 from dmlframe.effects.basis import Basis, basis_of
 from dmlframe.effects.modifiers import Modifiers
-from dmlframe.effects.questions import Finding
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import Support
-from dmlframe.engine.rows import Evidence, Row
 from dmlframe.inference import weak
 from dmlframe.inference.sandwich import Influence
 from dmlframe.inference.scores import Solution, Terms
 from dmlframe.inference.summary import over_repeats
+from dmlframe.results.values import Estimate, Evidence
 
 _ROWS_FOR_EACH = 10  # coefficient
 
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    row: Row
+    row: Estimate
     modifiers: Modifiers
     basis: Basis
     estimates: Floats  # (repeats, coefficients)
@@ -70,31 +69,32 @@ class Projection:
     def band_level(self, points: Floats, level: float, seed: int) -> float:
         return joint_tests.band_level(points, self._covariances(points).mean(axis=0), level, seed)
 
-    def coefficients(self) -> list[Finding]:
+    def coefficients(self) -> list[Estimate]:
         each = zip(self.basis.names, *self.at(self.coefficient_points), self.dofs, strict=True)
-        return [Finding(self.row, {"coefficient": name}, self.row.n_obs, self.note, *rest) for name, *rest in each]
+        return [self.row.finding({"coefficient": name}, self.row.n_obs, self.note, *rest) for name, *rest in each]
 
-    def test(self) -> Finding:
+    def test(self) -> Estimate:
         """The F `statistic` and `p_value` for a constant effect: their medians over repeats."""
         pairs = zip(self.estimates, self._covariances(self.estimates.T), strict=True)
         statistic, p_value = np.median([joint_tests.wald(b[1:], v[1:, 1:], self.dof) for b, v in pairs], axis=0)
         note = self.note
         if np.isnan(p_value) and len(self.basis.names) > 1:
             note = f"Too few clusters to test {len(self.basis.names) - 1} coefficients at once."
-        return Finding(self.row, {"statistic": statistic, "p_value": p_value}, self.row.n_obs, note)
+        return self.row.finding({"statistic": statistic, "p_value": p_value}, self.row.n_obs, note)
 
 
-def project(row: Row, evidence: Evidence, modifiers: Modifiers, knots: int | None) -> Projection:
+def project(row: Estimate, evidence: Evidence, modifiers: Modifiers, knots: int | None, limit: float) -> Projection:
+    """Regress one row's score on a basis of the modifiers, within a memory `limit`."""
     layout, block = modifiers.layout, modifiers.block
-    repeats = [Scored.of(evidence, trial) for trial in evidence.trials]
+    repeats = Scored.each(evidence)
     terms, rows = repeats[0].terms.regressors.shape
     needed = 48.0 * terms * rows * (layout.width + len(layout.names) * (knots or 0))
-    if needed > (limit := evidence.prepared.plan.bytes_allowed):
+    if needed > limit:
         raise DMLError(
             f"A projection of {rows:,} rows on {layout.width:,} columns needs about {needed / 1e9:.3g} GB, past the "
             f"memory limit of {limit / 1e9:.3g} GB. For many levels, use group_effects; for many columns, learner=."
         )
-    basis = basis_of(layout, block, Support(row, evidence, repeats[0].batch), knots)
+    basis = basis_of(layout, block, Support(row, evidence), knots)
     width = len(basis.names)
     if width * terms * _ROWS_FOR_EACH > rows:
         raise DMLError(
@@ -103,12 +103,12 @@ def project(row: Row, evidence: Evidence, modifiers: Modifiers, knots: int | Non
         )
     values, own = basis.values(block), slice(evidence.coefficient * width, (evidence.coefficient + 1) * width)
     estimates, covariances, tests = [], [], []
-    for scored, trial in zip(repeats, evidence.trials, strict=True):
+    for scored in repeats:
         expanded = scored.times(values)
         # A residual's product with the basis is no longer free of the absorbed effects.
-        if (within := evidence.prepared.within) and trial.equation.propensity is None:
+        if evidence.effects and evidence.offers.get("partialled"):
             outcome, *products = expanded.terms
-            expanded = replace(expanded, terms=Terms(outcome, *map(within.effects.sweep_all, products)))
+            expanded = replace(expanded, terms=Terms(outcome, *map(evidence.effects.sweep_all, products)))
         try:
             solution = expanded.solve()
         except InapplicableError as error:
@@ -120,8 +120,7 @@ def project(row: Row, evidence: Evidence, modifiers: Modifiers, knots: int | Non
             ) from None
         estimates.append(solution.estimate[own])
         covariances.append(_with_means(expanded, solution, own, basis, values))
-        if instrument := trial.equation.instrument:
-            tests.append(expanded.first_stage(solution, instrument)[own])
+        tests.append(expanded.first_stage(solution)[own])
     notes = [basis.note, expanded.sandwich.note(solution.dofs[own].min())]
     if doubtful := [each for each in zip(*tests, strict=True) if weak.is_weak(each)]:
         weakest = min(doubtful, key=lambda each: each[0].first_stage_f)

@@ -2,45 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from typing import Any, TypeVar
 
-import numpy as np
 import polars as pl
 
 from dmlframe.core.errors import DMLError, warn
 from dmlframe.core.workers import Workers, single_threaded_blas
 from dmlframe.design.roles import Columns, Name, expand, items_of
 from dmlframe.effects.derived import check_not_derived
-from dmlframe.engine.calls import Results
-from dmlframe.engine.plan import Request, check_report
-from dmlframe.engine.rows import Evidence, Row
-from dmlframe.inference.weak import AndersonRubin
-from dmlframe.results.tidy import counts, floats, frame, interval_kinds, numbers_of, text
+from dmlframe.estimands.base import Question
+from dmlframe.planning.plan import check_report
+from dmlframe.planning.requests import Request
+from dmlframe.results.tidy import numbers_of, report
+from dmlframe.results.values import Estimate, Evidence, Results
 from dmlframe.sources.collected import Collected
 from dmlframe.sources.memory import MemorySource
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, eq=False)
-class Finding:
-    """One row of an answer."""
-
-    row: Row
-    labels: Mapping[str, Any] = field(default_factory=dict)  # the values of the table's own columns
-    n_obs: int | None = None
-    note: str | None = None
-    estimate: float = math.nan
-    std_error: float = math.nan
-    dof: float = math.nan
-    weak: Sequence[AndersonRubin] = ()  # of each repeat, where these give the interval
-    joint_level: float | None = None  # replaces the level in a simultaneous interval
-    unbounded: bool = False
-    skew: float = 0.0  # how fast the variance grows with the effect, where events are few
 
 
 def in_memory(results: Results, question: str) -> MemorySource:
@@ -85,18 +66,20 @@ def further_columns(results: Results, columns: Columns, option: str) -> tuple[Na
     return distinct
 
 
-def applicable(results: Results, objection: Callable[[Request], str | None]) -> list[Row]:
+def applicable(
+    results: Results, question: Question, objection: Callable[[Request], str | None] = lambda _: None
+) -> list[Estimate]:
     """The rows that a question makes sense for. If there is none, the reason for the first is the error."""
-    reasons = [objection(row.request) for row in results.rows]
+    reasons = [objection(row.request) or row.request.estimand.refusal(question) for row in results.rows]
     if all(reasons):
         raise DMLError(str(reasons[0]))
     return [row for row, reason in zip(results.rows, reasons, strict=True) if not reason]
 
 
-def answer_each(results: Results, rows: Sequence[Row], work: Callable[[Row, Evidence], T]) -> list[T | str]:
+def answer_each(results: Results, rows: Sequence[Estimate], work: Callable[[Estimate, Evidence], T]) -> list[T | str]:
     """`work` for each row, or the cause that there is no answer. Without `by`, a new cause is an error."""
 
-    def attempt(row: Row) -> T | str:
+    def attempt(row: Estimate) -> T | str:
         if row.evidence is None:
             return " ".join(row.notes)
         try:
@@ -121,21 +104,8 @@ def warn_of(notes: Sequence[str | None]) -> None:
         warn((f"{len(found):,} of {len(notes):,} rows have a note. The first: " if len(notes) > 1 else "") + found[0])
 
 
-def report(
-    results: Results,
-    findings: Sequence[Finding],
-    own: Mapping[str, Any],
-    level: float,
-    keys: Mapping[Any, Any] | None = None,
+def answer(
+    results: Results, findings: Sequence[Estimate], own: Mapping[str, Any], level: float, keys: Any = None
 ) -> Any:
     """The columns of a tidy result, with the table's `own` columns, of the types given, before `n_obs`."""
-    numbers = numbers_of(findings, np.array([each.joint_level or level for each in findings]))
-    columns = [pl.Series(name, [each.labels.get(name) for each in findings], dtype) for name, dtype in own.items()]
-    columns = [column.fill_nan(None) if column.dtype.is_float() else column for column in columns]
-    columns += [counts("n_obs", (each.n_obs for each in findings)), text("note", (each.note for each in findings))]
-    return frame(
-        results,
-        [each.row for each in findings],
-        [*columns, interval_kinds(findings), *map(floats, numbers, numbers.values())],
-        keys,
-    )
+    return report(results, findings, numbers_of(findings, level), own, keys)

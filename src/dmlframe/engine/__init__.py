@@ -1,1 +1,1 @@
-"""The one loop: over groups, then repeats, then what was asked for."""
+"""The fit itself, from a plan to estimates. Start reading at `fit.py`."""

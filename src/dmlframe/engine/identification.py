@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from dmlframe.core.batches import Target
 from dmlframe.core.errors import DMLError, listed
-from dmlframe.core.folds import Folds
-from dmlframe.core.moments import totals
+from dmlframe.core.moments import Moments, totals
 from dmlframe.design.build import Design
 from dmlframe.learners.regression import Regression
-from dmlframe.learners.task import Task, Workspace
+from dmlframe.learners.task import Task
 
 _COPY, _SPANNED = 1e-8, 1e-11  # unexplained shares of variance below which a target is one control, or a sum of them
 _ROUNDED_COPY = 1e-4  # only a warning, since last period's outcome can come this close
 _WIDEST_CHECK = 500
 
 
-def check_identified(design: Design, work: Workspace, folds: Folds, inner: int) -> tuple[str, ...]:
+def check_identified(design: Design, task: Task, moments: Moments, first: int) -> tuple[str, ...]:
     """Refuse a target that the controls reproduce. No learner would show it reliably: each leaves some noise."""
     layout = design.controls.layout
-    task = Task(work, folds.whole, design.controls, design.targets[0], 0)
-    moments, first = task.moments(inner)
-    gram = moments.gram(folds.whole.training[0])
+    gram = moments.gram(task.folds.training[0])
     used, mass = first + len(design.targets), gram.sums[-1, 0]
     columns = np.arange(first, used)
     products = totals(gram, np.arange(used) if moments.summed and layout.width <= _WIDEST_CHECK else columns)[:, :used]
@@ -50,7 +49,7 @@ def check_identified(design: Design, work: Workspace, folds: Folds, inner: int) 
         unexplained = np.linalg.cholesky(correlations[1:, 1:])[first - 1 :, first - 1 :]
         for target, share in zip(design.targets, np.square(unexplained).sum(axis=1), strict=True):
             if share < 1e-5:
-                _refuse_if_spanned(Task(work, folds.whole, design.controls, target, 0), target)
+                _refuse_if_spanned(replace(task, target=target), target)
     return tuple(
         f"Control {layout.columns[shares.argmin()][1]!r} is all but a copy of {outcome.name!r} "
         f"(R² = {1 - shares.min():.6f}). If it was worked out from the outcome, leave it out of x=."

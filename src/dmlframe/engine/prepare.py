@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError, listed
 from dmlframe.core.folds import Folds, salt
-from dmlframe.core.samples import Sample
 from dmlframe.design import limits
 from dmlframe.design.absorb import Within, already_within, within
 from dmlframe.design.build import Design, build
 from dmlframe.design.census import Census
 from dmlframe.design.findings import dose_levels, missing_confounders
+from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.levels import Levels, find_levels, with_codes
 from dmlframe.design.profile import Profile
-from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.roles import Name
 from dmlframe.design.splitting import check_folds, identify_rows, make_folds
 from dmlframe.design.survey import Survey, in_one_batch
 from dmlframe.design.units import cluster_on_an_effect, cluster_on_levels, cluster_on_units, with_units
 from dmlframe.design.wild import check_wild
-from dmlframe.engine.carried import Facts
 from dmlframe.engine.identification import check_identified
-from dmlframe.engine.plan import Plan, Request
 from dmlframe.inference.sandwich import Sandwich
-from dmlframe.learners.task import Workspace
+from dmlframe.learners.task import Task, Workspace
 from dmlframe.models.base import Context
+from dmlframe.planning.plan import Plan
+from dmlframe.planning.requests import Request
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,30 +41,38 @@ class Prepared:
     work: Workspace
     sandwich: Sandwich
     census: Census
-    facts: Facts  # what residuals brought along
     withheld: Mapping[Name, str]  # treatments and instruments whose doses allow no interval, and why
-    doses: Mapping[Name, tuple[float, ...]]  # the values of each numeric treatment that has only a few
-    remarks: tuple[str, ...] = ()
+    facts: Mapping[str, Any] = field(default_factory=dict)  # what residuals brought along
+    doses: Mapping[Name, tuple[float, ...]] = field(default_factory=dict)  # of numeric treatments with a few values
+    notes: tuple[str, ...] = ()  # that call for a warning
+    remarks: tuple[str, ...] = ()  # that do not
 
     def contexts(self, repeat: int, requests: list[Request]) -> tuple[list[Context], tuple[str, ...]]:
-        """A context for each request on one repeat's folds, and any notes on those folds."""
+        """Make and check one repeat's folds. Gives a context for each request on them, and any notes on them."""
         plan, design = self.plan, self.design
         folds = make_folds(design, plan.folds, plan.seed, repeat, not plan.given)
         if folds.count == 1:
             plan.check_unsplit()
-        learners, checks = [learner for request in requests for learner in request.learners], []
+        learners = [learner for request in requests for learner in request.learners]
+        checks: list[Callable[[], tuple[str, ...]]] = []
         if not plan.given and any(request.crossed for request in requests):
             checks.append(partial(check_folds, design, folds, self.census, not all(each.linear for each in learners)))
         if not plan.given and repeat == 0:
+            # One pass sums the cross-products for the linear learners' inner folds, and the check reads those too.
+            task = Task(self.work, folds.whole, self.fitted.controls, self.fitted.targets[0], 0)
             inner = max(learner.inner_folds for learner in learners)
-            checks.append(partial(check_identified, self._fitted, self.work, folds, inner))
+            checks.append(lambda: check_identified(self.fitted, task, *task.moments(inner)))
         notes = tuple(note for found in design.sample.sharing_passes(*checks) for note in found)
-        refold = partial(self._refolded, folds) if plan.steadies else None
-        options = salt(plan.seed, repeat), self.within, plan.score, plan.propensity, plan.clip, self.census, refold
-        return [Context(self._fitted, self.work, folds, request.learners, *options) for request in requests], notes
+        context = partial(
+            Context, self.fitted, self.work, folds, seed=salt(plan.seed, repeat), within=self.within, score=plan.score,
+            propensity=plan.propensity, clip=plan.clip, census=self.census, doses=self.doses, repeat=repeat,
+            refold=partial(self._refolded, folds) if plan.steadies else None,
+        )  # fmt: skip
+        return [context(learners=request.learners, method=request.method) for request in requests], notes
 
     @property
-    def _fitted(self) -> Design:
+    def fitted(self) -> Design:
+        """The design that learners see: with any absorbed effects swept out."""
         return self.design if self.within is None else self.within.design
 
     def _refolded(self, first: Folds, split: int) -> Folds:
@@ -81,20 +89,21 @@ class Prepared:
     def shortfall(self, term: Name, arms: tuple[int, ...] | None = None) -> str | None:
         """Why there can be no interval for a treatment."""
         doses = (self.withheld.get(name) for name in (term, *self.design.schema.roles.z))
-        return self.facts.withheld or self.census.shortfall(term, arms) or next(filter(None, doses), None)
+        return self.facts.get("withheld") or self.census.shortfall(term, arms) or next(filter(None, doses), None)
 
 
-def prepare(raws: Sample[Raw], schema: Schema, profile: Profile, plan: Plan) -> list[Prepared]:
+def prepare(first: FirstPass, plan: Plan) -> list[Prepared]:
     """The group as its requests need it: where levels must be adapted, the textbook's requests get a second form."""
+    schema, profile = first.schema, first.profile
     limits.check_values(schema, profile)
     limits.check_rows(schema, profile)
-    design = build(raws, schema, profile)
+    design = build(first.raws, schema, profile)
     if not plan.given:
         design = identify_rows(design)
     if schema.roles.absorb and plan.infers and not schema.roles.cluster:
         design = cluster_on_an_effect(design)
     if plan.given:
-        return [_as_carried(design, profile, plan)]
+        return [_with_notes(_as_carried(design, profile, plan), first, {})]
     survey = Survey.of(design)
     check_wild(survey, profile)
     if plan.infers and not schema.roles.absorb and (design := cluster_on_units(survey)).units:
@@ -108,7 +117,13 @@ def prepare(raws: Sample[Raw], schema: Schema, profile: Profile, plan: Plan) -> 
         plan = replace(plan, requests=tuple(request for request in plan.requests if not plan.adapts(request)))
     if plan.requests:
         found.append(_ready(design, profile, plan, {}))
-    return [replace(each, doses=dose_levels(survey)) for each in found]
+    return [_with_notes(each, first, dose_levels(survey)) for each in found]
+
+
+def _with_notes(prepared: Prepared, first: FirstPass, doses: Mapping[Name, tuple[float, ...]]) -> Prepared:
+    design, schema = prepared.design, first.schema
+    about_outcomes = tuple(note for name in schema.roles.y if (note := schema.values[name].note))
+    return replace(prepared, doses=doses, notes=design.notes + first.audit(design) + about_outcomes)
 
 
 def _adapted(design: Design, profile: Profile, plan: Plan, levels: Levels) -> Prepared:
@@ -120,14 +135,14 @@ def _adapted(design: Design, profile: Profile, plan: Plan, levels: Levels) -> Pr
         design = in_one_batch(design, plan.bytes_allowed, reason)
     if plan.infers and not design.clusters and (design := cluster_on_levels(design, levels.swept + levels.units)).units:
         remarks += (f"Folds and errors are clustered on {design.cluster_names[0]}, whose rows are alike.",)
-    columns = {each.source: each.read(_only_batch(design)) for each in levels.swept}
+    columns = {each.source: each.read(design.batch) for each in levels.swept}
     design = replace(design, controls=design.controls.without({each.source for each in levels.swept if each.category}))
     return replace(_ready(with_codes(design, levels.codes), profile, plan, columns), remarks=remarks)
 
 
 def _as_carried(design: Design, profile: Profile, plan: Plan) -> Prepared:
     """Residuals, with the units and levels that were found when they were made."""
-    schema, facts = design.schema, Facts()
+    schema, facts = design.schema, {}
     if plan.carried is not None:
         counts = [profile.level_counts[schema.codes[name]] for name in schema.roles.design] or [np.ones(1, np.int64)]
         facts = plan.carried.facts(counts[0], schema.roles.d)
@@ -135,25 +150,21 @@ def _as_carried(design: Design, profile: Profile, plan: Plan) -> Prepared:
     def mark(name: Name, batch: Batch) -> np.ndarray:
         return batch.absorbed[len(schema.roles.absorb) + schema.roles.marks.index(name)]
 
-    if facts.units and plan.infers:
-        design = with_units(design, facts.units, [partial(mark, name) for name in facts.units])
-    if facts.swept:
-        design = in_one_batch(
-            design, plan.bytes_allowed, f"These residuals were made with {listed(facts.swept)} absorbed."
-        )
-    columns = {name: mark(name, _only_batch(design)) for name in facts.swept}
+    if (units := facts.get("units")) and plan.infers:
+        design = with_units(design, units, [partial(mark, name) for name in units])
+    if swept := facts.get("swept", ()):
+        design = in_one_batch(design, plan.bytes_allowed, f"These residuals were made with {listed(swept)} absorbed.")
+    columns = {name: mark(name, design.batch) for name in swept}
     return replace(_ready(design, profile, plan, columns), facts=facts)
-
-
-def _only_batch(design: Design) -> Batch:
-    assert design.sample.resident is not None
-    return design.sample.resident[0]
 
 
 def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.ndarray]) -> Prepared:
     """`levels` are swept out beside those that the caller absorbs."""
     if absorb := design.schema.roles.absorb:
-        levels = dict(zip(absorb, _only_batch(design).absorbed, strict=False)) | levels
+        levels = dict(zip(absorb, design.batch.absorbed, strict=False)) | levels
+    if plan.omitted:
+        design = replace(design, controls=design.controls.without(plan.omitted))
+        levels = {name: values for name, values in levels.items() if name in absorb or name not in plan.omitted}
     swept = None
     if levels:
         swept = already_within(design, levels) if plan.given else within(design, levels, plan.bytes_allowed)
@@ -168,6 +179,6 @@ def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.n
         plan.bytes_allowed,
         design.cluster_count,
     )
-    shrinkage = 0.0 if swept is None else swept.effects.shrinkage(_only_batch(design))
+    shrinkage = 0.0 if swept is None else swept.effects.shrinkage(design.batch)
     sandwich, census = Sandwich(plan.vcov, design.rows, clusters, shrinkage=shrinkage), Census.of(design)
-    return Prepared(plan, design, swept, work, sandwich, census, Facts(), limits.thin_doses(design.schema, profile), {})
+    return Prepared(plan, design, swept, work, sandwich, census, limits.thin_doses(design.schema, profile))

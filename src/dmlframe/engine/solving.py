@@ -3,154 +3,126 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import InapplicableError
-from dmlframe.engine import notes
 from dmlframe.engine.prepare import Prepared
-from dmlframe.engine.rows import Loss, Trial
 from dmlframe.inference import weak
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Root, Solution, Sums, fold_estimates, is_singular, root_of
 from dmlframe.learners.steadiness import inflation
-from dmlframe.learners.task import Fitted
-from dmlframe.models.base import Context, Equation
-from dmlframe.models.overlap import Reach
+from dmlframe.models.base import Equation, Nuisance
+from dmlframe.results.values import Repeat
+
+Solved = Repeat | InapplicableError | None  # None if its instruments predict nothing
 
 
-class Unsolved(NamedTuple):
-    equation: Equation
-    cause: InapplicableError | None  # None if its instruments predict nothing
-
-
-class _Summary(NamedTuple):
-    sums: Sums
-    by_fold: Floats | None
-    clipped: int | None
-    reach: Reach | None
-
-
-def solve_all(prepared: Prepared, built: Sequence[tuple[Context, Equation]]) -> list[Trial | Unsolved]:
-    if not built:
-        return []
+def solve_all(prepared: Prepared, equations: Sequence[Equation], seed: int) -> dict[Equation, Solved]:
+    """Each equation's solution, or the cause that it has none."""
+    solved: dict[Equation, Solved] = dict.fromkeys(equations)
+    if not equations:
+        return solved
     sample, sandwich = prepared.design.sample, prepared.sandwich
-    equations = [equation for _, equation in built]
     fits = list(dict.fromkeys(fit for equation in equations for role in equation.fits.values() for fit in role))
     by_fold = any(request.method == "dml1" for request in prepared.plan.requests)
 
-    def first_pass(batch: Batch) -> tuple[tuple[_Summary, ...], tuple[Loss, ...]]:
-        return tuple(
-            _Summary(
-                equation.score.sums(batch),
-                equation.score.fold_sums(batch, equation.folds) if by_fold and equation.folds.count > 1 else None,
-                equation.propensity.clipped(batch) if equation.propensity else None,
-                equation.overlap.sums(batch) if equation.overlap else None,
-            )
-            for equation in equations
-        ), tuple(_loss(fit, batch) for fit in fits)
+    def first_pass(batch: Batch) -> tuple[Any, ...]:
+        return (
+            tuple(each.score.sums(batch) for each in equations),
+            tuple(each.score.fold_sums(batch, each.folds) if by_fold else None for each in equations),
+            tuple(Nuisance.sums_of(fit, batch) for fit in fits),
+        )
 
-    summaries, fit_losses = sample.reduce(first_pass)
-    losses = dict(zip(fits, fit_losses, strict=True))
-    roots: dict[Equation, Root] = {}
-    causes: dict[Equation, InapplicableError] = {}
-    for (context, equation), (sums, *_) in zip(built, summaries, strict=True):
+    all_sums, fold_sums, losses = sample.reduce(first_pass)
+    summaries, found = dict(zip(fits, map(Nuisance.of, fits, losses), strict=True)), {}
+    for equation, sums, of_folds in zip(equations, all_sums, fold_sums, strict=True):
+        nuisances = {role: [summaries[fit] for fit in own] for role, own in equation.fits.items()}
         try:
-            if equation.propensity is None and not prepared.plan.given:
-                notes.check_variation(context, equation, losses)
-            if not _is_void(equation, sums, losses):
-                roots[equation] = root_of(equation.score, sums)
+            if not prepared.plan.given:
+                equation.screen(nuisances)
+            if not _is_void(equation, sums, nuisances):
+                found[equation] = root_of(equation.score, sums), nuisances, of_folds
         except InapplicableError as error:
-            causes[equation] = error
+            solved[equation] = error
 
     def second_pass(batch: Batch) -> tuple[Any, ...]:
         return tuple(
             (
                 sandwich.meat(batch, root.influence(batch)),
                 equation.instrument and sandwich.meat(batch, weak.reduced_form(root, batch)),
+                *(check.summarise(root, batch) for check in equation.checks),
             )
-            for equation, root in roots.items()
+            for equation, (root, *_) in found.items()
         )
 
-    meats = dict(zip(roots, sample.reduce(second_pass), strict=True))
-
-    def trial(context: Context, equation: Equation, summary: _Summary) -> Trial | Unsolved:
-        if equation not in roots:
-            return Unsolved(equation, causes.get(equation))
-        root, (meat, reduced), own = roots[equation], meats[equation], _sandwich_of(prepared, equation)
-        withheld, tests, alert = None, [], None
+    for (equation, first), second in zip(found.items(), sample.reduce(second_pass), strict=True):
         try:
-            solution = Solution(root, *own.solved(meat, root.parameters))
+            solved[equation] = _repeat(equation, _sandwich_of(prepared, equation), seed, *first, second)
         except InapplicableError as error:
-            count = len(root.estimate)
-            solution, withheld = (
-                Solution(root, np.full((count, count), np.nan), *np.full((2, count), np.nan)),
-                str(error),
-            )
-        if equation.instrument is not None and withheld is None:
-            tests = weak.AndersonRubin.each(
-                root, own.covariance(reduced, root.parameters), solution.dofs, equation.instrument
-            )
-        if (
-            equation.overlap is not None
-            and summary.reach is not None
-            and not prepared.shortfall(equation.labels[0][0], equation.arms)
-        ):
-            unit, std_error = abs(root.bread[0, 0]) * summary.reach.whole[0], float(solution.std_error[0])
-            try:
-                shift, alert = equation.overlap.judge(
-                    context.plain, summary.reach, unit, math.inf if withheld else std_error
-                )
-            except InapplicableError as error:
-                return Unsolved(equation, error)
-            if own.kind == "auto":
-                solution = solution._replace(covariance=solution.covariance + shift**2)
-        found = {role: [losses[fit] for fit in role_fits] for role, role_fits in equation.fits.items()}
-        estimates = None if summary.by_fold is None else fold_estimates(summary.by_fold)
-        return Trial(
-            context,
-            equation,
-            solution,
-            estimates,
-            found,
-            summary.clipped,
-            tests,
-            own,
-            (alert,) if alert else (),
-            withheld,
-        )
+            solved[equation] = error
+    return solved
 
-    return [trial(*pair, summary) for pair, summary in zip(built, summaries, strict=True)]
+
+def _repeat(
+    equation: Equation,
+    sandwich: Sandwich,
+    seed: int,
+    root: Root,
+    nuisances: Mapping[str, Sequence[Nuisance]],
+    fold_sums: Floats | None,
+    second_pass: tuple[Any, ...],
+) -> Repeat:
+    """A root with its variance, the tests of its first stage, and the verdicts of its checks."""
+    meat, reduced_form, *summaries = second_pass
+    count, withheld, tests, alerts = len(root.estimate), None, [], []
+    try:
+        solution = Solution(root, *sandwich.solved(meat, root.parameters))
+    except InapplicableError as error:
+        solution, withheld = Solution(root, np.full((count, count), np.nan), *np.full((2, count), np.nan)), str(error)
+    if equation.instrument is not None and withheld is None:
+        covariance = sandwich.covariance(reduced_form, root.parameters)
+        tests = weak.AndersonRubin.each(root, covariance, solution.dofs, equation.instrument)
+    for check, summary in zip(equation.checks, summaries, strict=True):
+        shift, alert = check.judge(summary, root, math.inf if withheld else float(solution.std_error[0]))
+        alerts += [alert] if alert else []
+        if sandwich.kind == "auto":
+            solution = solution._replace(covariance=solution.covariance + shift**2)
+    by_fold = None if fold_sums is None else fold_estimates(fold_sums)
+    return Repeat(
+        solution,
+        sandwich,
+        equation.folds,
+        seed,
+        nuisances,
+        equation.instrument,
+        tests,
+        by_fold,
+        tuple(alerts),
+        withheld,
+    )
 
 
 def _sandwich_of(prepared: Prepared, equation: Equation) -> Sandwich:
+    """The group's sandwich, with the allowance for the dependence between this equation's folds."""
     if prepared.sandwich.kind != "auto":
         return prepared.sandwich
     if prepared.plan.given:
-        return replace(prepared.sandwich, inflation=prepared.facts.inflation.get(equation.outcome.name, 1.0))
+        return replace(prepared.sandwich, inflation=prepared.facts.get("inflation", {}).get(equation.outcome.name, 1.0))
     fits = equation.fits
     return replace(prepared.sandwich, inflation=inflation(fits["y"], fits.get("z") or fits["d"]))
 
 
-def _loss(fit: Fitted, batch: Batch) -> Loss:
-    task = fit.task
-    weights, observed, scale = task.weights(batch), task.observed(batch), task.target.scale
-    centred, error = observed - task.target.centre, observed - fit.held_out(batch)
-    weighted = weights * centred
-    squares, errors = float(weighted @ centred), float((weights * error) @ error)
-    return Loss(weights.sum(), scale * weighted.sum(), scale**2 * squares, scale**2 * errors)
-
-
-def _is_void(equation: Equation, sums: Sums, losses: dict[Fitted, Loss]) -> bool:
+def _is_void(equation: Equation, sums: Sums, nuisances: Mapping[str, Sequence[Nuisance]]) -> bool:
     """Whether the instruments predict nothing, as when a lasso keeps none of them."""
     if equation.instrument is None:
         return False
     if equation.instrument == weak.Instrument():
         return is_singular(sums.jacobian)
-    sizes = np.array([losses[fit].squares for fit in equation.fits["d"]])
+    sizes = np.array([each.sums[2] for each in nuisances["d"]])
     return is_singular(sums.jacobian) or bool((sums.squares.diagonal() < 1e-14 * sizes).any())

@@ -13,7 +13,6 @@ from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed
 
 CLASSIC = {"holm": "holm", "bonferroni": "bonferroni", "bh": "fdr_bh"}
-ADJUSTMENTS = (*CLASSIC, "romano_wolf")
 MOST_LINKED = 4000
 _DRAWS = 20_000
 _MOST_VALUES = 40_000_000

@@ -13,8 +13,6 @@ from dmlframe.core.batches import Batch
 from dmlframe.core.errors import InapplicableError
 from dmlframe.core.samples import Keyed
 
-KINDS = ("auto", "HC0", "HC1", "HC2", "HC3")
-
 _ONE_CLUSTER, _FEW_CLUSTERS = 0.8, 6
 _CORRELATION = 0.2  # assumed within a cluster, only to count effective clusters
 # A full score interval on one side and Wald's on the other would cover 98% to 100%, so the slope is taken in part.

@@ -85,6 +85,11 @@ class Root(NamedTuple):
         """How each row's residual moves each coefficient, before its weight."""
         return product(self.bread, self.score.terms(batch).instruments)
 
+    def pull(self, batch: Batch) -> Floats:
+        """How each row moves each coefficient, before its weight: the influence function."""
+        outcome, regressors, _ = self.score.terms(batch)
+        return self.loadings(batch) * (outcome - product(self.estimate[None], regressors))
+
     def leverage(self, batch: Batch) -> Floats:
         return self._leverage(self.score.terms(batch).instruments, self.sums.squares, batch)
 

@@ -62,6 +62,12 @@ class Workspace:
                     self.memo[key] = make()
         return self.memo[key]
 
+    def forget(self) -> None:
+        """Drop the shared work and what the batches remember of it, once a split is done with."""
+        self.memo.clear()
+        for batch in self.sample.resident or ():
+            batch.memo.clear()
+
     def release(self) -> None:
         """Let go of the rows, leaving models that can only predict."""
         self.memo.clear()
@@ -194,6 +200,10 @@ class Fitted(ABC):
         block, folds = self.task.features.block(batch), self.task.folds
         first, second = (self.predict(block, folds.following(batch, step)) for step in (1, 2))
         return first - second
+
+    def predicted(self, batch: Batch) -> Floats:
+        """The held-out predictions in the target's own units."""
+        return self.task.target.offset + self.task.target.scale * self.held_out(batch)
 
     def residual(self, batch: Batch) -> Floats:
         """In the target's own units."""

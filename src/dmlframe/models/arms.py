@@ -69,7 +69,7 @@ class Arms:
         learned, places = target, range(len(arms)) if places is None else places
         if self.strata is not None and not getattr(context.learners, role).classifies:
             offset = _level_effects(self.strata, self.part, target, context)
-            left = target.versions(_only_batch(context)) - offset
+            left = target.versions(context.design.batch) - offset
             learned = Target(target.name, lambda batch: left, float(left.mean()))
         fits = context.together([partial(self._fit, role, learned, arm) for arm in places])
         if offset is None:
@@ -83,7 +83,9 @@ class Arms:
     def _fit(self, role: str, target: Target, place: int) -> Fitted:
         context, arms = self.context, arms_of(self.part)
         arm, learner = arms[place], getattr(context.learners, role)
-        if not context.census.arms[self.part][place].learnable:  # there will be no interval, but there is an estimate
+        if not context.census.arms[self.part.name][
+            place
+        ].learnable:  # there will be no interval, but there is an estimate
             task = context.task(role, target, arm)
             total, mass = task.sample.reduce(
                 lambda batch: (task.weights(batch) @ target.values(batch), task.weights(batch).sum())
@@ -99,15 +101,9 @@ def _weight_sums(contrasts: Sequence[Contrast], batch: Batch) -> Floats:
     return np.array([weights.sum(axis=1), np.square(weights).sum(axis=1)])
 
 
-def _only_batch(context: Context) -> Batch:
-    assert context.work.sample.resident is not None
-    return context.work.sample.resident[0]
-
-
 def _with_shares(within: Within, part: Treatment) -> Features:
     """The controls, their unit means, and the share of each arm in the row's level (Arkhangelsky and Imbens 2024)."""
-    assert within.plain.sample.resident is not None
-    (batch,), effects = within.plain.sample.resident, within.effects
+    batch, effects = within.plain.batch, within.effects
     shares = effects.means(np.array([target.values(batch) for target in part.targets]))
     sizes = np.bincount(place := effects.places[effects.finest])[place]
     block = Block.of(np.concatenate([shares, special.logit((shares * sizes + 0.5) / (sizes + 1))]).round(9))
@@ -117,7 +113,7 @@ def _with_shares(within: Within, part: Treatment) -> Features:
 
 def _level_effects(strata: Effects, part: Treatment, target: Target, context: Context) -> Floats:
     """What the absorbed levels add to a target, beside a constant effect of each arm."""
-    batch = _only_batch(context)
+    batch = context.design.batch
     values = np.array([each.values(batch) for each in (target, *part.targets)])
     swept = strata.sweep_all(values)
     weighted = swept[1:] * batch.weights

@@ -1,166 +1,124 @@
-"""Average effects by doubly robust scores: over everyone, over the treated, and over compliers."""
+"""What the estimands that compare arms share: doubly robust signals, and the equation made of them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats
-from dmlframe.core.batches import Batch, Target
+from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError
 from dmlframe.design.build import Treatment
-from dmlframe.inference.scores import Noise, Terms
-from dmlframe.inference.weak import Instrument
-from dmlframe.learners.auto import Auto
-from dmlframe.learners.task import Fitted, Known
-from dmlframe.models.arms import Arms, arms_of
-from dmlframe.models.base import Context, Equation
+from dmlframe.inference.scores import Noise, Root, Terms
+from dmlframe.learners.task import Fitted
+from dmlframe.models.base import Context, Equation, RowValues
 from dmlframe.models.contrasts import Contrast
-from dmlframe.models.experiments import adjusted
-from dmlframe.models.overlap import Overlap
-
-Leverage = Callable[[Batch], Floats] | None
+from dmlframe.models.overlap import overlap_checks
 
 
-def potential_outcome(fit: Fitted, contrast: Contrast, side: int, batch: Batch) -> Floats:
-    """The doubly robust signal for a target under one arm of a contrast, in the target's own units."""
-    target, weights = fit.task.target, contrast.weights(batch)
-    return weights.scale * (target.offset + target.scale * fit.held_out(batch)) + weights.arms[side] * fit.residual(
-        batch
-    )
-
-
-def _effect(fits: Sequence[Fitted], contrast: Contrast, batch: Batch) -> Floats:
-    return potential_outcome(fits[1], contrast, 1, batch) - potential_outcome(fits[0], contrast, 0, batch)
-
-
-def _discrete(context: Context, estimand: str) -> Treatment:
+def treatment_with_arms(context: Context, estimand: str) -> Treatment:
+    """The design's one treatment, which must have arms."""
     if len(context.plain.treatments) > 1:
         raise DMLError(f"estimand={estimand!r} with z= takes one treatment.")
     (treatment,) = context.plain.treatments
     if not treatment.arms:
         raise DMLError(
             f"estimand={estimand!r} compares arms, but {treatment.name!r} has more than two values. "
-            "Use estimand='coef' for a dose, or name the untreated arm with reference=."
+            "Use estimand='coef' for a continuous treatment, or name the untreated arm with reference=."
         )
     return treatment
 
 
-def _ones(batch: Batch) -> Floats:
+def potential_outcome(fit: Fitted, contrast: Contrast, side: int, batch: Batch) -> Floats:
+    """The doubly robust signal for a target under one arm of a contrast, in the target's own units."""
+    weights = contrast.weights(batch)
+    return weights.scale * fit.predicted(batch) + weights.arms[side] * fit.residual(batch)
+
+
+def effect(fits: Sequence[Fitted], contrast: Contrast, batch: Batch) -> Floats:
+    return potential_outcome(fits[1], contrast, 1, batch) - potential_outcome(fits[0], contrast, 0, batch)
+
+
+def ones(batch: Batch) -> Floats:
     return np.ones((1, batch.size))
 
 
-def _finished(context: Context, contrast: Contrast, fits: Sequence[Fitted]) -> tuple[Sequence[Fitted], Leverage]:
-    """The outcome's fits; in an experiment, the default learner's get a last adjustment, which has a leverage."""
-    defaults = context.score == "auto" and isinstance(context.learners.y, Auto) and context.within is None
-    return adjusted(context, contrast, fits) if defaults and contrast.propensity.known else (fits, None)
-
-
-def _equation(
+def equation(
     context: Context,
-    treatment: Treatment,
     contrast: Contrast,
     fits: Sequence[Fitted],
     terms: Callable[[Batch], Terms],
-    leverage: Leverage = None,
+    leverage: RowValues | None = None,
+    offers: Callable[[Root], dict[str, Any]] = lambda root: {},
+    sides: tuple[int, ...] = (0, 1),
 ) -> Equation:
-    """`fits` are the outcome's in the two arms, or in the reference arm alone."""
+    """The equation of one contrast. `fits` are the outcome's in the `sides` that it weights, or in the first alone."""
+    (treatment,), propensity, pair = context.plain.treatments, contrast.propensity, (0, contrast.arm)
+    arms, signs = tuple(pair[side] for side in sides), np.array([[-1.0, 1.0] if len(sides) == 2 else [1.0]])
+
+    def in_own_arm(values: Callable[[Fitted, Batch], Floats], batch: Batch) -> Any:
+        weights = contrast.weights(batch).arms
+        return sum((weights[side] > 0) * values(fit, batch) for side, fit in zip(sides, fits, strict=False))
 
     def residual(batch: Batch) -> Floats:
-        arms = contrast.weights(batch).arms
-        return sum((weights > 0) * fit.residual(batch) for weights, fit in zip(arms, fits, strict=False))  # type: ignore[return-value]
+        return in_own_arm(Fitted.residual, batch)
 
     def noise(batch: Batch) -> Noise:
-        return Noise(np.diff(contrast.weights(batch).arms, axis=0), residual(batch))
+        return Noise(signs @ contrast.weights(batch).arms[list(sides)], residual(batch))
 
     def effects(batch: Batch) -> Floats:
+        if len(sides) == 1:
+            return fits[0].predicted(batch)
         return fits[0].residual(batch) - (fits[1].residual(batch) if len(fits) > 1 else 0)
 
-    propensity = contrast.propensity
+    def every_offer(root: Root, coefficient: int) -> dict[str, Any]:
+        return offers(root) | {
+            "arms": propensity.part.titles(pair),
+            "members": contrast.members,
+            "chances": contrast.chances,
+            "bounds": tuple(float(bound[contrast.arm, 0]) for bound in propensity.bounds) if propensity.clip else (),
+            "clipped": propensity.clipped,
+            "modelled": sides[: len(fits)],
+            "errors": lambda batch: np.array([in_own_arm(Fitted.predicted, batch), residual(batch)]),
+        }
+
     return Equation(
         fits[0].task.target,
-        ((treatment.name, treatment.contrasts[contrast.arm - 1]),),
+        (context.labels(treatment, treatment.contrasts[contrast.arm - 1], per_unit=False),),
         replace(context.scored(terms, leverage=leverage), noise=noise),
         context.folds,
         {"y": fits, "d": propensity.fits},
-        propensity=propensity,
-        overlap=None if propensity.known else Overlap(contrast, effects, residual),
-        arms=(0, contrast.arm),
+        arms=arms,
+        checks=()
+        if context.census.shortfall(treatment.name, arms)
+        else overlap_checks(context.plain, contrast, effects, residual, sides),
+        offers=every_offer,
     )
 
 
-def ate(context: Context) -> list[Equation]:
-    treatment = _discrete(context, "ate")
-    arms = Arms.of(context, "d", treatment)
+def riesz(contrast: Contrast, fits: Sequence[Fitted], root: Root, rows: int) -> RowValues:
+    """The `riesz` offer for a difference between two arms, given the outcome's model in each."""
+    share = root.sums.jacobian[0, 0] / rows
 
-    def equation(contrast: Contrast, learned: Sequence[Fitted]) -> Equation:
-        fits, leverage = _finished(context, contrast, learned)
+    def weighted(batch: Batch) -> Floats:
+        (first, second), (untreated, treated) = contrast.pair(batch), contrast.members(batch)
+        residual = untreated * fits[0].residual(batch) + treated * fits[1].residual(batch)
+        focus, expected = (treated / share, second / share) if contrast.treated_only else (np.ones(batch.size), 1.0)
+        representer = expected * (treated / second - untreated / first)
+        moved = focus * expected * (1 / second + 1 / first)
+        return np.array([residual, representer, 2 * moved - representer**2, focus - 1, treated, untreated])
 
-        def terms(batch: Batch) -> Terms:
-            ones = _ones(batch)
-            return Terms(_effect(fits, contrast, batch), ones * contrast.weights(batch).scale, ones)
+    def balanced(batch: Batch) -> Floats:
+        """Under absorbed effects the weights balance each level exactly, so ν² needs no debiasing."""
+        influence = root.influence(batch)
+        assert influence.noise is not None
+        representer, residual = rows * influence.noise.loadings[0], influence.noise.residual[0]
+        if len(fits) == 1:  # the treated have no model of their own, so the effect stands in for one
+            own = influence.residual[0] * root.bread[0, 0] * rows / np.maximum(representer, 1e-300)
+            residual = np.where(representer > 0, own, residual)
+        return np.array([residual, representer, representer**2, np.zeros(batch.size)])
 
-        untreated = partial(potential_outcome, fits[0], contrast, 0)
-        return replace(_equation(context, treatment, contrast, fits, terms, leverage), untreated=untreated)
-
-    models = [arms.fits("y", outcome) for outcome in context.plain.outcomes]
-    return [equation(contrast, [fits[0], fits[contrast.arm]]) for fits in models for contrast in arms.contrasts]
-
-
-def att(context: Context) -> list[Equation]:
-    treatment = _discrete(context, "att")
-    arms = Arms.of(context, "d", treatment, treated_only=True)
-
-    def equation(contrast: Contrast, learned: Fitted) -> Equation:
-        (fit,), leverage = _finished(context, contrast, [learned])
-        outcome = fit.task.target
-
-        def terms(batch: Batch) -> Terms:
-            controls, treated = contrast.weights(batch).arms
-            return Terms((treated - controls) * fit.residual(batch), treated[None], _ones(batch))
-
-        def untreated(batch: Batch) -> Floats:
-            observed = outcome.offset + outcome.scale * outcome.values(batch)
-            return contrast.weights(batch).arms[1] * observed - terms(batch).outcome
-
-        return replace(_equation(context, treatment, contrast, [fit], terms, leverage), untreated=untreated)
-
-    models = [arms.fits("y", outcome, [0])[0] for outcome in context.plain.outcomes]
-    return [equation(contrast, fit) for fit in models for contrast in arms.contrasts]
-
-
-def late(context: Context) -> list[Equation]:
-    design, treatment = context.plain, _discrete(context, "late")
-    if len(treatment.arms) != 2 or [len(part.arms) for part in design.instruments] != [2]:
-        raise DMLError(
-            "estimand='late' needs a two-valued treatment and one two-valued instrument. Use estimand='coef'."
-        )
-    arms, offers = Arms.of(context, "z", design.instruments[0]), arms_of(design.instruments[0])
-    (taken,), (contrast,) = treatment.targets, arms.contrasts
-    takers = context.work.sample.reduce(
-        lambda batch: tuple(int(taken.values(batch) @ arm.mask(batch)) for arm in offers)
-    )
-    # Where nobody, or everybody, takes the treatment there is nothing to learn.
-    known = {
-        place: Known(arms.context.task("d", taken, arm), count / arm.rows)
-        for place, (arm, count) in enumerate(zip(offers, takers, strict=True))
-        if count in (0, arm.rows)
-    }
-    learned = iter(arms.fits("d", taken, [place for place in range(2) if place not in known]))
-    uptakes = [known.get(place) or next(learned) for place in range(2)]
-
-    def equation(outcome: Target) -> Equation:
-        fits = arms.fits("y", outcome)
-
-        def terms(batch: Batch) -> Terms:
-            return Terms(
-                _effect(fits, contrast, batch), _effect(uptakes, contrast, batch)[None] / taken.scale, _ones(batch)
-            )
-
-        used = {"y": fits, "d": uptakes, "z": contrast.propensity.fits}
-        return replace(_equation(context, treatment, contrast, fits, terms), fits=used, instrument=Instrument())
-
-    return [equation(outcome) for outcome in design.outcomes]
+    return weighted if contrast.strata is None else balanced

@@ -1,27 +1,28 @@
-"""What a model is given, and what it returns."""
+"""What an estimand is given, and what it returns."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
-from dmlframe.core.arrays import Floats
-from dmlframe.core.batches import Arm, Batch, Features, Target
+import numpy as np
+
+from dmlframe.core.arrays import Floats, Mask
+from dmlframe.core.batches import Arm, Batch, Features, Layout, Target
 from dmlframe.core.folds import Folds, salt
 from dmlframe.design.absorb import Within
-from dmlframe.design.build import Design
+from dmlframe.design.build import Design, Treatment
 from dmlframe.design.census import Census
-from dmlframe.inference.scores import Score, Terms
+from dmlframe.inference.scores import Root, Score, Terms
 from dmlframe.inference.weak import Instrument
 from dmlframe.learners.base import Learner
 from dmlframe.learners.panel import Panel
 from dmlframe.learners.steadiness import steadied
-from dmlframe.learners.task import CrossFitter, Fitted, Task, Workspace
+from dmlframe.learners.task import CrossFitter, Fitted, Known, Member, Task, Workspace
 
-if TYPE_CHECKING:
-    from dmlframe.models.overlap import Overlap
-    from dmlframe.models.propensity import Propensity
+RowValues = Callable[[Batch], Any]  # arrays whose last axis is the batch's rows
 
 
 class Learners(NamedTuple):
@@ -44,6 +45,9 @@ class Context:
     propensity: float | str | None
     clip: float
     census: Census
+    method: str
+    doses: Mapping[Hashable, tuple[float, ...]]  # the values of each numeric treatment that has only a few
+    repeat: int
     refold: Callable[[int], Folds] | None = None  # further splits, under `repeats="auto"`
     fewest_splits: int = 1
 
@@ -72,6 +76,15 @@ class Context:
         learners = self.learners if learner is None else Learners(learner, learner, learner)
         return replace(self, folds=self.folds.whole, learners=learners)
 
+    def labels(self, part: Treatment, contrast: str | None, per_unit: bool = True) -> dict[str, Any]:
+        """The labels of one coefficient. That of a numeric treatment with a few values is easily taken for a
+        comparison of arms, so its `unit` is shown as the contrast, unless they are two that differ by 1.
+        """
+        values, labels = self.doses.get(part.name, ()), {"term": part.name, "contrast": contrast}
+        if len(values) < 2 or (len(values) == 2 and values[1] - values[0] == 1):
+            return labels
+        return labels | {"unit": "per unit" if per_unit else f"{values[1]:g} - {values[0]:g}"}
+
     def scored(
         self, terms: Callable[[Batch], Terms], others: int = 0, leverage: Callable[[Batch], Floats] | None = None
     ) -> Score:
@@ -93,24 +106,89 @@ def _remembered(terms: Callable[[Batch], Terms]) -> Callable[[Batch], Terms]:
     return lambda batch: batch.once(token, terms)
 
 
+class Nuisance(NamedTuple):
+    """What a result keeps of one learned function: how well it predicts, and what the learner chose."""
+
+    target: Hashable
+    arm: str | None
+    sums: Floats  # weighted: the mass; the centred target, its square and its squared error; and in an arm, its size
+    kept: Mask | None
+    members: tuple[Member, ...]
+    splits: int
+    notes: tuple[str, ...]
+    learned_from: int  # rows, or 0 if it was known
+    layout: Layout
+    order: tuple[Hashable, ...]  # the controls as the caller listed them
+
+    @staticmethod
+    def sums_of(fit: Fitted, batch: Batch) -> Floats:
+        task = fit.task
+        weights, observed, scale = task.weights(batch), task.observed(batch), task.target.scale
+        centred, error = observed - task.target.centre, observed - fit.held_out(batch)
+        weighted, size = weights * centred, weights @ np.abs(task.target.observed(batch)) if task.arm else 0.0
+        squares = scale**2 * (weighted @ centred), scale**2 * ((weights * error) @ error)
+        return np.array([weights.sum(), scale * weighted.sum(), *squares, size])
+
+    @staticmethod
+    def of(fit: Fitted, sums: Floats) -> Nuisance:
+        task = fit.task
+        chosen = fit.kept, fit.members, fit.splits, fit.notes, 0 if isinstance(fit, Known) else task.rows
+        arm = task.arm.label if task.arm else None
+        return Nuisance(task.target.name, arm, sums, *chosen, task.features.layout, task.features.order)
+
+    @property
+    def rmse(self) -> float:
+        return math.sqrt(self.sums[3] / self.sums[0])
+
+    @property
+    def r2(self) -> float:
+        mass, total, squares, errors, _ = self.sums.tolist()
+        variation = squares - total**2 / mass
+        return 1 - errors / variation if variation > 1e-12 * squares else math.nan
+
+
+class Check(NamedTuple):
+    """A summary of each batch of a solved equation, and then a verdict, given the root and its standard error.
+
+    The verdict is a bias that the interval must allow for, and any note. To refuse, it raises `InapplicableError`.
+    """
+
+    summarise: Callable[[Root, Batch], Any]
+    judge: Callable[[Any, Root, float], tuple[float, str | None]]
+
+
 @dataclass(frozen=True, eq=False)
 class Equation:
-    """A score, with the names of its coefficients and the fits that it came from."""
+    """A score, with the labels of its coefficients and the fits that it came from.
+
+    `offers(root, coefficient)` gives what later questions may use, as plain values or as `RowValues`:
+
+    - `riesz`: the outcome's residual, the Riesz representer, the debiased term of its second moment, the row's
+      relative influence on the population, and for arms who is in each. An error stands in if there is none.
+    - `residuals`: of the outcome, the treatment and any other treatments. Without it, the score is the signal.
+    - `partialled`: true if the score regresses one residual on another.
+    - `arms`, `members`, `chances`: two arms' names, who is in each, and the second's propensity before clipping.
+    - `bounds`, `clipped`, `precision`: where propensities are clipped, for which rows, and a signal's precision.
+    - `modelled`, `errors`: which of the arms have an outcome model, and its predictions and residuals there.
+    - `untreated`: stands to the untreated mean as the score's outcome does to the effect.
+    - `facts`: more columns for `glance`.
+    """
 
     outcome: Target
-    labels: tuple[tuple[Hashable, str | None], ...]  # (term, contrast) of each coefficient
+    labels: Sequence[dict[str, Any]]  # of each coefficient: `term`, `contrast`, and any that become further columns
     score: Score
     folds: Folds
     fits: Mapping[str, Sequence[Fitted]] = field(default_factory=dict)  # by role
     instrument: Instrument | None = None
-    propensity: Propensity | None = None
-    untreated: Callable[[Batch], Floats] | None = None  # stands to the untreated mean as the outcome does to θ
-    overlap: Overlap | None = None
     arms: tuple[int, ...] | None = None  # the arms that it compares; by default all
+    screen: Callable[[Mapping[str, Sequence[Nuisance]]], None] = lambda nuisances: None  # may refuse before solving
+    checks: Sequence[Check] = ()
+    offers: Callable[[Root, int], dict[str, Any]] = lambda root, coefficient: {}
 
 
-def labels_of(design: Design) -> tuple[tuple[Hashable, str | None], ...]:
-    return tuple((treatment.name, contrast) for treatment in design.treatments for contrast in treatment.contrasts)
+def labels_of(context: Context) -> list[dict[str, Any]]:
+    """Of a regression on every treatment."""
+    return [context.labels(part, contrast) for part in context.design.treatments for contrast in part.contrasts]
 
 
 def treatment_targets(design: Design) -> list[Target]:

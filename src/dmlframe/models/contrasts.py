@@ -38,10 +38,23 @@ class Contrast:
     def weights(self, batch: Batch) -> Weights:
         return batch.once(self.token, self._weights)
 
+    def members(self, batch: Batch) -> Mask:
+        return self.propensity.part.members((0, self.arm), batch)
+
+    def pair(self, batch: Batch) -> Floats:
+        """The two arms' clipped propensities."""
+        return self.propensity.values(batch)[[0, self.arm]]
+
+    def chances(self, batch: Batch) -> Floats:
+        return self.propensity.unclipped(batch)[self.arm]
+
+    def precision(self, batch: Batch) -> Floats:
+        """Of a row's doubly robust signal, up to the outcome's variance."""
+        return 1 / (1 / self.pair(batch)).sum(axis=0)
+
     def _weights(self, batch: Batch) -> Weights:
         propensity, pair = self.propensity, [0, self.arm]
-        members = propensity.part.arm(batch) == np.array(pair)[:, None]
-        chances, unclipped = propensity.values(batch)[pair], propensity.unclipped(batch)[pair]
+        members, chances, unclipped = self.members(batch), self.pair(batch), propensity.unclipped(batch)[pair]
         if self.treated_only:
             focus, arms = members[1].astype(float), members * (chances[1] / chances)
             unclipped = np.array([unclipped[0] / np.maximum(unclipped.sum(axis=0), 1e-300), np.ones(batch.size)])

@@ -7,31 +7,36 @@ is regressed once more on its cross-fitted prediction and the controls, and the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
+from dmlframe.learners.auto import Auto
 from dmlframe.learners.steadiness import as_steady_as
 from dmlframe.learners.task import Fitted, Known, Sum
-from dmlframe.models.base import Context
+from dmlframe.models.base import Context, RowValues
 from dmlframe.models.contrasts import Contrast
 
 _ROWS_FOR_EACH, _MOST_CONTROLS = 50, 20
 
 
-def adjusted(
-    context: Context, contrast: Contrast, fits: Sequence[Fitted]
-) -> tuple[list[Fitted], Callable[[Batch], Floats]]:
-    """The outcome's fits in one or both arms with the adjustment added, and each row's leverage in it."""
+def adjusted(context: Context, contrast: Contrast, fits: Sequence[Fitted]) -> tuple[Sequence[Fitted], RowValues | None]:
+    """The outcome's fits in one or both arms with the adjustment added, and each row's leverage in it.
+
+    Only the default learner and score get it, and only where the propensity is known.
+    """
+    defaults = context.score == "auto" and isinstance(context.learners.y, Auto) and context.within is None
+    if not (defaults and contrast.propensity.known):
+        return fits, None
     controls, target = context.plain.controls, fits[0].task.target
     numbers = len(controls.layout.names)
     count = numbers if numbers <= min(context.design.rows / _ROWS_FOR_EACH, _MOST_CONTROLS) else 0
 
     def columns(batch: Batch) -> tuple[Floats, Floats, Floats]:
         """The regressors, of which the first two are the arms; what the prediction leaves; and the weights."""
-        members, chances = contrast.weights(batch).arms > 0, contrast.propensity.values(batch)[[0, contrast.arm]]
+        members, chances = contrast.weights(batch).arms > 0, contrast.pair(batch)
         # The score depends on the two arms' models only through this mixture.
         mixture = (chances[1] * fits[0].held_out(batch) + chances[0] * fits[-1].held_out(batch)) / chances.sum(axis=0)
         centred = controls.block(batch).numbers[:count] - controls.layout.centre[:count, None]

@@ -8,9 +8,8 @@ outcome, or by as much as the model says that it differs from the others', which
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -18,7 +17,9 @@ from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Batch, Block
 from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.build import Design
-from dmlframe.kernels.hashing import scramble
+from dmlframe.design.survey import drawn
+from dmlframe.inference.scores import Root
+from dmlframe.models.base import Check, RowValues
 from dmlframe.models.contrasts import Contrast
 
 _EVERYWHERE, _HOPELESS, _SLIGHT = 0.9, 0.5, 0.02  # shares of the weight
@@ -32,97 +33,102 @@ _OVERCONFIDENT = (
 _DESCRIBED = 5000  # rows
 
 
-class Reach(NamedTuple):
-    """Weighted sums."""
+def overlap_checks(
+    design: Design, contrast: Contrast, effects: RowValues, residual: RowValues, sides: Sequence[int]
+) -> list[Check]:
+    """The check on some `sides` of a contrast, given each row's `effects` as the outcome's models have them."""
+    if contrast.propensity.known:
+        return []
+    return [Check(partial(_reach, contrast, effects, residual, sides), partial(_judge, design, contrast))]
 
-    # (5, bounds, 2 arms), over the rows below each bound: the weight that the arm does not stand for, all their
-    # weight, their effects, and the numbers of the arm's rows that were predicted and that are there.
-    lacking: Floats
-    # Over all rows: the mass, the effects, the two arms' mass and squared residuals, and the mass left out.
-    whole: Floats
 
+def _reach(
+    contrast: Contrast, effects_of: RowValues, residual: RowValues, sides: Sequence[int], root: Root, batch: Batch
+) -> tuple[Floats, Floats]:
+    """Weighted sums over the rows that lack an arm, and over all the rows.
 
-@dataclass(frozen=True, eq=False)
-class Overlap:
-    contrast: Contrast
-    effects: Callable[[Batch], Floats]  # as the outcome's models have them
-    residual: Callable[[Batch], Floats]
-
-    def sums(self, batch: Batch) -> Reach:
-        focus, scale, arms, plenty = self.contrast.weights(batch)
-        reached = arms / np.maximum(scale, 1)
-        weights, effects, members = batch.weights * focus, self.effects(batch), arms > 0
-        if self.contrast.strata is not None:  # no model says what the effect is in a level with one arm
-            effects = np.zeros(batch.size)
-        whole = [
-            weights.sum(),
-            weights @ effects,
-            batch.weights @ members.any(axis=0),
-            batch.weights @ self.residual(batch) ** 2,
-            (weights * (scale == 0)).sum(),
+    The first are (5, bounds, 2 arms): the weight that the arm does not stand for, all their weight, their effects, and
+    the numbers of the arm's rows that were predicted and that are there. The second are the mass, the effects, the
+    arms' mass and squared residuals, and the mass left out.
+    """
+    focus, scale, arms, plenty = contrast.weights(batch)
+    reached = arms / np.maximum(scale, 1)
+    weights, effects, members = batch.weights * focus, effects_of(batch), arms > 0
+    if contrast.strata is not None:  # no model says what the effect is in a level with one arm
+        effects = np.zeros(batch.size)
+    whole = [
+        weights.sum(),
+        weights @ effects,
+        batch.weights @ members[list(sides)].any(axis=0),
+        batch.weights @ residual(batch) ** 2,
+        (weights * (scale == 0)).sum(),
+    ]
+    lacking, slight = np.zeros((5, len(_BOUNDS), 2)), contrast.propensity.slight[[0, contrast.arm], 0]
+    for side in sides:
+        rows = np.flatnonzero(plenty[side] < _BOUNDS[-1])
+        missed = weights[rows] - batch.weights[rows] * reached[side, rows]
+        values = [
+            missed,
+            weights[rows],
+            weights[rows] * effects[rows],
+            plenty[side, rows] * slight[side],
+            members[side, rows],
         ]
-        lacking, slight = np.empty((5, len(_BOUNDS), 2)), self.contrast.propensity.slight[[0, self.contrast.arm], 0]
-        for side in range(2):
-            rows = np.flatnonzero(plenty[side] < _BOUNDS[-1])
-            missed = weights[rows] - batch.weights[rows] * reached[side, rows]
-            values = [
-                missed,
-                weights[rows],
-                weights[rows] * effects[rows],
-                plenty[side, rows] * slight[side],
-                members[side, rows],
-            ]
-            lacking[..., side] = np.array(values) @ (plenty[side, rows, None] < _BOUNDS)
-        return Reach(lacking, np.array(whole))
+        lacking[..., side] = np.array(values) @ (plenty[side, rows, None] < _BOUNDS)
+    return lacking, np.array(whole)
 
-    def judge(self, design: Design, reach: Reach, unit: float, std_error: float) -> tuple[float, str | None]:
-        """The possible shift in the estimate, and a note if it is large. `unit` turns a mean score into an estimate."""
-        mass, effects, rows, squares, left_out = reach.whole
-        # A learner may smooth over an empty region. A higher bound counts if the arm is all but absent below it.
-        predicted, present = reach.lacking[3:]
-        bounds = ((_EMPTY * (present + 1) < predicted) * np.arange(len(_BOUNDS))[:, None]).max(axis=0)
-        missed, masses, own = reach.lacking[:3, bounds, [0, 1]]
-        shares = np.maximum(missed, 0) / mass
-        differences = np.abs(own / np.maximum(masses, 1e-300) - effects / mass)
-        shifts = unit * shares * np.maximum(differences, math.sqrt(squares / rows) / 2)
-        shift, side = float(np.hypot(*shifts)), int(shifts.argmax())
-        if shares.sum() <= _HOPELESS and shift <= _NOTED * std_error:
-            if left_out > _NOTED_ONE_ARMED * mass:
-                return shift, f"{self.contrast.one_armed(left_out / mass)}. Levels of like size stand for them."
-            return shift, _OVERCONFIDENT if (present[0] > 3 * predicted[0] + 10).any() else None
-        part = self.contrast.propensity.part
-        if masses[side] > _EVERYWHERE * mass:
-            raise InapplicableError(
-                f"No overlap in {part.name!r}: the controls all but decide it, so next to no rows have counterparts in "
-                "the other arm. Leave out any control that follows from it. A difference in differences needs "
-                "estimand='coef', with its units and periods in absorb=."
-            )
-        where = self._where(design, side, _BOUNDS[bounds[side]])
-        cause = (
-            f"next to no rows have {part.name!r} = {part.arms[side * self.contrast.arm]} {where}, "
-            f"which is {masses[side] / mass:.0%} of the {self.contrast.whom}"
+
+def _judge(
+    design: Design, contrast: Contrast, reach: tuple[Floats, Floats], root: Root, std_error: float
+) -> tuple[float, str | None]:
+    """The possible shift in the estimate, and a note if it is large."""
+    lacking, (mass, effects, rows, squares, left_out) = reach
+    # A learner may smooth over an empty region. A higher bound counts if the arm is all but absent below it.
+    predicted, present = lacking[3:]
+    bounds = ((_EMPTY * (present + 1) < predicted) * np.arange(len(_BOUNDS))[:, None]).max(axis=0)
+    missed, masses, own = lacking[:3, bounds, [0, 1]]
+    shares = np.maximum(missed, 0) / mass
+    differences = np.abs(own / np.maximum(masses, 1e-300) - effects / mass)
+    shifts = abs(root.bread[0, 0]) * mass * shares * np.maximum(differences, math.sqrt(squares / rows) / 2)
+    shift, side = float(np.hypot(*shifts)), int(shifts.argmax())
+    if shares.sum() <= _HOPELESS and shift <= _NOTED * std_error:
+        if left_out > _NOTED_ONE_ARMED * mass:
+            return shift, f"{contrast.one_armed(left_out / mass)}. Levels of like size stand for them."
+        return shift, _OVERCONFIDENT if (present[0] > 3 * predicted[0] + 10).any() else None
+    part = contrast.propensity.part
+    if masses[side] > _EVERYWHERE * mass:
+        raise InapplicableError(
+            f"No overlap in {part.name!r}: the controls all but decide it, so next to no rows have counterparts in "
+            "the other arm. Leave out any control that follows from it. A difference in differences needs "
+            "estimand='coef', with its units and periods in absorb=."
         )
-        if shares.sum() > _HOPELESS or (shift > _REFUSED * std_error and shares.sum() > _SLIGHT):
-            raise InapplicableError(
-                f"No overlap in {part.name!r}: {cause}. The data cannot say what the effect is there. "
-                "Leave those rows out, to estimate it for the others."
-            )
-        return shift, f"Poor overlap: {cause}. The interval is wider for that; leave those rows out to narrow it."
+    where = _where(design, contrast, side, _BOUNDS[bounds[side]])
+    cause = (
+        f"next to no rows have {part.name!r} = {part.arms[side * contrast.arm]} {where}, "
+        f"which is {masses[side] / mass:.0%} of the {contrast.whom}"
+    )
+    if shares.sum() > _HOPELESS or (shift > _REFUSED * std_error and shares.sum() > _SLIGHT):
+        raise InapplicableError(
+            f"No overlap in {part.name!r}: {cause}. The data cannot say what the effect is there. "
+            "Leave those rows out, to estimate it for the others."
+        )
+    return shift, f"Poor overlap: {cause}. The interval is wider for that; leave those rows out to narrow it."
 
-    def _where(self, design: Design, side: int, bound: float) -> str:
-        contrast, cut = self.contrast, np.uint64(min(_DESCRIBED / design.rows, 1) * (2**64 - 2**12))
-        controls = design.controls
 
-        def summarise(batch: Batch) -> list[tuple[Block, Mask]]:
-            weights = contrast.weights(batch)
-            rows = np.flatnonzero((scramble(batch.ids, 0) <= cut) & (weights.focus > 0))
-            return [(controls.block(batch).take(rows), weights.plenty[side, rows] < bound)]
+def _where(design: Design, contrast: Contrast, side: int, bound: float) -> str:
+    """Describe the rows that an arm does not reach, by the control that best picks them out."""
+    controls = design.controls
 
-        blocks, masks = zip(*design.sample.reduce(summarise), strict=True)
-        fit, condition = max(_conditions(design, Block.join(blocks), np.concatenate(masks)), default=(0.0, ""))
-        if contrast.strata is not None and fit < 0.8:
-            return f"in the levels of {listed(contrast.strata.names)} that have only the other arm"
-        return f"where {condition}" if fit > 0.8 else f"in a corner of the controls, mostly where {condition}"
+    def summarise(batch: Batch) -> list[tuple[Block, Mask]]:
+        weights = contrast.weights(batch)
+        rows = np.flatnonzero(drawn(batch, _DESCRIBED / design.rows) & (weights.focus > 0))
+        return [(controls.block(batch).take(rows), weights.plenty[side, rows] < bound)]
+
+    blocks, masks = zip(*design.sample.reduce(summarise), strict=True)
+    fit, condition = max(_conditions(design, Block.join(blocks), np.concatenate(masks)), default=(0.0, ""))
+    if contrast.strata is not None and fit < 0.8:
+        return f"in the levels of {listed(contrast.strata.names)} that have only the other arm"
+    return f"where {condition}" if fit > 0.8 else f"in a corner of the controls, mostly where {condition}"
 
 
 def _conditions(design: Design, block: Block, lacking: Mask) -> list[tuple[float, str]]:

@@ -42,7 +42,7 @@ def partially_linear(
 
         score = context.scored(terms, others, leverage)
         fits = {"y": [outcome], "d": stage.treatments, "z": stage.fits}
-        plain = Equation(outcome.task.target, labels_of(design), score, context.folds, fits, stage.instrument)
+        plain = Equation(outcome.task.target, labels_of(context), score, context.folds, fits, stage.instrument)
         return _iv_type(context, plain) if context.score == "iv_type" else plain
 
     return [equation(outcome) for outcome in done]

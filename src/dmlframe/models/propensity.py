@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import DMLError, InapplicableError, listed
 from dmlframe.core.samples import Keyed
@@ -58,8 +58,8 @@ class Propensity:
         """For each arm, the propensity below which it may well have no rows at all."""
         return np.clip(10 / sum(self.part.counts), 0.025, 0.1) * self.rarity
 
-    def clipped(self, batch: Batch) -> int:
-        return int((self.unclipped(batch) != self.values(batch)).any(axis=0).sum()) if self.clip else 0
+    def clipped(self, batch: Batch) -> Mask:
+        return (self.unclipped(batch) != self.values(batch)).any(axis=0) & bool(self.clip)
 
 
 def _known(context: Context, role: str) -> float | str | None:

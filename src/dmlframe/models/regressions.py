@@ -75,7 +75,9 @@ def debiased_lasso(context: Context) -> list[Equation]:
             centred = treatments.block(batch).numbers - layout.centre[:, None]
             return Terms(lasso.residual(batch) + slopes @ centred, centred * scales, residuals(nodewise, batch))
 
-        return Equation(outcome, labels_of(design), context.scored(terms), context.folds, {"y": [lasso], "d": nodewise})
+        return Equation(
+            outcome, labels_of(context), context.scored(terms), context.folds, {"y": [lasso], "d": nodewise}
+        )
 
     return [equation(outcome) for outcome in design.outcomes]
 

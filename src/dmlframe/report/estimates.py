@@ -15,6 +15,7 @@ from narwhals.exceptions import DuplicateError
 from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.errors import DMLError, unknown
 from dmlframe.design.roles import as_list
+from dmlframe.estimands.base import NAMED
 
 EFFECT = ("term", "contrast")
 ESTIMATOR = ("method", "learner")
@@ -23,7 +24,6 @@ _NUMBERS = (
     *("estimate", "std_error", "conf_low", "conf_high", "band_low", "band_high"),
     *("statistic", "p_value", "p_adjusted", "p_equal", "n_obs"),
 )
-_ESTIMANDS = {"coef": "Coefficient", "ate": "ATE", "att": "ATT", "late": "LATE"}
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]+")
 ROW = "(row)"  # the key that tells rows apart when no column does
 MISSING = "(missing)"
@@ -79,9 +79,9 @@ class Estimates:
         if name not in self.columns:
             return [""] * self.height
         texts = _texts(self.columns[name], "" if name in _LABELS else MISSING)
-        usual = _ESTIMANDS if name == "estimand" else {}
+        usual = {each.name: each.title for each in NAMED.values()} if name == "estimand" else {}
         if usual and "versus" in self.columns and "share_treated" in self.columns:  # the rows of `Policy.tidy`
-            usual = {"ate": "Gain of the policy"}
+            usual = dict.fromkeys(texts, "Gain of the policy")
         return texts if name == ROW else [self.renamed.get(text, usual.get(text, text)) for text in texts]
 
     def joined(self, names: Iterable[Hashable], named: bool = False) -> list[str]:

@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from dmlframe.engine.calls import Results
-from dmlframe.engine.rows import Evidence, Row
 from dmlframe.report.charts import Rows, pick
 from dmlframe.report.estimates import Estimates, read
 from dmlframe.report.extras import optional
 from dmlframe.results.tidy import frame
+from dmlframe.results.values import Estimate, Evidence, Results
 
 
 @dataclass(frozen=True, eq=False)
 class Fits:
-    rows: tuple[Row, ...]
+    rows: tuple[Estimate, ...]
     labels: Estimates
     left_out: str
 
-    def __iter__(self) -> Iterator[tuple[str, Row, Evidence]]:
+    def __iter__(self) -> Iterator[tuple[str, Estimate, Evidence]]:
         """Each with the name of its panel."""
         panels = self.labels.joined(self.labels.varying(self.labels.keys), named=True)
         for panel, row in zip(panels, self.rows, strict=True):
@@ -30,7 +29,7 @@ class Fits:
         return [self.labels.shared([*self.labels.groups, "method", "learner", "estimand"]), *lines, self.left_out]
 
 
-def choose(results: Results, rows: Rows, suits: Callable[[Row, Evidence], bool], refusal: str) -> Fits:
+def choose(results: Results, rows: Rows, suits: Callable[[Estimate, Evidence], bool], refusal: str) -> Fits:
     optional("altair")
     if all(row.evidence is None for row in results.rows):
         refusal = f"No row has an estimate. The first: {' '.join(results.rows[0].notes)}"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +12,13 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import check_number
 from dmlframe.design.roles import as_list
-from dmlframe.engine.calls import Results
 from dmlframe.inference.scores import Root
-from dmlframe.learners.task import Fitted
 from dmlframe.report import charts
 from dmlframe.report.binning import binned_means
 from dmlframe.report.charts import COLOURS, GREY, Chart, Record, Rows, layer
 from dmlframe.report.estimates import distinct, printable
 from dmlframe.report.fits import Fits, choose
+from dmlframe.results.values import Results
 
 
 def plot_residuals(results: Results, rows: Rows, bins: int) -> Chart:
@@ -25,12 +26,12 @@ def plot_residuals(results: Results, rows: Rows, bins: int) -> Chart:
     rows = None if rows is None else as_list(rows)
     # The two pictures have different axes, so one chart holds only one of them.
     linear = any(
-        row.request.estimand == "coef" and row.evidence is not None
+        row.evidence is not None and "partialled" in row.evidence.offers
         for place, row in enumerate(results.rows)
         if rows is None or place in rows
     )
-    refusal = "None of these rows has an estimate."
-    fits = choose(results, rows, lambda row, _: (row.request.estimand == "coef") == linear, refusal)
+    refusal = "None of these rows has an estimate that rests on a regression of residuals or on a model of each arm."
+    fits = choose(results, rows, lambda _, evidence: ("partialled" if linear else "errors") in evidence.offers, refusal)
     return (_partialled if linear else _by_arm)(results, fits, bins)
 
 
@@ -44,8 +45,8 @@ def _partial_residuals(root: Root, coefficient: int, batch: Batch) -> Floats:
 def _partialled(results: Results, fits: Fits, bins: int) -> Chart:
     records: list[Record] = []
     for panel, _, evidence in fits:
-        root, j = evidence.trials[0].solution.root, evidence.coefficient
-        shares, x, y = binned_means(evidence.prepared.design.sample, partial(_partial_residuals, root, j), bins)
+        root, j = evidence.repeats[0].solution.root, evidence.coefficient
+        shares, x, y = binned_means(evidence.rows, partial(_partial_residuals, root, j), bins)
         records += [{"panel": panel, "share": s, "x": a, "y": b} for s, a, b in zip(shares, x, y, strict=True)]
         records += [{"panel": panel, "x": end, "line": evidence.estimates[0] * end} for end in (x.min(), x.max())]
     term, outcome = fits.labels.constant("term") or "Treatment", fits.labels.constant("outcome") or "Outcome"
@@ -65,22 +66,18 @@ def _partialled(results: Results, fits: Fits, bins: int) -> Chart:
     return charts.assemble(layers, records, charts.effect_title(fits.labels), captions, None, independent)
 
 
-def _errors(fit: Fitted, batch: Batch) -> Floats:
-    target, arm = fit.task.target, fit.task.arm
-    assert arm is not None
-    predicted = target.offset + target.scale * fit.held_out(batch)
-    return np.array([arm.mask(batch), predicted, predicted, fit.residual(batch)])
+def _errors(offers: Mapping[str, Any], side: int, batch: Batch) -> Floats:
+    predicted, residual = offers["errors"](batch)
+    return np.array([offers["members"](batch)[side], predicted, predicted, residual])
 
 
 def _by_arm(results: Results, fits: Fits, bins: int) -> Chart:
     """An average effect has no slope to show. It rests on each arm's outcome model, so this shows their errors."""
     records: list[Record] = []
     for panel, _, evidence in fits:
-        equation = evidence.trials[0].equation
-        for fit in reversed(equation.fits["y"]):
-            assert fit.task.arm is not None and equation.propensity is not None
-            arm = printable(f"{equation.propensity.part.name} = {fit.task.arm.label}")
-            means = binned_means(evidence.prepared.design.sample, partial(_errors, fit), bins)
+        for side in reversed(evidence.offers["modelled"]):
+            arm = printable(evidence.offers["arms"][side])
+            means = binned_means(evidence.rows, partial(_errors, evidence.offers, side), bins)
             records += [{"panel": panel, "arm": arm, "share": s, "x": x, "y": y} for s, x, y in means.T]
         records.append({"panel": panel, "zero": 0.0})
     outcome = fits.labels.constant("outcome") or "Outcome"

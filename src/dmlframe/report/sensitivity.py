@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from dmlframe.core.arrays import Floats
-from dmlframe.effects.sensitivity import sensitivity
-from dmlframe.engine.calls import Results
+from dmlframe.effects.sensitivity import Refit, answerable, sensitivity
 from dmlframe.report import charts
 from dmlframe.report.charts import COLOURS, GREY, Chart, Record, Rows, layer
 from dmlframe.report.estimates import read
 from dmlframe.report.fits import choose
+from dmlframe.results.values import Results
 
 # Wide enough for any robustness value, so that one call to `sensitivity` serves. The bounds are nearly straight.
 _SHARES = np.array([0, *np.geomspace(0.002, 0.25, 18), *np.linspace(0.3, 0.95, 14)])
@@ -26,15 +26,17 @@ def equal_share(cf_y: Floats, cf_d: Floats) -> Floats:
     return (np.sqrt(squared**2 + 4 * squared) - squared) / 2
 
 
-def plot_sensitivity(results: Results, rows: Rows, rho: float, benchmark: Any, level: float) -> Chart:
+def plot_sensitivity(results: Results, refit: Refit, rows: Rows, rho: float, benchmark: Any, level: float) -> Chart:
+    answerable(results, False)
     fits = choose(
         results,
         rows,
-        lambda row, _: benchmark is None or row.request.method != "unadjusted",
+        lambda row, evidence: "riesz" in evidence.offers and (benchmark is None or row.request.method != "unadjusted"),
         "None of these rows has an estimate, and controls to benchmark against.",
     )
     shares = _SHARES.tolist()
-    table = read(sensitivity(replace(results, rows=fits.rows), shares, shares, rho, benchmark, level), keyed=False)
+    bounds = sensitivity(replace(results, rows=fits.rows), refit, shares, shares, rho, benchmark, level, "predictions")
+    table = read(bounds, keyed=False)
     numbers = {
         name: table.numbers(name).reshape(len(fits.rows), -1) for name in (*_CURVES, "cf_y", "cf_d", "robustness_value")
     }

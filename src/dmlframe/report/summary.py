@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import NamedTuple
 
-from dmlframe.engine.calls import Results
 from dmlframe.report.estimates import distinct, printable, read
 from dmlframe.report.formats import count_text, number_formats, p_text
 from dmlframe.results.tidy import tidy
+from dmlframe.results.values import Results
 
 _MOST_ROWS = 20
 _MOST_NOTES = 5

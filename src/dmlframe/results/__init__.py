@@ -1,1 +1,1 @@
-"""From rows and their evidence to tidy tables."""
+"""A finished fit as plain values, and the tables that are made from it."""

@@ -13,15 +13,12 @@ import numpy as np
 import polars as pl
 
 from dmlframe.core.batches import Batch
-from dmlframe.core.samples import merge
-from dmlframe.engine.calls import Results
-from dmlframe.engine.notes import sparsity
-from dmlframe.engine.rows import Evidence, Loss, Row, Trial
-from dmlframe.inference.sandwich import Sandwich
-from dmlframe.inference.scores import Score, Terms, fold_estimates, solve
+from dmlframe.inference.delta import combine
+from dmlframe.inference.scores import Root, Terms, fold_estimates, root_of, solve
 from dmlframe.inference.summary import over_repeats, t_columns
-from dmlframe.learners.task import Fitted
-from dmlframe.results.tidy import frame
+from dmlframe.models.base import Nuisance, RowValues
+from dmlframe.results.tidy import table
+from dmlframe.results.values import Estimate, Evidence, Repeat, Results
 
 _GLANCE = {
     **dict.fromkeys(("n_obs", "n_dropped", "n_clusters", "dof"), pl.Int64),
@@ -36,198 +33,149 @@ _GLANCE = {
 }
 
 
-def table(results: Results, records: Sequence[tuple[Row, dict[str, Any]]], schema: dict[str, Any]) -> Any:
-    """A row of labels and values for each record. A value that is absent or NaN is null."""
-    columns = (
-        pl.Series(name, [values.get(name) for _, values in records], dtype, strict=False)
-        for name, dtype in schema.items()
-    )
-    return frame(
-        results,
-        [row for row, _ in records],
-        [each.fill_nan(None) if each.dtype.is_float() else each for each in columns],
-    )
-
-
-def _estimated(results: Results) -> Iterator[tuple[Row, Evidence]]:
+def _estimated(results: Results) -> Iterator[tuple[Estimate, Evidence]]:
     return ((row, row.evidence) for row in results.rows if row.evidence is not None)
 
 
 def glance(results: Results) -> Any:
-    plan = results.plan
-    settings = {"seed": plan.seed % 2**63, "vcov": plan.vcov}
-    return table(
-        results, [(row, {"n_obs": row.n_obs, **settings, **_facts(row, plan.level)}) for row in results.rows], _GLANCE
-    )
+    """Diagnostics and settings. An estimand's own facts, which are numbers, come last."""
+    settings = {"seed": results.plan.seed % 2**63, "vcov": results.plan.vcov}
+    records = [(row, {"n_obs": row.n_obs, **settings, **_facts(row, results.plan.level)}) for row in results.rows]
+    own = [name for _, evidence in _estimated(results) for name in evidence.offers.get("facts", ())]
+    return table(results, records, _GLANCE | {name: pl.Float64 for name in own if name not in _GLANCE})
 
 
-def _facts(row: Row, level: float) -> dict[str, Any]:
-    if row.evidence is None:
+def _facts(row: Estimate, level: float) -> dict[str, Any]:
+    if (evidence := row.evidence) is None:
         return {"first_stage_f": 0.0} if row.unbounded else {}
-    design, trials, j = row.evidence.prepared.design, row.evidence.trials, row.evidence.coefficient
-    first = trials[0]
+    repeats, j, census, first = evidence.repeats, evidence.coefficient, evidence.census, evidence.repeats[0]
+    vcov = "HC2, effective dof" + (", dependent folds" if first.sandwich.inflation > 1 else "")
     facts: dict[str, Any] = {
-        "n_dropped": design.dropped,
-        "n_clusters": design.cluster_count,
+        "n_dropped": evidence.dropped,
+        "n_clusters": min(first.sandwich.clusters, default=None),
         "dof": None if math.isnan(row.dof) else int(row.dof),
-        "n_controls": 0 if row.request.method == "unadjusted" else design.controls.layout.width,
-        "folds": first.equation.folds.count,
-        "repeats": len(trials) * max(fit.splits for fits in first.equation.fits.values() for fit in fits),
-        "fold_inflation": median(trial.sandwich.inflation for trial in trials),
-        "repeat_sd": stdev(row.evidence.estimates) if len(trials) > 1 else None,
-        "score": _score(first) if row.request.crossed and row.request.estimand == "coef" else None,
-        "vcov": _vcov(first.sandwich),
-        "clustered_on": " and ".join(design.cluster_names) or None,
+        "n_controls": 0 if row.request.method == "unadjusted" else evidence.controls,
+        "folds": first.folds.count,
+        "repeats": len(repeats) * max((each.splits for own in first.nuisances.values() for each in own), default=1),
+        "fold_inflation": median(each.sandwich.inflation for each in repeats),
+        "repeat_sd": stdev(evidence.estimates) if len(repeats) > 1 else None,
+        "vcov": vcov if first.sandwich.kind == "auto" else first.sandwich.kind,
+        "clustered_on": " and ".join(census.cluster_names) or None,
+        "first_stage_f": median(each.tests[j].first_stage_f for each in repeats) if first.tests else None,
+        **evidence.offers.get("facts", {}),
     }
-    _, facts["sparsity_no_split"], facts["sparsity_cross_fit"] = sparsity(trials, design.rows)
-    for role in first.equation.fits:
-        picks = _own(first, role, j)
-        if picks:
-            losses = [_pooled(trial, role, picks) for trial in trials]
-            facts[f"rmse_{role}"], facts[f"r2_{role}"] = (
-                median(loss.rmse for loss in losses),
-                median(loss.r2 for loss in losses),
-            )
-        kept = [
-            fit.kept.sum(axis=1).mean()
-            for trial in trials
-            for i in picks
-            if (fit := trial.equation.fits[role][i]).kept is not None
-        ]
-        facts[f"n_selected_{role}"] = float(np.mean(kept)) if kept else None
-    if first.clipped is not None:
-        facts["n_clipped"] = max(trial.clipped or 0 for trial in trials)
-    if first.tests:
-        facts["first_stage_f"] = median(trial.tests[j].first_stage_f for trial in trials)
-    return facts | (_lift(row.evidence, row.dof, level) if first.equation.untreated and row.dof > 0 else {})
+    _, facts["sparsity_no_split"], facts["sparsity_cross_fit"] = sparsity(repeats, evidence.controls, census.whole.rows)
+    for role in first.nuisances:
+        if (own := [_own(each, role, j) for each in repeats])[0]:
+            # Each arm's model is measured on that arm's rows, and together they cover the sample.
+            pooled = [some[0]._replace(sums=np.sum([each.sums for each in some], axis=0)) for some in own]
+            kept = [each.kept.sum(axis=1).mean() for some in own for each in some if each.kept is not None]
+            facts[f"rmse_{role}"], facts[f"r2_{role}"] = median(e.rmse for e in pooled), median(e.r2 for e in pooled)
+            facts[f"n_selected_{role}"] = float(np.mean(kept)) if kept else None
+    if evidence.sample is not None and "clipped" in evidence.offers:
+        marks = [each.offers[j]["clipped"] for each in repeats]
+        facts["n_clipped"] = max(evidence.rows.reduce(lambda batch: tuple(int(each(batch).sum()) for each in marks)))
+    if evidence.sample is not None and "untreated" in evidence.offers and row.dof > 0:
+        facts |= _lift(evidence, row.dof, level)
+    return facts
 
 
-def _score(trial: Trial) -> str:
-    context = trial.context
-    if context.score != "auto":
-        return context.score
-    return "partialling_out" if context.learners.y.classifies else "doubly_robust"
+def sparsity(repeats: Sequence[Repeat], width: int, rows: int) -> tuple[float, float, float]:
+    """The most controls that any lasso kept on average, s, then s·ln p/√n and s·ln p/n; NaN without a lasso."""
+    kept = [
+        np.mean([each.kept.sum(axis=1).mean() for each in same])
+        for role in repeats[0].nuisances
+        for same in zip(*(each.nuisances[role] for each in repeats), strict=True)
+        if same[0].kept is not None
+    ]
+    most = float(max(kept, default=math.nan))
+    size = most * math.log(max(width, 1))
+    return most, size / math.sqrt(rows), size / rows
 
 
-def _vcov(sandwich: Sandwich) -> str:
-    if sandwich.kind != "auto":
-        return sandwich.kind
-    return "HC2, effective dof" + (", dependent folds" if sandwich.inflation > 1 else "")
-
-
-def _own(trial: Trial, role: str, coefficient: int) -> list[int]:
-    """Which of a role's fits belong to one coefficient."""
-    count = len(trial.equation.fits[role])
-    return [coefficient] if role != "y" and count == len(trial.equation.labels) else list(range(count))
-
-
-def _pooled(trial: Trial, role: str, picks: list[int]) -> Loss:
-    """Each arm's model is measured on that arm's rows, and together they cover the sample."""
-    return merge([trial.losses[role][index] for index in picks])
+def _own(repeat: Repeat, role: str, coefficient: int) -> Sequence[Nuisance]:
+    """Those of a role's predictions that belong to one coefficient."""
+    every = repeat.nuisances[role]
+    return [every[coefficient]] if role != "y" and len(every) == len(repeat.solution.estimate) else every
 
 
 def _lift(evidence: Evidence, dof: float, level: float) -> dict[str, float]:
-    """The effect over the untreated mean is the root of a linear score too."""
-    prepared, means, lifts = evidence.prepared, [], []
-    task = evidence.trials[0].equation.fits["y"][0].task
-    target = task.target
-    if not task.sample.reduce(
-        lambda batch: task.weights(batch) @ np.abs(target.offset + target.scale * target.values(batch))
-    ):
+    """The untreated mean, and the effect as a share of it."""
+    if not evidence.repeats[0].nuisances["y"][0].sums[4]:
         return {"untreated_mean": 0.0}  # no untreated row has an event, and what a learner predicts is only rounding
-    for trial in evidence.trials:
-        ratio = replace(
-            trial.equation.score, terms=partial(_over_untreated, trial.equation.score, trial.equation.untreated)
-        )
-        if prepared.design.sample.reduce(ratio.sums).jacobian[0, 0] == 0:
+    means, lifts = [], []
+    for repeat in evidence.repeats:
+        effect = repeat.solution.root
+        score = replace(effect.score, terms=partial(_with_outcome, effect, repeat.offers[0]["untreated"]))
+        untreated = root_of(score, evidence.rows.reduce(score.sums))
+        if not (mean := float(untreated.estimate[0])):
             return {"untreated_mean": 0.0}
-        solution = solve(prepared.design.sample, ratio, trial.sandwich)
-        means.append(solution.root.sums.jacobian[0, 0] / trial.solution.root.sums.jacobian[0, 0])
-        lifts.append((solution.estimate[0], solution.std_error[0]))
+        lift = float(effect.estimate[0]) / mean
+        ratio = combine([effect, untreated], lift, [1 / mean, -lift / mean], repeat.sandwich.rows)
+        means.append(mean)
+        lifts.append((lift, solve(evidence.rows, ratio, repeat.sandwich).std_error[0]))
     lift, error = over_repeats(*zip(*lifts, strict=True))
     bounds = t_columns(np.array(lift), np.array(error), np.array(dof), level)
-    return {
-        "untreated_mean": median(means),
-        "lift": lift,
-        "lift_low": float(bounds["conf_low"]),
-        "lift_high": float(bounds["conf_high"]),
-    }
+    low, high = float(bounds["conf_low"]), float(bounds["conf_high"])
+    return {"untreated_mean": median(means), "lift": lift, "lift_low": low, "lift_high": high}
 
 
-def _over_untreated(score: Score, untreated: Any, batch: Batch) -> Terms:
-    return score.terms(batch)._replace(regressors=untreated(batch)[None])
+def _with_outcome(root: Root, outcome: RowValues, batch: Batch) -> Terms:
+    return root.score.terms(batch)._replace(outcome=outcome(batch))
 
 
 def splits(results: Results) -> Any:
+    """The estimate of each repeat and of each of its folds."""
     records = []
     for row, evidence in _estimated(results):
-        sample, j = evidence.prepared.design.sample, evidence.coefficient
-        for repeat, (trial, estimate) in enumerate(zip(evidence.trials, evidence.estimates, strict=True)):
-            folds, whole = trial.equation.folds, {"repeat": repeat, "std_error": trial.solution.std_error[j]}
-            records.append((row, {**whole, "n_obs": row.n_obs, "estimate": estimate}))
-            if folds.count > 1:
-                sums, sizes = sample.reduce(partial(_by_fold, trial.equation.score, folds))
+        j = evidence.coefficient
+        for place, (repeat, estimate) in enumerate(zip(evidence.repeats, evidence.estimates, strict=True)):
+            whole = {"n_obs": row.n_obs, "estimate": estimate, "std_error": repeat.solution.std_error[j]}
+            records.append((row, {"repeat": place, **whole}))
+            if repeat.folds.count > 1:
+                sums, sizes = evidence.rows.reduce(partial(_by_fold, repeat))
                 for fold, (values, size) in enumerate(zip(fold_estimates(sums), sizes, strict=True)):
-                    records.append((row, {"repeat": repeat, "fold": fold, "n_obs": int(size), "estimate": values[j]}))
+                    records.append((row, {"repeat": place, "fold": fold, "n_obs": int(size), "estimate": values[j]}))
     schema = {"repeat": pl.Int64, "fold": pl.Int64, "n_obs": pl.Int64, "estimate": pl.Float64, "std_error": pl.Float64}
     return table(results, records, schema)
 
 
-def _by_fold(score: Score, folds: Any, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-    return score.fold_sums(batch, folds), np.bincount(folds.held_out(batch), minlength=folds.count)
+def _by_fold(repeat: Repeat, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    folds = repeat.folds
+    return repeat.solution.root.score.fold_sums(batch, folds), np.bincount(folds.held_out(batch), minlength=folds.count)
 
 
-def _fits(results: Results) -> Iterator[tuple[Row, dict[str, Any], list[Fitted]]]:
-    """Each thing that a row predicted, with its fit in every repeat."""
+def _predictions(results: Results) -> Iterator[tuple[Estimate, dict[str, Any], Sequence[Nuisance]]]:
+    """Each thing that a row predicted, with its summary in every repeat."""
     for row, evidence in _estimated(results):
-        first = evidence.trials[0]
-        for role in first.equation.fits:
-            for index in _own(first, role, evidence.coefficient):
-                fits = [trial.equation.fits[role][index] for trial in evidence.trials]
-                task = fits[0].task
-                yield row, {"target": str(task.target.name), "arm": task.arm and task.arm.label}, fits
+        for role in evidence.repeats[0].nuisances:
+            for same in zip(*(_own(each, role, evidence.coefficient) for each in evidence.repeats), strict=True):
+                yield row, {"target": str(same[0].target), "arm": same[0].arm}, same
 
 
 def selected(results: Results) -> Any:
+    """The controls that each lasso kept, in the order in which the caller listed them."""
     records = []
-    for row, target, fits in _fits(results):
-        if kept := [fit.kept for fit in fits if fit.kept is not None]:
-            features, shares = fits[0].task.features, np.concatenate(kept).mean(axis=0)
-            for column in features.as_listed:
-                name, source = features.layout.columns[column]
+    for row, target, same in _predictions(results):
+        if kept := [each.kept for each in same if each.kept is not None]:
+            layout, shares = same[0].layout, np.concatenate(kept).mean(axis=0)
+            for column in layout.in_order(same[0].order):
+                name, source = layout.columns[column]
                 if shares[column] > 0 and source != row.term:
                     records.append((row, {**target, "control": name, "share": shares[column]}))
     return table(results, records, {"target": pl.String, "arm": pl.String, "control": pl.String, "share": pl.Float64})
 
 
 def learners(results: Results) -> Any:
+    """Each member of each stack, with its loss and weight. Any other learner is a stack of one."""
     records = []
-    for row, target, fits in _fits(results):
-        for label in dict.fromkeys(member.label for fit in fits for member in fit.members):
-            found = [member for fit in fits for member in fit.members if member.label == label]
-            loss, weight = (
-                np.mean([member.loss for member in found]),
-                sum(member.weight for member in found) / len(fits),
-            )
+    for row, target, same in _predictions(results):
+        for label in dict.fromkeys(member.label for each in same for member in each.members):
+            found = [member for each in same for member in each.members if member.label == label]
+            loss, weight = np.mean([each.loss for each in found]), sum(each.weight for each in found) / len(same)
             records.append((row, {**target, "member": label, "loss": loss, "weight": weight}))
-        if not fits[0].members and row.request.learner is not None and row.evidence is not None:
-            trials = row.evidence.trials
-            losses = [
-                trial.losses[role][each.index(fit)]
-                for trial, fit in zip(trials, fits, strict=True)
-                for role, each in trial.equation.fits.items()
-                if fit in each
-            ]
-            records.append(
-                (
-                    row,
-                    {
-                        **target,
-                        "member": row.request.learner,
-                        "loss": np.mean([loss.rmse**2 for loss in losses]),
-                        "weight": 1.0,
-                    },
-                )
-            )
+        if not same[0].members and row.request.learner is not None:
+            loss = np.mean([each.rmse**2 for each in same])
+            records.append((row, {**target, "member": row.request.learner, "loss": loss, "weight": 1.0}))
     schema = {"target": pl.String, "arm": pl.String, "member": pl.String, "loss": pl.Float64, "weight": pl.Float64}
     return table(results, records, schema)

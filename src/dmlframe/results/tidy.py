@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,20 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed
-from dmlframe.engine.calls import Results
-from dmlframe.engine.rows import Row
 from dmlframe.inference import multiple
 from dmlframe.inference.summary import t_columns
 from dmlframe.inference.weak import combined_interval
 from dmlframe.kernels.hashing import scramble
+from dmlframe.results.values import Estimate, Results
 
 _BUCKETS = np.uint64(2**20)
-_LABELS: dict[str, Callable[[Row], str | None]] = {
+_LABELS: dict[str, Callable[[Estimate], str | None]] = {
     "term": lambda row: str(row.term),
-    "contrast": lambda row: row.contrast or row.unit,
+    "contrast": lambda row: row.contrast or row.labels.get("unit"),
     "method": lambda row: row.request.method,
     "learner": lambda row: row.request.learner,
     "outcome": lambda row: str(row.outcome),
-    "estimand": lambda row: row.request.estimand,
+    "estimand": lambda row: row.request.estimand.label,
 }
 
 
@@ -45,55 +45,71 @@ def counts(name: str, values: Iterable[int | None]) -> pl.Series:
 
 
 def frame(
-    results: Results, rows: Sequence[Row], columns: Iterable[pl.Series], keys: Mapping[Any, Any] | None = None
+    results: Results, rows: Sequence[Estimate], columns: Iterable[pl.Series], keys: Mapping[Any, Any] | None = None
 ) -> Any:
     """The caller's kind of frame: the groups, any further `keys`, the labels of `rows`, and then `columns`."""
-    table = pl.DataFrame([*(text(name, map(label, rows)) for name, label in _LABELS.items()), *columns])
+    labels = [text(name, map(label, rows)) for name, label in _LABELS.items()]
+    added = dict.fromkeys(name for request in results.plan.requests for name in request.estimand.columns)
+    shown = [name for name in added if any(name in row.labels for row in rows)] if rows is not results.rows else added
+    labels[2:2] = [pl.Series(name, [row.labels.get(name) for row in rows], strict=False) for name in shown]
+    table = pl.DataFrame([*(each.cast(pl.Float64) if each.dtype == pl.Null else each for each in labels), *columns])
     found = {**results.source.key_columns(results.groups, [row.group for row in rows]), **(keys or {})}
     for name in found.keys() & set(table.columns):
         raise DMLError(f"The column {name!r} has the name of a column of this table. Rename it.")
     return results.source.result(table, found)
 
 
-def tidy(results: Results, level: float, adjust: str | None, joint: bool = False) -> Any:
-    rows = results.rows
-    numbers = numbers_of(rows, np.full(len(rows), level))
-    if adjust or joint:
-        adjusted, levels = np.full(len(rows), np.nan), np.full(len(rows), level)
-        for family in _families(rows):
-            p_values = numbers["p_value"][family]
-            if joint or adjust == "romano_wolf":
-                draws = multiple.draws_from_influence([_influence(rows[index]) for index in family], results.plan.seed)
-            if joint:
-                levels[family] = multiple.joint_level(draws, level)
-            if adjust:
-                classic = adjust in multiple.CLASSIC
-                adjusted[family] = (
-                    multiple.classic(p_values, adjust) if classic else multiple.romano_wolf(p_values, draws)
-                )
-        numbers = numbers_of(rows, levels) if joint else numbers
-        if adjust:
-            numbers = {
-                "statistic": numbers["statistic"],
-                "p_value": numbers["p_value"],
-                "p_adjusted": adjusted,
-                **numbers,
-            }
-    notes = text("note", (" ".join(row.notes) or None for row in rows))
-    return frame(
-        results,
-        rows,
-        [
-            counts("n_obs", (row.n_obs for row in rows)),
-            notes,
-            interval_kinds(rows),
-            *map(floats, numbers, numbers.values()),
-        ],
+def table(results: Results, records: Sequence[tuple[Estimate, Mapping[str, Any]]], schema: Mapping[str, Any]) -> Any:
+    """A row of labels and values for each record."""
+    return frame(results, [row for row, _ in records], _columns([values for _, values in records], schema))
+
+
+def _columns(records: Sequence[Mapping[str, Any]], schema: Mapping[str, Any]) -> list[pl.Series]:
+    """A value that is absent or NaN is null."""
+    made = (
+        pl.Series(name, [each.get(name) for each in records], dtype, strict=False) for name, dtype in schema.items()
     )
+    return [column.fill_nan(None) if column.dtype.is_float() else column for column in made]
 
 
-def numbers_of(rows: Sequence[Any], levels: Floats) -> dict[str, Floats]:
-    """The numeric columns for rows, or findings. With weak instruments, intervals and p-values are Anderson-Rubin's."""
+def report(
+    results: Results,
+    rows: Sequence[Estimate],
+    numbers: Mapping[str, Floats],
+    own: Mapping[str, Any] | None = None,
+    keys: Mapping[Any, Any] | None = None,
+) -> Any:
+    """A tidy table of rows and their `numbers`. Any `own` columns, of the types given, come from their details."""
+    columns = _columns([row.details for row in rows], own or {})
+    columns += [counts("n_obs", (row.n_obs for row in rows)), text("note", (row.note for row in rows))]
+    columns += [text("interval", map(_interval_kind, rows)), *map(floats, numbers, numbers.values())]
+    return frame(results, rows, columns, keys)
+
+
+def tidy(results: Results, level: float, adjust: str | None, joint: bool = False) -> Any:
+    """The result of a fit, with any adjusted p-values and simultaneous intervals."""
+    rows, numbers = list(results.rows), numbers_of(results.rows, level)
+    adjusted = np.full(len(rows), np.nan)
+    for family in _families(rows) if adjust or joint else ():
+        p_values = numbers["p_value"][family]
+        if joint or adjust == "romano_wolf":
+            draws = multiple.draws_from_influence([_influence(rows[index]) for index in family], results.plan.seed)
+        if joint:
+            own = multiple.joint_level(draws, level)
+            for index in family:
+                rows[index] = replace(rows[index], joint_level=own)
+        if adjust:
+            classic = adjust in multiple.CLASSIC
+            adjusted[family] = multiple.classic(p_values, adjust) if classic else multiple.romano_wolf(p_values, draws)
+    numbers = numbers_of(rows, level) if joint else numbers
+    if adjust:
+        numbers = {"statistic": numbers["statistic"], "p_value": numbers["p_value"], "p_adjusted": adjusted, **numbers}
+    return report(results, results.rows, numbers)
+
+
+def numbers_of(rows: Sequence[Estimate], level: float) -> dict[str, Floats]:
+    """The numeric columns. With weak instruments, intervals and p-values are Anderson-Rubin's."""
+    levels = np.array([row.joint_level or level for row in rows])
     estimate, std_error, dof, skew = (
         np.array([(row.estimate, row.std_error, row.dof, row.skew) for row in rows], float).reshape(-1, 4).T.copy()
     )
@@ -105,18 +121,13 @@ def numbers_of(rows: Sequence[Any], levels: Floats) -> dict[str, Floats]:
     return numbers
 
 
-def interval_kinds(rows: Sequence[Any]) -> pl.Series:
-    """How each row's, or finding's, interval was made."""
-
-    def kind(row: Any) -> str | None:
-        if row.weak or row.unbounded:
-            return "anderson_rubin"
-        return None if np.isnan(row.std_error) else "score" if row.skew else "t"
-
-    return text("interval", map(kind, rows))
+def _interval_kind(row: Estimate) -> str | None:
+    if row.weak or row.unbounded:
+        return "anderson_rubin"
+    return None if np.isnan(row.std_error) else "score" if row.skew else "t"
 
 
-def _families(rows: Sequence[Row]) -> list[list[int]]:
+def _families(rows: Sequence[Estimate]) -> list[list[int]]:
     """The estimated rows of each method and learner."""
     families = defaultdict(list)
     for index, row in enumerate(rows):
@@ -125,17 +136,19 @@ def _families(rows: Sequence[Row]) -> list[list[int]]:
     return list(families.values())
 
 
-def _influence(row: Row) -> Keyed:
+def _influence(row: Estimate) -> Keyed:
     """What each independent unit adds to the estimate, summed over repeats. Rows are matched by these units."""
     assert row.evidence is not None
-    design, j = row.evidence.prepared.design, row.evidence.coefficient
-    roots = [trial.solution.root for trial in row.evidence.trials]
-    ways, streamed, group = len(design.clusters), design.sample.resident is None, row.group
+    sample, j, roots = (
+        row.evidence.rows,
+        row.evidence.coefficient,
+        [each.solution.root for each in row.evidence.repeats],
+    )
+    streamed, group = sample.resident is None, row.group
 
     def summarise(batch: Batch) -> Keyed:
-        influences = [root.influence(batch) for root in roots]
-        values = batch.weights * sum(each.loadings[j] * each.residual for each in influences)
-        if ways:
+        values = batch.weights * sum(root.pull(batch)[j : j + 1] for root in roots)
+        if len(batch.clusters):
             return batch.by_every_cluster(values)
         units = batch.positions.astype(np.uint64)
         if streamed:
@@ -147,4 +160,4 @@ def _influence(row: Row) -> Keyed:
             )
         return Keyed.of(*np.unique(units, return_inverse=True), values)
 
-    return design.sample.reduce(summarise)
+    return sample.reduce(summarise)

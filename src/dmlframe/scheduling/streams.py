@@ -7,9 +7,9 @@ import os
 import uuid
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
@@ -20,10 +20,9 @@ from dmlframe.core.recording import recorded_warnings
 from dmlframe.core.samples import Resident, TransientSample
 from dmlframe.core.workers import SERIAL, Workers, single_threaded_blas
 from dmlframe.design.raw import Schema
-from dmlframe.engine.jobs import Job, Report, run_group, run_resident
-from dmlframe.engine.plan import Plan
-from dmlframe.engine.progress import Progress
-from dmlframe.engine.routes import why_not_streamable
+from dmlframe.scheduling.jobs import Job, Report, run_group, run_resident
+from dmlframe.scheduling.progress import Progress
+from dmlframe.scheduling.routes import why_not_streamable
 from dmlframe.sources.backend import named
 from dmlframe.sources.base import Groups
 from dmlframe.sources.checksum import changed
@@ -40,11 +39,10 @@ _FEWEST_BUCKETS = 16  # on a cluster, so that small data is spread too
 _THIS_IMPORT = uuid.uuid4()
 
 
-def run_stream(
-    groups: StreamGroups, schemas: Sequence[Schema], plan: Plan, job: Job[T], progress: Progress
-) -> dict[int, Report[T]]:
-    source, sizes = groups.source, groups.sizes
-    for schema in schemas:
+def run_stream(groups: StreamGroups, chosen: Sequence[int], job: Job[T], progress: Progress) -> dict[int, Report[T]]:
+    """Run a job on some groups of a lazy frame."""
+    source, sizes, plan = groups.source, groups.sizes, job.plan
+    for schema in job.schemas:
         source.check_levels(schema)
     room = source.use.most_rows
     if source.backend.distributed:
@@ -58,23 +56,22 @@ def run_stream(
         streamed = []
     else:
         every = job.keeps == "rows" or len(sizes) <= FEW_GROUPS
-        streamed = [group for group, size in enumerate(sizes) if every or size > room]
-    whole = sorted(set(range(len(sizes))) - set(streamed), key=lambda group: -sizes[group])
+        streamed = [group for group in chosen if every or sizes[group] > room]
+    whole = sorted(set(chosen) - set(streamed), key=lambda group: -sizes[group])
     source.on_pass = progress.next_pass
     try:
-        reports = _side_by_side(groups, streamed, schemas, plan, job, progress)
-        return reports | (_in_buckets(groups, whole, room, schemas, plan, job, progress) if whole else {})
+        reports = _side_by_side(groups, streamed, job, progress)
+        return reports | (_in_buckets(groups, whole, room, job, progress) if whole else {})
     finally:
         source.on_pass = lambda: None
 
 
-def _side_by_side(
-    groups: StreamGroups, chosen: list[int], schemas: Sequence[Schema], plan: Plan, job: Job[T], progress: Progress
-) -> dict[int, Report[T]]:
+def _side_by_side(groups: StreamGroups, chosen: list[int], job: Job[T], progress: Progress) -> dict[int, Report[T]]:
     def run(group: int) -> Report[T]:
         tick = progress.of_share(groups.sizes[group])
-        return run_group(groups, group, schemas, plan, job, SERIAL, tick)
+        return run_group(groups, group, job, SERIAL, tick)
 
+    plan, schemas = job.plan, job.schemas
     width = max(len(each.numbers) + sum(len(each.level_names(name)) for name in each.codes) for each in schemas)
     cells = 8.0 * 50 * width**2 * (plan.threads + 4)  # a group's cross-products, for each batch under way
     count = int(np.clip(plan.bytes_allowed / cells, 1, _SIDE_BY_SIDE))
@@ -89,22 +86,16 @@ def _side_by_side(
 
 
 def _in_buckets(
-    groups: StreamGroups,
-    chosen: list[int],
-    room: int,
-    schemas: Sequence[Schema],
-    plan: Plan,
-    job: Job[T],
-    progress: Progress,
+    groups: StreamGroups, chosen: list[int], room: int, job: Job[T], progress: Progress
 ) -> dict[int, Report[T]]:
     backend, sizes = groups.source.backend, groups.sizes
     fewest = min(_FEWEST_BUCKETS, len(chosen)) if backend.distributed else 1
     bucket_of = _pack(sizes, chosen, room, fewest)
     if backend.distributed:
-        plan = replace(plan, n_jobs=plan.n_jobs or 1)  # the engine already runs a task on each core
+        job = replace(job, plan=replace(job.plan, n_jobs=job.plan.n_jobs or 1))  # the engine runs a task on each core
     bare = Groups(groups.by, None, sizes, groups.has_null, None)  # type: ignore[arg-type]
-    work = _Bucket(bare, groups.index, schemas, plan, job, (_THIS_IMPORT, os.getpid()))
-    names, deal = plan.roles.used, partial(_deal, groups.index, bucket_of)
+    work = partial(_fit_bucket, bare, groups.index, job, (_THIS_IMPORT, os.getpid()))
+    names, deal = job.plan.roles.used, partial(_deal, groups.index, bucket_of)
     reports: dict[int, Report[T]] = {}
     fit = work if backend.distributed else partial(work, progress=progress)
     for found, caught in backend.in_buckets(names, deal, int(bucket_of.max()) + 1, fit):
@@ -142,39 +133,24 @@ class _Rows(PolarsSource):
 _GROUP = object()
 
 
-@dataclass(frozen=True, eq=False)
-class _Bucket(Generic[T]):
-    """Fits the groups of one bucket as a frame in memory would, here or on a worker."""
+def _fit_bucket(
+    groups: Groups, index: GroupIndex, job: Job[T], caller: object, rows: pl.DataFrame, progress: Progress | None = None
+) -> tuple[dict[int, Report[T]], list[Any]]:
+    """Fit the groups of one bucket as a frame in memory would, here or on a worker."""
+    numbers = index.find(rows)
+    source = _Rows(named([pl.Series(numbers), *rows], ["group", *(f"c{name}" for name in rows.columns)]))
+    local, present = source.groups((_GROUP,)), np.unique(numbers).tolist()
+    if list(local.sizes) != [groups.sizes[group] for group in present]:
+        raise changed()
+    place = {group: place for place, group in enumerate(present)}
 
-    groups: Groups
-    index: GroupIndex
-    schemas: Sequence[Schema]
-    plan: Plan
-    job: Job[T]
-    caller: tuple[uuid.UUID, int]
+    def sample(group: int, schema: Schema, workers: Workers) -> Any:
+        raws = local.sample(place[group], schema, workers)
+        assert isinstance(raws, Resident)
+        return TransientSample(raws) if job.keeps == "models" else raws
 
-    def __call__(self, rows: pl.DataFrame, progress: Progress | None = None) -> tuple[dict[int, Report[T]], list[Any]]:
-        numbers = self.index.find(rows)
-        source = _Rows(named([pl.Series(numbers), *rows], ["group", *(f"c{name}" for name in rows.columns)]))
-        local, present = source.groups((_GROUP,)), np.unique(numbers).tolist()
-        if list(local.sizes) != [self.groups.sizes[group] for group in present]:
-            raise changed()
-        place = {group: place for place, group in enumerate(present)}
-
-        def sample(group: int, schema: Schema, workers: Workers) -> Any:
-            raws = local.sample(place[group], schema, workers)
-            assert isinstance(raws, Resident)
-            return TransientSample(raws) if self.job.keeps == "models" else raws
-
-        # The caller's own process already records warnings; any other must send them back.
-        elsewhere = self.caller != (_THIS_IMPORT, os.getpid())
-        with single_threaded_blas(), recorded_warnings(elsewhere and not self.plan.linear) as caught:
-            reports = run_resident(
-                replace(self.groups, sample=sample),
-                present,
-                self.schemas,
-                self.plan,
-                self.job,
-                progress or Progress(1, False),
-            )
-        return reports, [(str(each.message), each.category, each.filename, each.lineno) for each in caught]
+    # The caller's own process already records warnings; any other must send them back.
+    elsewhere = caller != (_THIS_IMPORT, os.getpid())
+    with single_threaded_blas(), recorded_warnings(elsewhere and not job.plan.linear) as caught:
+        reports = run_resident(replace(groups, sample=sample), present, job, progress or Progress(1, False))
+    return reports, [(str(each.message), each.category, each.filename, each.lineno) for each in caught]

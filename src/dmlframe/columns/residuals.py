@@ -9,35 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Ints
 from dmlframe.core.batches import Batch, Target
-from dmlframe.core.errors import DMLError, listed, warn
+from dmlframe.core.errors import check_free, warn
 from dmlframe.design.build import Treatment
+from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name
-from dmlframe.engine import carried
-from dmlframe.engine.doses import unit_of
-from dmlframe.engine.groups import run_groups, warn_about
-from dmlframe.engine.jobs import Job, Report, Tick
-from dmlframe.engine.plan import Plan
-from dmlframe.engine.prepare import Prepared
-from dmlframe.engine.schemas import pairs_of, whole_schema
+from dmlframe.engine.prepare import Prepared, prepare
 from dmlframe.learners.steadiness import inflation
-from dmlframe.learners.task import Fitted
 from dmlframe.models.baseline import outcome_fit
+from dmlframe.planning import carried
+from dmlframe.planning.plan import Plan
+from dmlframe.planning.schemas import pairs_of, whole_schema
+from dmlframe.scheduling.jobs import Job, Report, Tick
+from dmlframe.scheduling.run import run_groups, warn_about
 from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource
 
-
-class Piece(NamedTuple):
-    positions: Ints
-    columns: dict[str, np.ndarray]
-
-
-def check_free(names: Iterable[str], taken: Iterable[object]) -> None:
-    existing = set(taken)
-    if clashes := [name for name in names if name in existing]:
-        raise DMLError(f"The frame already has {listed(clashes)}, which would be overwritten. Drop or rename it first.")
+Piece = tuple[Ints, dict[str, np.ndarray]]  # some rows' positions, and their new columns
 
 
 def _outcome_stem(schema: Schema, name: Name) -> str:
@@ -73,12 +63,12 @@ class Residuals:
         self.fits = {_outcome_stem(schema, fit.task.target.name): fit for fit in outcomes}
         self.fits |= {str(fit.task.target.name): fit for fit in fits}
         self.originals = {target.name: target for target in prepared.design.targets}
-        self.notes = prepared.design.notes + notes + tuple(note for fit in self.fits.values() for note in fit.notes)
+        self.notes = prepared.notes + notes + tuple(note for fit in self.fits.values() for note in fit.notes)
         names, within = {fit: f"{stem}_resid" for stem, fit in self.fits.items()}, context.within
         self.description = {
             "y": {names[fit]: str(fit.task.target.name) for fit in outcomes},
             "d": {
-                names[fit]: [str(part.name), contrast or unit_of(prepared, part.name, "coef")]
+                names[fit]: [str(part.name), contrast or context.labels(part, contrast).get("unit")]
                 for fit, (part, _, contrast) in zip(treatments, parts["d"], strict=True)
             },
             "z": [names[fit] for fit in instruments],
@@ -94,14 +84,10 @@ class Residuals:
     def piece(self, batch: Batch) -> Piece:
         columns: dict[str, np.ndarray] = {"fold": self.folds.held_out(batch)}
         for stem, fit in self.fits.items():
-            residual = fit.residual(batch)
-            columns[f"{stem}_hat"], columns[f"{stem}_resid"] = self._observed(fit, batch) - residual, residual
-        return Piece(batch.positions, columns)
-
-    def _observed(self, fit: Fitted, batch: Batch) -> Floats:
-        """Before any fixed effects were swept out, so that the prediction holds them."""
-        target = self.originals[fit.task.target.name]
-        return target.offset + target.scale * target.values(batch)
+            # The prediction is of the column before any fixed effects were swept out, and so holds them.
+            observed, residual = self.originals[fit.task.target.name].observed(batch), fit.residual(batch)
+            columns[f"{stem}_hat"], columns[f"{stem}_resid"] = observed - residual, residual
+        return batch.positions, columns
 
 
 class Added(NamedTuple):
@@ -129,7 +115,7 @@ class Added(NamedTuple):
             role: list(map(str, getattr(roles, role))) for role in ("by", "cluster", "weights", "absorb")
         }
         call["cluster"] = call["cluster"] or (None if plan.infers else [])
-        call["folds"] = list(map(str, roles.folds)) or ["fold"] * ("fold" in self.numbers)
+        call["folds"] = list(map(str, roles.folds)) or (["fold"] if "fold" in self.numbers else [])
         call["learner"] = plan.requests[0].learner
         return carried.written(call, [each.description for each in fits])
 
@@ -139,8 +125,8 @@ class Added(NamedTuple):
         columns = {name: _assembled(name, pieces, height) for name in self.numbers}
         places = np.full(height, len(groups), np.uint32)
         for place, (_, own) in enumerate(groups):
-            for piece in own:
-                places[piece.positions] = place
+            for positions, _ in own:
+                places[positions] = place
         texts = pl.Series(self.design, [*(text for text, _ in groups), None], pl.String)
         return columns | {self.design: texts.gather(places)}
 
@@ -155,14 +141,15 @@ def residual_columns(source: MemorySource, plan: Plan, taken: Iterable[object] =
     """`taken` names the frame's other columns, where the source holds only some."""
     added = Added.of(source, plan, [*source.names, *taken])
 
-    def work(group: int, prepared: Prepared, tick: Tick) -> list[tuple[Residuals, list[Piece]]]:
+    def work(group: int, first: FirstPass, plan: Plan, tick: Tick) -> list[tuple[Residuals, list[Piece]]]:
+        (prepared,) = prepare(first, plan)
         residuals = Residuals(prepared)
         tick(1)
         pieces = prepared.design.sample.reduce(lambda batch: [residuals.piece(batch)])
         residuals.fits.clear()  # and with them the group's rows
         return [(residuals, pieces)]
 
-    reports = run_groups(source.groups(plan.roles.by), added.schemas, plan, Job(work, lambda *_: [], by_outcome=False))
+    reports = run_groups(source.groups(plan.roles.by), Job(plan, added.schemas, work))
     warn_of_residuals(reports, added.schemas, (each for report in reports for each, _ in report.results))
     groups = [
         (added.text(plan, (each for each, _ in report.results)), [piece for _, own in report.results for piece in own])
@@ -173,8 +160,8 @@ def residual_columns(source: MemorySource, plan: Plan, taken: Iterable[object] =
 
 def _assembled(name: str, pieces: list[Piece], height: int) -> pl.Series:
     values = np.full(height, np.nan)
-    for piece in pieces:
-        if name in piece.columns:
-            values[piece.positions] = piece.columns[name]
+    for positions, columns in pieces:
+        if name in columns:
+            values[positions] = columns[name]
     series = pl.Series(name, values, nan_to_null=True)
     return series.cast(pl.Int64) if name == "fold" else series

@@ -15,7 +15,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -41,16 +41,6 @@ def column_name(taken: Iterable[object]) -> str:
 
 def written(call: dict[str, Any], fits: list[dict[str, Any]]) -> str:
     return json.dumps({"version": VERSION, **call, "fits": fits}, separators=(",", ":"), default=str)
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What `with_residuals` found out about one group."""
-
-    inflation: dict[Name, float] = field(default_factory=dict)  # by outcome
-    units: tuple[Name, ...] = ()
-    swept: tuple[Name, ...] = ()
-    withheld: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,23 +109,25 @@ class Carried:
         fits = [fit for design in self.designs for fit in design["fits"]]
         return tuple(self.columns(sorted({name for fit in fits for name in (*fit["units"], *fit["swept"])}), "x"))
 
-    def facts(self, counts: Ints, treatments: Sequence[Name]) -> Facts:
-        """For rows that hold each design so many times. Groups that are pooled share their mean inflation."""
+    def facts(self, counts: Ints, treatments: Sequence[Name]) -> dict[str, Any]:
+        """What `with_residuals` found, for rows that hold each design so many times: the `inflation` of each outcome,
+        the `units`, the `swept` levels, and why an interval was `withheld`. Pooled groups share their mean inflation.
+        """
         wanted, present = {str(name) for name in treatments}, []
         for place in np.flatnonzero(counts[: len(self.designs)]).tolist():
             fits = self.designs[place]["fits"]
             fits = [fit for fit in fits if wanted & fit["d"].keys()] or fits
             present += [(int(counts[place]), fit) for fit in fits[:1]]
         if not present:
-            return Facts()
+            return {}
         first, weights = max(present, key=lambda each: each[0])[1], [count for count, _ in present]
         inflation = {
             self.names[name]: float(np.average([fit["inflation"].get(name, 1) for _, fit in present], weights=weights))
             for name in first["inflation"]
             if name in self.names
         }
-        units, swept = (tuple(self.columns(first[kind], "x")) for kind in ("units", "swept"))
-        return Facts(inflation, units, swept, first["withheld"] if len(present) == 1 else None)
+        marks = {kind: tuple(self.columns(first[kind], "x")) for kind in ("units", "swept")}
+        return {"inflation": inflation, **marks, "withheld": first["withheld"] if len(present) == 1 else None}
 
 
 def _parsed(column: Name, text: Any) -> dict[str, Any]:

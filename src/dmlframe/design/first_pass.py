@@ -1,5 +1,6 @@
-"""Repeated keys and copied rows in a stream, which has no room to compare every row with every other.
+"""The first pass over a group: its profile, and on a stream a search for repeated keys and copied rows.
 
+A stream has no room to compare every row with every other.
 Equal rows have equal hashes, so the rows of lowest hash are a sample that keeps them together. The first pass keeps
 only those hashes. If some repeat, one more pass fetches their rows for the checks that a frame in memory gets.
 """
@@ -17,11 +18,10 @@ from dmlframe.core.arrays import Hashes
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Resident, Sample
 from dmlframe.core.workers import SERIAL
-from dmlframe.design.build import build
-from dmlframe.design.profile import Profile
+from dmlframe.design.build import Design, build
+from dmlframe.design.profile import Profile, profile
 from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.splitting import identify_rows
-from dmlframe.engine.prepare import Prepared
 from dmlframe.kernels.hashing import hash_rows
 
 CHECKED_ROWS = 65_536
@@ -55,29 +55,44 @@ def _checks(schema: Schema) -> list[tuple[Callable[[Raw], Hashes], float]]:
     return checks
 
 
-def sketch(raws: Sample[Raw], schema: Schema) -> tuple[Lowest, ...]:
+@dataclass(frozen=True, eq=False)
+class FirstPass:
+    raws: Sample[Raw]
+    schema: Schema
+    profile: Profile
+    sketches: tuple[Lowest, ...] = ()
+
+    @staticmethod
+    def of(raws: Sample[Raw], schema: Schema) -> FirstPass:
+        if raws.resident is not None or not schema.roles.key:
+            return FirstPass(raws, schema, profile(raws, schema))
+        jobs: list[Callable[[], Any]] = [partial(profile, raws, schema), partial(_sketch, raws, schema)]
+        return FirstPass(raws, schema, *raws.sharing_passes(*jobs))
+
+    def audit(self, design: Design) -> tuple[str, ...]:
+        """Refuse a stream's repeated keys, and give notes on its copied rows."""
+        notes: tuple[str, ...] = ()
+        checks = _checks(self.schema) if self.sketches else []
+        for (hashes, tolerated), lowest in zip(checks, self.sketches, strict=True):
+            if lowest.repeated <= tolerated or (tolerated and design.clusters):
+                continue
+            # The rows of the last hash may be any number, so unless all rows were seen, each batch gives two at most.
+            whole = len(lowest.hashes) == design.rows
+            raw = _joined(self.raws.reduce(partial(_excerpt, hashes, lowest.hashes[-1], whole)))
+            excerpt = replace(build(Resident([raw], SERIAL), self.schema, self.profile), rows=len(raw.positions))
+            scope = "" if whole else f" (The count is among {excerpt.rows:,} rows checked, of {design.rows:,}.)"
+            try:
+                found = identify_rows(excerpt).notes
+            except DMLError as error:
+                raise DMLError(f"{error}{scope}") from None
+            if whole or excerpt.rows > CHECKED_ROWS / 2:
+                notes += tuple(note + scope for note in found)
+        return notes
+
+
+def _sketch(raws: Sample[Raw], schema: Schema) -> tuple[Lowest, ...]:
     checks = _checks(schema)
     return raws.reduce(lambda raw: tuple(Lowest(np.sort(hashes(raw))[:CHECKED_ROWS]) for hashes, _ in checks))
-
-
-def audit(prepared: Prepared, raws: Sample[Raw], seen: Profile, sketches: tuple[Lowest, ...]) -> Prepared:
-    design = prepared.design
-    for (hashes, tolerated), lowest in zip(_checks(design.schema), sketches, strict=True):
-        if lowest.repeated <= tolerated or (tolerated and design.clusters):
-            continue
-        # The rows of the last hash may be any number, so unless all rows were seen, each batch gives two at most.
-        whole = len(lowest.hashes) == design.rows
-        parts = raws.reduce(partial(_excerpt, hashes, lowest.hashes[-1], whole))
-        raw = _joined(parts)
-        excerpt = replace(build(Resident([raw], SERIAL), design.schema, seen), rows=len(raw.positions))
-        scope = "" if whole else f" (The count is among {excerpt.rows:,} rows checked, of {design.rows:,}.)"
-        try:
-            notes = identify_rows(excerpt).notes
-        except DMLError as error:
-            raise DMLError(f"{error}{scope}") from None
-        if whole or excerpt.rows > CHECKED_ROWS / 2:
-            design = replace(design, notes=design.notes + tuple(note + scope for note in notes))
-    return replace(prepared, design=design)
 
 
 def _excerpt(hashes: Callable[[Raw], Hashes], cut: np.uint64, whole: bool, raw: Raw) -> list[Raw]:

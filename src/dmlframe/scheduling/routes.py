@@ -10,7 +10,7 @@ import polars as pl
 from dmlframe.core.errors import DMLError, warn
 from dmlframe.design.columns import label_field
 from dmlframe.design.roles import Roles
-from dmlframe.engine.plan import Plan
+from dmlframe.planning.plan import Plan
 from dmlframe.sources.base import Source
 from dmlframe.sources.stream import BYTES_A_VALUE, StreamSource, Use
 
@@ -39,7 +39,7 @@ def choose_route(source: Source, plan: Plan, keep: bool) -> Source:
     """The source to fit on. With `keep`, the rows must stay within reach once the fit is done."""
     if not isinstance(source, StreamSource):
         return source
-    roles, arms = plan.roles, plan.reference is not None or all(each.estimand != "coef" for each in plan.requests)
+    roles, arms = plan.roles, plan.reference is not None or plan.compares_arms
     if roles.absorb and roles.key:
         raise DMLError(
             "absorb= cannot stream, and key= asks for streaming. Leave out key= to collect the columns used, "

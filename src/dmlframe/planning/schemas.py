@@ -10,13 +10,14 @@ from dmlframe.design.columns import Field
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name
 from dmlframe.design.schemas import schema_of
-from dmlframe.engine.plan import Plan, Request
+from dmlframe.planning.plan import Plan
+from dmlframe.planning.requests import Request
 from dmlframe.sources.base import Source
 
 
 def whole_schema(source: Source, plan: Plan) -> Schema:
-    arms = all(request.estimand != "coef" for request in plan.requests)
-    whole = schema_of(plan.roles, source.column, _missing(plan, plan.requests[0]), plan.reference, arms)
+    """How to read every column that the plan uses."""
+    whole = schema_of(plan.roles, source.column, _missing(plan, plan.requests[0]), plan.reference, plan.compares_arms)
     if plan.carried is None:
         return whole
     values = {name: Field(name, "level", plan.carried.texts) for name in plan.roles.design}
@@ -40,7 +41,8 @@ def schemas_of(whole: Schema, plan: Plan) -> list[Schema]:
     divides = not roles.z and (len(roles.d) > 1 or bool(_arms(whole, roles.d[0])))
     kinds = defaultdict(list)
     for place, request in enumerate(plan.requests):
-        kinds[_missing(plan, request), divides and plan.adapts(request) and request.estimand == "coef"].append(place)
+        jointly = divides and plan.adapts(request) and request.estimand.treatment == "regressors"
+        kinds[_missing(plan, request), jointly].append(place)
     schemas: list[Schema] = []
     for (missing, jointly), places in kinds.items():
         schema = whole if len(kinds) == 1 else replace(whole, missing=missing, requests=tuple(places))

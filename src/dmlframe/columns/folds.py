@@ -7,12 +7,11 @@ import polars as pl
 
 from dmlframe.core import folds
 from dmlframe.core.arrays import Codes, Hashes, Ints
-from dmlframe.core.errors import DMLError, check_number
-from dmlframe.core.workers import Workers, usable_cores
+from dmlframe.core.errors import DMLError, check_free, check_number
+from dmlframe.core.workers import Workers
 from dmlframe.design.columns import as_numbers, hash_labels, is_number, is_text, label_field
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.splitting import MOST_FOLDS
-from dmlframe.engine.residuals import check_free
 from dmlframe.kernels.hashing import hash_in_order, hash_rows, scramble
 from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource
@@ -37,7 +36,7 @@ def fold_names(source: Source, roles: Roles, count: int, repeats: int, seed: int
 
 
 def fold_columns(
-    source: MemorySource, roles: Roles, count: int, repeats: int, seed: int, name: str
+    source: MemorySource, roles: Roles, count: int, repeats: int, seed: int, name: str, threads: int
 ) -> dict[str, pl.Series]:
     """A row whose key or cluster is missing has no fold."""
     names = fold_names(source, roles, count, repeats, seed, name)
@@ -46,7 +45,7 @@ def fold_columns(
     every = (
         source.read(label_field(source.column(unit[0]), "cluster" if roles.cluster else "key"))
         if unit
-        else _row_ids(source)
+        else _row_ids(source, threads)
     )
     rows = np.flatnonzero(every) if unit else np.arange(source.height)
     ids, group, stratum, place = every[rows], group[rows], stratum[rows], slice(None)
@@ -91,7 +90,7 @@ def _clusters(ids: Hashes, group: Codes, stratum: Codes) -> tuple[Hashes, Codes,
     return ids[first], group[first], np.where(mixed, stratum.max(initial=0) + 1, stratum[first]), place
 
 
-def _row_ids(source: MemorySource) -> Hashes:
+def _row_ids(source: MemorySource, threads: int) -> Hashes:
     plain = [series for series in source.plain_columns() if is_number(series.dtype) or is_text(series.dtype)]
     ids, numbers = np.zeros(source.height, np.uint64), []
     for series in plain:
@@ -104,7 +103,7 @@ def _row_ids(source: MemorySource) -> Hashes:
         block = np.array([values[start : start + _CACHED_ROWS] for values in numbers], float)
         ids[start : start + _CACHED_ROWS] += hash_rows(block, np.empty((0, block.shape[1]), np.int32))
 
-    Workers(usable_cores()).map(add_numbers, range(0, source.height if numbers else 0, _CACHED_ROWS))
+    Workers(threads).map(add_numbers, range(0, source.height if numbers else 0, _CACHED_ROWS))
 
     def tiebreak(rows: Ints) -> list[np.ndarray]:
         return [hash_in_order((hash_labels(series.gather(rows)) for series in plain), len(rows))]

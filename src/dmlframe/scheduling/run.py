@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from typing import TypeVar
 
@@ -12,26 +12,24 @@ from dmlframe.core.recording import recorded_warnings
 from dmlframe.core.workers import single_threaded_blas
 from dmlframe.design.limits import describe_nulls
 from dmlframe.design.raw import Schema
-from dmlframe.engine.jobs import Job, Report, Tick, run_resident
-from dmlframe.engine.plan import Plan
-from dmlframe.engine.progress import Progress
-from dmlframe.engine.stream_groups import run_stream
+from dmlframe.scheduling.jobs import Job, Report, run_resident
+from dmlframe.scheduling.progress import Progress
+from dmlframe.scheduling.streams import run_stream
 from dmlframe.sources.base import Groups
 from dmlframe.sources.stream import StreamGroups
-
-__all__ = ["Job", "Report", "Tick", "run_groups", "warn_about"]
 
 T = TypeVar("T")
 
 
-def run_groups(groups: Groups, schemas: Sequence[Schema], plan: Plan, job: Job[T]) -> list[Report[T]]:
-    """Each warning from inside another library's learner is passed on once, and not once for each fold."""
-    every, progress = range(len(groups.sizes)), Progress(sum(groups.sizes), plan.progress)
+def run_groups(groups: Groups, job: Job[T], only: Collection[int] | None = None) -> list[Report[T]]:
+    """Run a job on every group, or `only` some. A warning from another library's learner is passed on once."""
+    plan, every = job.plan, range(len(groups.sizes)) if only is None else sorted(only)
+    progress = Progress(sum(groups.sizes), plan.progress)
     with closing(progress), single_threaded_blas(), recorded_warnings(not plan.linear) as caught:
         if isinstance(groups, StreamGroups):
-            reports = run_stream(groups, schemas, plan, job, progress)
+            reports = run_stream(groups, every, job, progress)
         else:
-            reports = run_resident(groups, every, schemas, plan, job, progress)
+            reports = run_resident(groups, every, job, progress)
     for warning in {(each.category, each.filename, each.lineno): each for each in caught}.values():
         warn(str(warning.message), warning.category)
     return [reports[group] for group in every]

@@ -1,4 +1,4 @@
-"""Numeric treatments with a few values, whose coefficient is easily taken for a comparison of arms."""
+"""Whether the effect of a numeric treatment with a few values is a line."""
 
 from __future__ import annotations
 
@@ -10,29 +10,21 @@ from dmlframe.core.batches import Batch
 from dmlframe.core.samples import Keyed
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.design.roles import Name
-from dmlframe.engine.prepare import Prepared
-from dmlframe.engine.rows import Trial
+from dmlframe.inference.scores import Root
+from dmlframe.models.base import Check, Context, Equation
 
 _REJECTED = 0.001
 
 
-def unit_of(prepared: Prepared, term: Name, estimand: str) -> str | None:
-    """What the `contrast` column says for such a treatment. Two values that differ by 1 need nothing said."""
-    values = prepared.doses.get(term, ())
-    if len(values) < 2 or (len(values) == 2 and values[1] - values[0] == 1):
-        return None
-    return "per unit" if estimand == "coef" else f"{values[1]:g} - {values[0]:g}"
+def curvature_checks(context: Context, equation: Equation) -> list[Check]:
+    """A check that the mean residuals at the treatment's values lie on a line. One split is enough."""
+    name = equation.labels[0]["term"]
+    values = np.array(context.doses.get(name, ()))
+    if len(values) < 3 or len(equation.labels) > 1 or equation.instrument or context.repeat:
+        return []
+    (target,) = context.plain.treatments[0].targets
 
-
-def curvature_note(prepared: Prepared, trial: Trial) -> str | None:
-    """A note if the mean residuals at the treatment's values do not lie on a line."""
-    equation, design, root = trial.equation, prepared.design, trial.solution.root
-    name = equation.labels[0][0]
-    if len(values := np.array(prepared.doses.get(name, ()))) < 3 or len(equation.labels) > 1 or equation.instrument:
-        return None
-    (target,) = design.treatments[0].targets
-
-    def summarise(batch: Batch) -> tuple[Floats, Keyed | None]:
+    def summarise(root: Root, batch: Batch) -> tuple[Floats, Keyed | None]:
         members, residual = target.values(batch) == values[:, None], root.influence(batch).residual[0]
         pulls = members * (batch.weights * residual)
         sums = [
@@ -44,7 +36,10 @@ def curvature_note(prepared: Prepared, trial: Trial) -> str | None:
         ]
         return np.array(sums), batch.by_cluster(0, pulls) if len(batch.clusters) else None
 
-    sums, by_cluster = design.sample.reduce(summarise)
+    return [Check(summarise, lambda summary, root, std_error: (0.0, _note(name, values, *summary)))]
+
+
+def _note(name: Name, values: Floats, sums: Floats, by_cluster: Keyed | None) -> str | None:
     used = sums[0] >= FEWEST_IN_ARM
     if used.sum() < 3 or not sums[4].any():
         return None

@@ -1,0 +1,1 @@
+"""The verbs that add columns: folds and cross-fitted residuals."""

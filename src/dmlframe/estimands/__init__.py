@@ -1,0 +1,11 @@
+"""What to estimate, for `estimand=`. A name such as `"ate"` stands for the object with its defaults."""
+
+from typing import Literal
+
+from dmlframe.estimands.ate import ATE as ATE
+from dmlframe.estimands.att import ATT as ATT
+from dmlframe.estimands.base import Estimand as Estimand
+from dmlframe.estimands.coef import Coef as Coef
+from dmlframe.estimands.late import LATE as LATE
+
+EstimandName = Literal["coef", "ate", "att", "late"]  # the registry: each is the `name` of a class above

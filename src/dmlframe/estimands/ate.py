@@ -1,0 +1,48 @@
+"""The average treatment effect."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dmlframe.core.batches import Batch
+from dmlframe.estimands.base import Estimand
+from dmlframe.inference.scores import Root, Terms
+from dmlframe.learners.task import Fitted
+from dmlframe.models import average
+from dmlframe.models.arms import Arms
+from dmlframe.models.base import Context, Equation
+from dmlframe.models.contrasts import Contrast
+from dmlframe.models.experiments import adjusted
+
+
+@dataclass(frozen=True)
+class ATE(Estimand):
+    """The mean effect over all rows of each arm against the reference arm, by the doubly robust (AIPW) score."""
+
+    name, title, treatment = "ate", "ATE", "arms"
+    answers = ("subsets", "signal", "policy", "sensitivity")
+
+    def equations(self, context: Context) -> list[Equation]:
+        arms = Arms.of(context, "d", average.treatment_with_arms(context, self.label))
+        models = [arms.fits("y", outcome) for outcome in context.plain.outcomes]
+        return [_equation(context, each, [fits[0], fits[each.arm]]) for fits in models for each in arms.contrasts]
+
+
+def _equation(context: Context, contrast: Contrast, learned: Sequence[Fitted]) -> Equation:
+    fits, leverage = adjusted(context, contrast, learned)
+
+    def terms(batch: Batch) -> Terms:
+        ones = average.ones(batch)
+        return Terms(average.effect(fits, contrast, batch), ones * contrast.weights(batch).scale, ones)
+
+    def offers(root: Root) -> dict[str, Any]:
+        return {
+            "untreated": partial(average.potential_outcome, fits[0], contrast, 0),
+            "riesz": average.riesz(contrast, fits, root, context.design.rows),
+            "precision": contrast.precision,
+        }
+
+    return average.equation(context, contrast, fits, terms, leverage, offers)

@@ -1,0 +1,70 @@
+"""What every estimand declares: what it needs from the data, and which later questions it can answer."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal
+
+from dmlframe.core.errors import DMLError, one_of
+from dmlframe.design.roles import Roles
+from dmlframe.models.base import Context, Equation
+
+CROSS_FITTED = ("dml1", "dml2")
+NAMED: dict[str, type[Estimand]] = {}
+
+Question = Literal["subsets", "signal", "policy", "sensitivity"]
+_LACKS = {
+    "subsets": "cannot be solved on part of the rows, so it cannot say how effects vary",
+    "signal": "gives no signal for every row that a learner could learn effects from",
+    "policy": "does not give the doubly robust score of each arm, by which a policy chooses between arms",
+    "sensitivity": "has no bound on the bias from an unobserved confounder",
+}
+
+
+@dataclass(frozen=True)
+class Estimand(ABC):
+    """A quantity to estimate. Its fields are its options."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]  # in charts and tables
+    # Whether it compares the treatment's arms, or takes all the treatments together as regressors.
+    treatment: ClassVar[Literal["arms", "regressors"]]
+    instruments: ClassVar[Literal["unused", "optional", "required"]] = "unused"
+    columns: ClassVar[tuple[str, ...]] = ()  # that its labels add to the result
+    answers: ClassVar[tuple[Question, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            NAMED[cls.name] = cls
+
+    @abstractmethod
+    def equations(self, context: Context) -> list[Equation]:
+        """Learn the nuisance functions on one split of one group, and give the equations to solve."""
+
+    @property
+    def label(self) -> str:
+        """What the `estimand` column says: the name, with any option that is not at its default."""
+        changed = [
+            f"{each.name}={value!r}" for each in fields(self) if (value := vars(self)[each.name]) != each.default
+        ]
+        return f"{self.name}({', '.join(changed)})" if changed else self.name
+
+    def objection(self, method: str, roles: Roles) -> str | None:
+        """Why a method cannot estimate it."""
+        if method in CROSS_FITTED:
+            return None
+        return f"method={method!r} estimates 'coef' only. For estimand={self.label!r}, use 'dml2' or 'dml1'."
+
+    def refusal(self, question: Question) -> str | None:
+        """Why a later question cannot be put to it, with the estimands that can answer."""
+        if question in self.answers:
+            return None
+        others = " or ".join(repr(name) for name, kind in NAMED.items() if question in kind.answers)
+        return f"estimand={self.label!r} {_LACKS[question]}. Use estimand={others}."
+
+
+def as_estimand(value: Any) -> Estimand:
+    if isinstance(value, type) and issubclass(value, Estimand):
+        raise DMLError(f"An estimand must be an object, not a class: pass {value.__name__}().")
+    return value if isinstance(value, Estimand) else NAMED[one_of("estimand", value, NAMED)]()

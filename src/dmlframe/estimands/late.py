@@ -1,0 +1,60 @@
+"""The local average treatment effect."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from dmlframe.core.batches import Batch, Target
+from dmlframe.core.errors import DMLError
+from dmlframe.estimands.base import Estimand
+from dmlframe.inference.scores import Terms
+from dmlframe.inference.weak import Instrument
+from dmlframe.learners.task import Fitted, Known
+from dmlframe.models import average
+from dmlframe.models.arms import Arms, arms_of
+from dmlframe.models.base import Context, Equation
+
+
+@dataclass(frozen=True)
+class LATE(Estimand):
+    """The mean effect on compliers: those who take the treatment if, and only if, a 0/1 instrument offers it."""
+
+    name, title, treatment, instruments = "late", "LATE", "arms", "required"
+    answers = ("subsets",)
+
+    def equations(self, context: Context) -> list[Equation]:
+        design, treatment = context.plain, average.treatment_with_arms(context, self.label)
+        if len(treatment.arms) != 2 or [len(part.arms) for part in design.instruments] != [2]:
+            raise DMLError(
+                "estimand='late' needs a two-valued treatment and one two-valued instrument. Use estimand='coef'."
+            )
+        arms = Arms.of(context, "z", design.instruments[0])
+        (taken,), (contrast,) = treatment.targets, arms.contrasts
+        uptakes = _uptakes(arms, taken)
+
+        def equation(outcome: Target) -> Equation:
+            fits = arms.fits("y", outcome)
+
+            def terms(batch: Batch) -> Terms:
+                compliance = average.effect(uptakes, contrast, batch)[None] / taken.scale
+                return Terms(average.effect(fits, contrast, batch), compliance, average.ones(batch))
+
+            used = {"y": fits, "d": uptakes, "z": contrast.propensity.fits}
+            return replace(average.equation(context, contrast, fits, terms), fits=used, instrument=Instrument())
+
+        return [equation(outcome) for outcome in design.outcomes]
+
+
+def _uptakes(arms: Arms, taken: Target) -> list[Fitted]:
+    """The chance of taking the treatment in each arm of the instrument. Where none or all do, nothing is learned."""
+    offers, context = arms_of(arms.part), arms.context
+    takers = context.work.sample.reduce(
+        lambda batch: tuple(int(taken.values(batch) @ arm.mask(batch)) for arm in offers)
+    )
+    known = {
+        place: Known(context.task("d", taken, arm), count / arm.rows)
+        for place, (arm, count) in enumerate(zip(offers, takers, strict=True))
+        if count in (0, arm.rows)
+    }
+    learned = iter(arms.fits("d", taken, [place for place in range(2) if place not in known]))
+    return [known.get(place) or next(learned) for place in range(2)]

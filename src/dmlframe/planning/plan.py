@@ -1,0 +1,183 @@
+"""A call's options, checked and turned into the list of things to estimate."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, get_args
+
+from dmlframe.core.errors import DMLError, check_number, one_of
+from dmlframe.core.machine import usable_memory
+from dmlframe.core.workers import threads_for
+from dmlframe.design.raw import Schema
+from dmlframe.design.roles import Name, Roles
+from dmlframe.design.splitting import MOST_FOLDS
+from dmlframe.estimands import Coef
+from dmlframe.estimands.base import CROSS_FITTED
+from dmlframe.learners.given import Given
+from dmlframe.models.base import Learners
+from dmlframe.planning.carried import Carried
+from dmlframe.planning.options import Adjust, FitOptions, Missing, Score, Vcov
+from dmlframe.planning.requests import Request, choices, estimands_of, requests_of
+from dmlframe.sources.base import Source
+
+S = TypeVar("S", bound=Source)
+_COLUMNS = ("y", "d", "x", "z", "by", "key", "cluster", "weights", "absorb", "always")
+_RESOLVED = (*_COLUMNS, "learner", "learner_y", "learner_d", "learner_z", "estimand", "method")
+_RESULT_COLUMNS = (
+    *("term", "method", "learner", "outcome", "estimand", "contrast", "n_obs", "note", "interval"),
+    *("statistic", "p_value", "p_adjusted", "estimate", "std_error", "conf_low", "conf_high"),
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Plan(FitOptions):
+    """The checked options. Those that name columns have become `roles`, and those that take lists `requests`."""
+
+    roles: Roles
+    requests: tuple[Request, ...]
+    folds: int
+    repeats: int
+    propensity: float | str | None  # a number, "constant", or "column"
+    steadies: bool  # `repeats="auto"`: average a noisy learner over further splits
+    infers: bool  # whether to look for clusters; `cluster=[]` says not to
+    carried: Carried | None = None  # the design that residual columns came with
+    omitted: tuple[Name, ...] = ()  # controls that shape the folds but that no learner sees, for a benchmark
+
+    def check_unsplit(self) -> None:
+        """Refuse what cannot do without folds."""
+        for request in self.requests:
+            if request.method == "dml1":
+                raise DMLError("method='dml1' averages over folds, so it needs folds= with at least two.")
+            if not all(learner.linear for learner in request.learners):
+                raise DMLError(
+                    f"One fold is no splitting. Only linear learners can do without it, not {request.learner}. "
+                    "Use two or more folds, or a learner such as 'plugin_lasso'."
+                )
+
+    def serving(self, schema: Schema) -> Plan:
+        """The plan with only the requests that a schema is for."""
+        if schema.requests is None:
+            return self
+        return replace(self, requests=tuple(self.requests[place] for place in schema.requests))
+
+    def adapts(self, request: Request) -> bool:
+        """Whether a request gets the default treatment of arms and levels, and not a textbook's."""
+        return request.crossed and self.score == "auto"
+
+    @property
+    def given(self) -> bool:
+        """Whether the columns are residuals already."""
+        return isinstance(self.requests[0].learners.y, Given)
+
+    @property
+    def linear(self) -> bool:
+        """Whether every learner is linear in the controls."""
+        return all(learner.linear for request in self.requests for learner in request.learners)
+
+    @property
+    def compares_arms(self) -> bool:
+        """Whether every estimand reads its treatment as arms."""
+        return all(request.estimand.treatment == "arms" for request in self.requests)
+
+    @property
+    def threads(self) -> int:
+        return threads_for(self.n_jobs)
+
+    @property
+    def bytes_allowed(self) -> float:
+        return float(self.memory_limit or usable_memory() / 2)
+
+
+def plan_of(source: S, options: FitOptions) -> tuple[S, Plan]:
+    """Check the options of a verb that learns. The source comes back with any columns that expressions made."""
+    estimands = estimands_of(options.estimand)
+    source, roles = _resolved(source, options)
+    if options.x is None and options.propensity is None:
+        raise DMLError("x= is required: name the controls, or pass x=[] for none.")
+    if not isinstance(options.folds, numbers.Number) and not roles.folds:
+        raise DMLError("folds= must be a count, a column or a list of columns.")
+    return source, _checked(options, roles, requests_of(options, estimands, roles))
+
+
+def plan_of_residuals(source: S, **given: Any) -> tuple[S, Plan]:
+    """Check the options of `estimate`. Those that are left out come from the design that the residuals carry."""
+    carried = Carried.find(source, given["y"])
+    if carried is None and (given["y"] is None or given["d"] is None):
+        raise DMLError("Name the residuals in y= and d=: the frame has no 'dml_design' column from with_residuals.")
+    options = FitOptions(**(given if carried is None else carried.completed(given)), score="partialling_out", repeats=1)
+    source, roles = _resolved(source, options)
+    if isinstance(options.folds, numbers.Number):
+        raise DMLError("folds= must name the fold column that the residuals were made on.")
+    if carried is not None:
+        roles = replace(roles, marks=carried.marks, design=(carried.column,) if len(carried.designs) > 1 else ())
+    methods, learners = choices("method", options.method, CROSS_FITTED), Learners(Given(), Given(), Given())
+    return source, _checked(options, roles, tuple(Request(each, None, Coef(), learners) for each in methods), carried)
+
+
+def _resolved(source: S, options: FitOptions) -> tuple[S, Roles]:
+    folds, propensity = options.folds, options.propensity
+    known = isinstance(propensity, numbers.Number) or (isinstance(propensity, str) and propensity == "constant")
+    source, roles = source.resolved(
+        {role: getattr(options, role) for role in _COLUMNS}
+        | {"folds": None if isinstance(folds, numbers.Number) else folds, "propensity": None if known else propensity}
+    )
+    for role in ("y", "d"):
+        if not getattr(roles, role):
+            raise DMLError(f"{role}= names no column.")
+    if roles.propensity and len(roles.z or roles.d) > 1:
+        raise DMLError("A propensity= column describes one treatment or instrument. Fit each in a call of its own.")
+    return source, roles
+
+
+def _checked(options: FitOptions, roles: Roles, requests: tuple[Request, ...], carried: Carried | None = None) -> Plan:
+    one_of("score", options.score, get_args(Score))
+    one_of("missing=", options.missing, get_args(Missing))
+    one_of("vcov", options.vcov, get_args(Vcov))
+    check_report(options.level, options.adjust)
+    steadies = isinstance(options.repeats, str) and bool(one_of("repeats=", options.repeats, ("auto",)))
+    folds, repeats = options.folds if isinstance(options.folds, numbers.Number) else 1, steadies or options.repeats
+    if roles.folds and repeats not in (1, len(roles.folds)):
+        raise DMLError(f"repeats={repeats!r} needs a fold column for each repeat, but folds= names {len(roles.folds)}.")
+    check_number("folds", folds, 1, MOST_FOLDS, whole=True)
+    check_number("repeats", 1 if steadies else repeats, 1, 10_000, whole=True)
+    check_number("seed", options.seed, 0, whole=True)
+    check_number("clip", options.clip, 0, 0.49)
+    check_number("max_train_rows", options.max_train_rows, 20, whole=True, optional=True)
+    check_number("memory_limit", options.memory_limit, 1, optional=True)
+    threads_for(options.n_jobs)
+    if options.progress not in (None, True, False):
+        raise DMLError(f"progress= must be True, False or None, not {options.progress!r}.")
+    if isinstance(options.propensity, numbers.Number):
+        check_number("propensity", options.propensity, 1e-9, 1 - 1e-9)
+    resolved: dict[str, Any] = dict.fromkeys(_RESOLVED) | {  # what the caller gave may not pickle, and is not needed
+        "folds": folds,
+        "repeats": len(roles.folds) or int(repeats),
+        "propensity": "column" if roles.propensity else options.propensity,
+    }
+    plan = Plan(
+        **vars(options) | resolved,
+        roles=roles,
+        requests=requests,
+        steadies=steadies and not roles.folds,
+        infers=options.cluster is None or bool(roles.cluster),
+        carried=carried,
+    )
+    if folds == 1 and not roles.folds:
+        plan.check_unsplit()
+    return plan
+
+
+def check_report(level: float, adjust: str | None) -> None:
+    """Check the options that say how estimates are reported."""
+    if isinstance(level, bool) or not isinstance(level, numbers.Real) or not 0 < level < 1:
+        raise DMLError(f"level= must lie between 0 and 1, such as 0.95, not {level!r}.")
+    if adjust is not None:
+        one_of("adjust=", adjust, get_args(Adjust))
+
+
+def check_keys(plan: Plan) -> None:
+    """Refuse, before any work, a group's key that the result would have twice."""
+    for name in plan.roles.by:
+        if name in _RESULT_COLUMNS or any(name in request.estimand.columns for request in plan.requests):
+            raise DMLError(f"The by= column {name!r} has the name of a column of the result. Rename it.")

@@ -23,7 +23,7 @@ CASES = {
     "missing values": ({"x": ["x", "sparse"], "missing": "raise"}, "missing='drop'", [{"missing": "drop"}]),
     "a copy of d": ({"x": ["x", "copy"]}, "Leave it out of x=", [{"x": "x"}]),
     "an unused instrument": ({**ATE, "z": "invited"}, "'late' or 'coef'", [{"estimand": "late"}, {"estimand": "coef"}]),
-    "ate of a dose": ({"estimand": "ate"}, "estimand='coef' for a dose", [{"estimand": "coef"}]),
+    "ate of a dose": ({"estimand": "ate"}, "estimand='coef' for a continuous treatment", [{"estimand": "coef"}]),
     "late of a dose": ({**ATE, "z": "push", "estimand": "late"}, "Use estimand='coef'", [{"estimand": "coef"}]),
     "a classifier for y": (
         {**ATE, "learner": LogisticRegression()},

@@ -138,7 +138,7 @@ def test_many_groups_show_the_first_few_that_have_an_estimate(data):
 
 
 def test_a_dose_has_no_overlap(data):
-    with pytest.raises(DMLError, match="For a dose, use plot_residuals"):
+    with pytest.raises(DMLError, match="For a continuous treatment, use plot_residuals"):
         data.dml.analyze("y", "x1", ["x2"], learner="lasso").plot_overlap()
 
 

@@ -272,3 +272,8 @@ def test_writing_to_a_pandas_result_or_input_leaves_the_other_alone():
     frame.loc[:, ["y", "t"]] = 7
     assert result["y"][1] == DATA["y"][1]
     pd.testing.assert_frame_equal(analysis.tidy(), before)
+
+
+def test_a_misspelt_option_names_the_verb():
+    with pytest.raises(TypeError, match=r"^with_residuals\(\) got an unexpected keyword argument 'vcov'"):
+        DATA.dml.with_residuals("y", "d", ["a"], vcov="HC0")

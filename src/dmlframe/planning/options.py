@@ -28,6 +28,7 @@ class LearningOptions:
     """What every verb that learns takes.
 
     Args:
+        frame: The data: a Polars, pandas, pyarrow, Ibis, DuckDB, Dask or Spark frame, or any that narwhals knows.
         y: The outcome, or a list. Each outcome keeps its own complete rows.
         d: The treatment, or a list. Each is estimated with the others held fixed.
         x: The controls: names, selectors, expressions or a `formula`. A selector passes over columns with another

@@ -127,7 +127,9 @@ def test_every_source_gives_the_same_answer(data, options, analysis, source):
         found = dmlframe.fit(pytest.importorskip("duckdb").from_arrow(data.to_arrow()), **options).pl()
     else:
         frame = {"pandas": data.to_pandas, "pyarrow": data.to_arrow, "lazy": data.lazy}[source]()
-        found = pl.DataFrame(dmlframe.fit(frame, **options).collect() if source == "lazy" else dmlframe.fit(frame, **options))
+        found = pl.DataFrame(
+            dmlframe.fit(frame, **options).collect() if source == "lazy" else dmlframe.fit(frame, **options)
+        )
     assert_same(found, analysis.tidy())
 
 

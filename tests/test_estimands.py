@@ -53,6 +53,17 @@ def signal(frame, name, arm, chance):
     return fitted + arm * (frame[name].to_numpy() - fitted) / chance
 
 
+def test_the_mean_under_each_arm(trial):
+    arms = {a: (trial["arm"] == a).to_numpy() for a in ("none", "high", "low")}
+    chances, w = {a: held_out(trial, pl.col("arm") == a).clip(1e-12) for a in arms}, trial["w"].to_numpy()
+    signals = [signal(trial, "y", arms[a], (chances[a] / sum(chances.values())).clip(0.01, 0.99)) for a in arms]
+    with quiet():
+        found = trial.dml.fit("y", "arm", estimand="mean", reference="none", repeats=1, **OPTIONS)
+    assert found["contrast"].to_list() == list(arms)
+    expected = [ratio(each, np.ones(len(w)), w) for each in signals]
+    assert found.select("estimate", "std_error").to_numpy() == approx(np.array(expected))
+
+
 def test_three_arms(trial, kind):
     w, y, arms = (
         trial["w"].to_numpy(),

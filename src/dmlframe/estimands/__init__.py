@@ -7,5 +7,6 @@ from dmlframe.estimands.att import ATT as ATT
 from dmlframe.estimands.base import Estimand as Estimand
 from dmlframe.estimands.coef import Coef as Coef
 from dmlframe.estimands.late import LATE as LATE
+from dmlframe.estimands.mean import Mean as Mean
 
-EstimandName = Literal["coef", "ate", "att", "late"]  # the registry: each is the `name` of a class above
+EstimandName = Literal["coef", "ate", "att", "late", "mean"]  # the registry: each is the `name` of a class above

@@ -1,0 +1,38 @@
+"""The mean outcome under each arm."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from dmlframe.core.batches import Batch
+from dmlframe.estimands.base import Estimand
+from dmlframe.inference.scores import Terms
+from dmlframe.learners.task import Fitted
+from dmlframe.models import average
+from dmlframe.models.arms import Arms
+from dmlframe.models.base import Context, Equation
+
+
+@dataclass(frozen=True)
+class Mean(Estimand):
+    """The mean outcome had every row been in an arm, for each arm. `contrast` names the arm."""
+
+    name, title, treatment = "mean", "Mean", "arms"
+    answers = ("subsets",)
+
+    def equations(self, context: Context) -> list[Equation]:
+        arms = Arms.of(context, "d", average.treatment_with_arms(context, self.label))
+        models = [arms.fits("y", outcome) for outcome in context.plain.outcomes]
+        return [_equation(context, arms, arm, fit) for fits in models for arm, fit in enumerate(fits)]
+
+
+def _equation(context: Context, arms: Arms, arm: int, fit: Fitted) -> Equation:
+    contrast, side = arms.contrasts[max(arm - 1, 0)], min(arm, 1)
+
+    def terms(batch: Batch) -> Terms:
+        # Every row's prediction counts, also in an absorbed level that lacks the arm: only differences can skip it.
+        signal = fit.predicted(batch) + contrast.weights(batch).arms[side] * fit.residual(batch)
+        return Terms(signal, average.ones(batch), average.ones(batch))
+
+    labels = {"term": arms.part.name, "contrast": arms.part.arms[arm]}
+    return replace(average.equation(context, contrast, [fit], terms, sides=(side,)), labels=[labels])

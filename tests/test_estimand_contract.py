@@ -19,6 +19,7 @@ from dmlframe.estimands.base import NAMED
 
 X = ["age", "region", "score"]
 EVERY = {name: kind() for name, kind in NAMED.items()}
+EVERY |= {each.label: each for each in (estimands.ATE(sample=True), estimands.ATT(sample=True))}
 
 # Each question, what an estimand must declare to answer it, and whether it reads further columns of the frame.
 QUESTIONS = {
@@ -96,7 +97,7 @@ def test_an_estimand_is_a_value_and_its_name_is_its_defaults(data, options, anal
 @pytest.mark.parametrize("question", QUESTIONS)
 def test_a_question_is_answered_or_refused_by_name(data, options, analysis, question):
     (ask, needs, further), estimand = QUESTIONS[question], options["estimand"]
-    if needs is not None and needs not in estimand.answers:
+    if needs is not None and not estimand.can_answer(needs):
         with pytest.raises(DMLError, match=f"{re.escape(estimand.label)}|instruments|z="):
             ask(analysis)
         return

@@ -11,6 +11,7 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 from statsmodels.api import OLS
 
 from dmlframe import DMLError, DMLWarning, datasets
+from dmlframe.estimands import ATE, ATT
 
 X, Z = names(5), cs.starts_with("z")
 
@@ -226,3 +227,23 @@ def test_noise_as_an_instrument_rules_nothing_out(count, learner):
 def test_a_question_that_the_columns_cannot_answer(trial, options, message):
     with pytest.raises(DMLError, match=message):
         trial.dml.fit(**{"y": "y", "d": "d", "x": X, "learner": "lasso", **options})
+
+
+@pytest.mark.parametrize(("estimand", "treated_noise"), [(ATE, 1), (ATT, 1), (ATT, 0.2)])
+def test_the_effect_on_the_sample_is_covered_by_a_shorter_interval(estimand, treated_noise):
+    covered, ratios = [], []
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        x, untreated, treated = rng.standard_normal((3, 400))
+        d = rng.random(400) < special.expit(x / 2)
+        outcomes = x + untreated, 1 + 5 * x + treated_noise * treated
+        frame = pl.DataFrame({"y": np.where(d, outcomes[1], outcomes[0]), "d": d, "x": x})
+        with quiet():
+            found = frame.dml.fit("y", "d", "x", estimand=[estimand(sample=True), estimand()], learner="ols", n_jobs=1)
+        own, population = found.to_dicts()
+        truth = np.mean(outcomes[1] - outcomes[0], where=d | (estimand is ATE))
+        assert own["estimate"] == population["estimate"]
+        covered.append(own["conf_low"] < truth < own["conf_high"])
+        ratios.append(own["std_error"] / population["std_error"])
+    assert np.mean(covered) >= 0.92
+    assert np.mean(ratios) < 0.55

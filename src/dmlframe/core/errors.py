@@ -74,3 +74,8 @@ def check_free(names: Iterable[str], taken: Iterable[object]) -> None:
     existing = set(taken)
     if clashes := [name for name in names if name in existing]:
         raise DMLError(f"The frame already has {listed(clashes)}, which would be overwritten. Drop or rename it first.")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if value not in (True, False):
+        raise DMLError(f"{name}= must be True or False, not {value!r}.")

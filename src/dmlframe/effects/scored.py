@@ -91,9 +91,10 @@ class Scored:
     @property
     def score(self) -> Score:
         terms, leverage, noise = self.terms, self.leverage, self.noise
-        others = round(self.repeat.solution.root.score.others / self.repeat.sandwich.rows * self.batch.size)
+        whole = self.repeat.solution.root.score
+        others = round(whole.others / self.repeat.sandwich.rows * self.batch.size)
         held = None if leverage is None else lambda batch: leverage
-        return Score(lambda batch: terms, others, held, noise and (lambda batch: noise))
+        return Score(lambda batch: terms, others, held, noise and (lambda batch: noise), whole.conditional)
 
     def solve(self) -> Solution:
         return solve(Resident([self.batch], SERIAL), self.score, self.sandwich)

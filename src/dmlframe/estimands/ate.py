@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from dmlframe.core.batches import Batch
-from dmlframe.estimands.base import Estimand
+from dmlframe.core.errors import check_flag
+from dmlframe.estimands.base import Estimand, Question
 from dmlframe.inference.scores import Root, Terms
 from dmlframe.learners.task import Fitted
 from dmlframe.models import average
@@ -20,15 +21,33 @@ from dmlframe.models.experiments import adjusted
 
 @dataclass(frozen=True)
 class ATE(Estimand):
-    """The mean effect over all rows of each arm against the reference arm, by the doubly robust (AIPW) score."""
+    """The mean effect over all rows of each arm against the reference arm, by the doubly robust (AIPW) score.
+
+    Args:
+        sample: Whether it is the effect on these very rows (the SATE), and not on a population that they were drawn
+            from. The estimate is the same, and the interval is shorter the more the effect varies.
+    """
+
+    sample: bool = False
 
     name, title, treatment = "ate", "ATE", "arms"
     answers = ("subsets", "signal", "policy", "sensitivity")
 
+    def __post_init__(self) -> None:
+        check_flag("sample", self.sample)
+
+    def can_answer(self, question: Question) -> bool:
+        """Learned effects and policies are for rows to come."""
+        return question in (("subsets", "sensitivity") if self.sample else self.answers)
+
     def equations(self, context: Context) -> list[Equation]:
         arms = Arms.of(context, "d", average.treatment_with_arms(context, self.label))
         models = [arms.fits("y", outcome) for outcome in context.plain.outcomes]
-        return [_equation(context, each, [fits[0], fits[each.arm]]) for fits in models for each in arms.contrasts]
+        return [
+            average.conditional(_equation(context, each, [fits[0], fits[each.arm]]), self.sample)
+            for fits in models
+            for each in arms.contrasts
+        ]
 
 
 def _equation(context: Context, contrast: Contrast, learned: Sequence[Fitted]) -> Equation:

@@ -56,9 +56,12 @@ class Estimand(ABC):
             return None
         return f"method={method!r} estimates 'coef' only. For estimand={self.label!r}, use 'dml2' or 'dml1'."
 
+    def can_answer(self, question: Question) -> bool:
+        return question in self.answers
+
     def refusal(self, question: Question) -> str | None:
         """Why a later question cannot be put to it, with the estimands that can answer."""
-        if question in self.answers:
+        if self.can_answer(question):
             return None
         others = " or ".join(repr(name) for name, kind in NAMED.items() if question in kind.answers)
         return f"estimand={self.label!r} {_LACKS[question]}. Use estimand={others}."

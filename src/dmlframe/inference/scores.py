@@ -49,6 +49,7 @@ class Score:
     others: int = 0  # further coefficients of the final regression, which were partialled out
     leverage: Callable[[Batch], Floats] | None = None  # what those add to each row's leverage
     noise: Callable[[Batch], Noise] | None = None  # by default, the instruments and the score's own residual
+    conditional: bool = False  # whether the rows count as fixed, so that only that noise is uncertain
 
     def sums(self, batch: Batch) -> Sums:
         outcome, regressors, instruments = self.terms(batch)
@@ -87,8 +88,8 @@ class Root(NamedTuple):
 
     def pull(self, batch: Batch) -> Floats:
         """How each row moves each coefficient, before its weight: the influence function."""
-        outcome, regressors, _ = self.score.terms(batch)
-        return self.loadings(batch) * (outcome - product(self.estimate[None], regressors))
+        influence = self.influence(batch)
+        return influence.loadings * influence.residual
 
     def leverage(self, batch: Batch) -> Floats:
         return self._leverage(self.score.terms(batch).instruments, self.sums.squares, batch)
@@ -105,6 +106,8 @@ class Root(NamedTuple):
             representer, residual = self.score.noise(batch)
             leverage = partial(self._leverage, representer, self.sums.noise)
             noise = Influence(product(self.bread, representer), residual[None], leverage)
+            if self.score.conditional:
+                return noise._replace(noise=noise)
         residual = outcome - product(self.estimate[None], regressors)
         return Influence(self.loadings(batch), residual, self.leverage, noise)
 

@@ -99,6 +99,17 @@ def equation(
     )
 
 
+def conditional(equation: Equation, sample: bool) -> Equation:
+    """With `sample`, the equation for the effect on these very rows: who was drawn adds nothing to its variance."""
+    if not sample:
+        return equation
+
+    def offers(root: Root, coefficient: int) -> dict[str, Any]:
+        return {name: each for name, each in equation.offers(root, coefficient).items() if name != "untreated"}
+
+    return replace(equation, score=replace(equation.score, conditional=True), offers=offers)
+
+
 def riesz(contrast: Contrast, fits: Sequence[Fitted], root: Root, rows: int) -> RowValues:
     """The `riesz` offer for a difference between two arms, given the outcome's model in each."""
     share = root.sums.jacobian[0, 0] / rows

@@ -154,5 +154,6 @@ def test_a_pickle_holds_no_column_that_the_call_did_not_use(data, options, kind,
     loaded = pickle.loads(stored)
     assert repr(loaded) == repr(fit)
     assert_same(loaded.tidy().collect() if lazy else polars_of(loaded.tidy()), data.dml.fit(**options))
-    with pytest.raises(DMLError, match="pickle|Collect"):
-        loaded.splits() if lazy else loaded.group_effects("email") if "subsets" in options["estimand"].answers else None
+    if lazy or options["estimand"].can_answer("subsets"):
+        with pytest.raises(DMLError, match="pickle"):
+            loaded.splits() if lazy else loaded.group_effects("email")

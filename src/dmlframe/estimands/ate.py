@@ -43,11 +43,8 @@ class ATE(Estimand):
     def equations(self, context: Context) -> list[Equation]:
         arms = Arms.of(context, "d", average.treatment_with_arms(context, self.label))
         models = [arms.fits("y", outcome) for outcome in context.plain.outcomes]
-        return [
-            average.conditional(_equation(context, each, [fits[0], fits[each.arm]]), self.sample)
-            for fits in models
-            for each in arms.contrasts
-        ]
+        found = [_equation(context, each, [fits[0], fits[each.arm]]) for fits in models for each in arms.contrasts]
+        return list(map(average.conditional, found)) if self.sample else found
 
 
 def _equation(context: Context, contrast: Contrast, learned: Sequence[Fitted]) -> Equation:

@@ -87,8 +87,7 @@ def _on_sample(arms: Arms, contrast: Contrast, equation: Equation) -> Equation:
     def noise(batch: Batch) -> Noise:
         weights, (first, second) = contrast.weights(batch).arms, residuals(batch)
         # Where the treated all have one outcome there is no noise to scale, so their counterparts' stands in.
-        return Noise(
-            np.diff(weights, axis=0), first + (factor * second if factor else (weights[1] > 0) * untreated**0.5)
-        )
+        second = factor * second if factor else (weights[1] > 0) * untreated**0.5
+        return Noise(np.diff(weights, axis=0), first + second)
 
-    return average.conditional(replace(equation, score=replace(equation.score, noise=noise)), True)
+    return average.conditional(replace(equation, score=replace(equation.score, noise=noise)))

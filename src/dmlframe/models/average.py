@@ -99,10 +99,8 @@ def equation(
     )
 
 
-def conditional(equation: Equation, sample: bool) -> Equation:
-    """With `sample`, the equation for the effect on these very rows: who was drawn adds nothing to its variance."""
-    if not sample:
-        return equation
+def conditional(equation: Equation) -> Equation:
+    """The equation for the effect on these very rows: who was drawn adds nothing to its variance."""
 
     def offers(root: Root, coefficient: int) -> dict[str, Any]:
         return {name: each for name, each in equation.offers(root, coefficient).items() if name != "untreated"}

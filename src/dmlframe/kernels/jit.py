@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -17,11 +19,20 @@ _FAST_SUMS = {"reassoc", "contract", "nsz"}
 _OPTIONS: dict[str, Any] = {"fastmath": _FAST_SUMS, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def kernel(function: F) -> F:
-    """Compile on first use, release the GIL, and keep the machine code on disk.
+def _stamp() -> str:
+    """A hash of the source of every kernel and step."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()[:12]
 
-    numba watches only the kernel's own file: after editing a step in another, delete the `.nbi` files.
-    """
+
+_STAMP = _stamp()
+
+
+def kernel(function: F) -> F:
+    """Compile on first use, release the GIL, and keep the machine code on disk."""
+    # numba watches only a kernel's own file, not those of its steps, and pip leaves the cache behind on an upgrade.
+    # The cache's files are named after the function, so with the stamp in its name no other version's are opened.
+    function.__qualname__ += f"_{_STAMP}"
     try:
         return cast(F, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
     except RuntimeError:  # no folder is writable, so each process compiles for itself

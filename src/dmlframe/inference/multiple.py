@@ -12,16 +12,23 @@ from dmlframe.core.arrays import Codes, Floats, distinct
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed
 
-CLASSIC = {"holm": "holm", "bonferroni": "bonferroni", "bh": "fdr_bh"}
+CLASSIC = ("holm", "bonferroni", "bh")
 MOST_LINKED = 4000
 _DRAWS = 20_000
 _MOST_VALUES = 40_000_000
 
 
 def classic(p_values: Floats, name: str) -> Floats:
-    from statsmodels.stats.multitest import multipletests
-
-    return multipletests(p_values, method=CLASSIC[name])[1]
+    """P-values adjusted by Holm's steps down, Bonferroni's factor, or Benjamini and Hochberg's steps up."""
+    count, order, adjusted = len(p_values), p_values.argsort(), np.empty(len(p_values))
+    rank, rising = np.arange(1, count + 1), p_values[order]
+    if name == "holm":
+        adjusted[order] = np.maximum.accumulate(rising * (count + 1 - rank))
+    elif name == "bh":
+        adjusted[order] = np.minimum.accumulate((rising * count / rank)[::-1])[::-1]
+    else:
+        adjusted[order] = rising * count
+    return adjusted.clip(max=1)
 
 
 def draws_from_influence(influences: Sequence[Keyed], seed: int) -> Floats:

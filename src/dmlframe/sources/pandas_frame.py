@@ -93,7 +93,6 @@ class PandasSource(MemorySource):
         return pd.DataFrame({**keys, **columns}, copy=False)
 
 
-_TEXT = pd.StringDtype(na_value=np.nan)
 _PART_HOUR_ZONES = {  # places that keep such an offset all year
     "-09:30": "Pacific/Marquesas",
     "+04:30": "Asia/Kabul",
@@ -107,7 +106,7 @@ _PART_HOUR_ZONES = {  # places that keep such an offset all year
 
 def from_polars(series: pl.Series) -> Any:
     if series.dtype == pl.String:
-        return pd.arrays.ArrowStringArray(series.to_arrow(), dtype=_TEXT)  # type: ignore[call-arg]
+        return series.to_pandas().array
     if series.dtype.is_integer() and series.has_nulls():
         return pd.array(series.to_numpy(), dtype="Int64")
     return series.to_numpy(writable=True)

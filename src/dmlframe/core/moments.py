@@ -34,10 +34,6 @@ _NOTHING = Source(
     nonzero=np.empty((0, 0)),
 )
 
-# glibc returns freed memory to the system until it has seen a block this large freed. Without this, every fit of a few
-# megabytes spends a third of its time faulting the same pages back in. The block is never touched.
-np.empty(30_000_000, np.uint8)
-
 # For a batch: the targets' values, the weights, and each row's block and inner fold.
 Rows = Callable[[Batch], tuple[Floats, Floats, Codes, Codes]]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Hashes, Ints
+from dmlframe.core.interrupts import PatientLock
 from dmlframe.core.workers import Workers
 
 BATCH_ROWS = 32_768
@@ -32,7 +32,7 @@ class Sample(ABC, Generic[B]):
 
     def lock(self) -> AbstractContextManager[Any]:
         """A new lock for the jobs of `each`. A stream must know that a job waiting on it needs no pass."""
-        return threading.Lock()
+        return PatientLock()
 
     def sharing_passes(self, *jobs: Callable[[], R]) -> list[R]:
         """Jobs that are worth overlapping only on a stream. Elsewhere they run in turn."""

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import math
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 from dmlframe.core.errors import check_number
+from dmlframe.core.interrupts import PATIENCE, checkpoint, stoppable
+from dmlframe.core.machine import cpu_quota
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, as far as its container's quota pays for them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cpu_quota()))
 
 
 def threads_for(n_jobs: int | None) -> int:
@@ -37,31 +43,36 @@ class Workers:
         self.count = count
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """The results in order. After a failure or Ctrl-C no item starts, and the first failure is raised."""
+        """The results in order. After a failure no item starts, and the first is raised. Ctrl-C waits for nothing."""
         if self.count == 1 or len(items) < 2:
-            return [function(item) for item in items]
-        work = _Work(function, items)
-        # An offer can wait in the pool's queue until the work is done, and must not keep the results alive.
-        offers, weak = [], weakref.WeakMethod(work.drain)
-        try:
-            pool = _pool(self.count - 1, os.getpid())
-            for _ in range(min(self.count, len(items)) - 1):
-                offers.append(pool.submit(lambda: (drain := weak()) and drain()))
-            work.drain()
-        finally:
-            for offer in offers:
-                offer.cancel()
+            results = []
+            for item in items:
+                checkpoint()
+                results.append(function(item))
+            return results
+        with stoppable():
+            work = _Work(function, items)
+            # An offer can wait in the pool's queue until the work is done, and must not keep the results alive.
+            offers, weak = [], weakref.WeakMethod(work.help)
+            try:
+                pool = _pool(self.count - 1, os.getpid())
+                for _ in range(min(self.count, len(items)) - 1):
+                    offers.append(pool.submit(lambda: (help_ := weak()) and help_()))
+                work.drain()
+            finally:
+                for offer in offers:
+                    offer.cancel()
             work.finish()
         if failures := work.failures:
             raise failures[min(failures, key=lambda index: (isinstance(failures[index], Exception), index))]
         return work.results
 
 
-_thread = threading.local()
+_inside: contextvars.ContextVar[tuple[_Work, ...]] = contextvars.ContextVar("inside", default=())
 
 
 class _Work:
-    """The items of one `map`.
+    """The items of one `map`. They run in their caller's context, on whichever thread.
 
     Its caller, while it waits for the last of them, helps with the maps that they start. It helps with no others,
     which might need a lock that it holds.
@@ -71,7 +82,8 @@ class _Work:
         self.function, self.items, self.left = function, items, iter(range(len(items)))
         self.results: list[Any] = [None] * len(items)
         self.failures: dict[int, BaseException] = {}
-        self.outer: tuple[_Work, ...] = getattr(_thread, "inside", ())
+        self.outer: tuple[_Work, ...] = _inside.get()
+        self.context = contextvars.copy_context()
         self.inner: set[_Work] = set()  # those that may still have items left
         self.changed: threading.Condition = self.outer[0].changed if self.outer else threading.Condition()
         self.helpers: set[int] = set()
@@ -80,20 +92,28 @@ class _Work:
                 work.inner.add(self)
             self.changed.notify_all()
 
+    def help(self) -> None:
+        with single_threaded_here():
+            self.drain()
+
     def drain(self) -> None:
-        before = getattr(_thread, "inside", ())
+        self.context.copy().run(self._drain)
+
+    def _drain(self) -> None:
         try:
-            _thread.inside = (*self.outer, self)
+            _inside.set((*self.outer, self))
             with self.changed:
                 self.helpers.add(threading.get_ident())
             for index in self.left:
                 try:
+                    checkpoint()
                     if not self.failures:
                         self.results[index] = self.function(self.items[index])
                 except BaseException as failure:
                     self.failures[index] = failure
+                    if not isinstance(failure, Exception):
+                        raise
         finally:
-            _thread.inside = before
             with self.changed:
                 self.helpers.discard(threading.get_ident())
                 for work in self.outer:
@@ -101,12 +121,11 @@ class _Work:
                 self.changed.notify_all()
 
     def finish(self) -> None:
-        """Start no more items, and wait for those under way."""
-        for _ in self.left:
-            pass
+        """Wait for the items that are under way."""
         while True:
             with self.changed:
-                self.changed.wait_for(lambda: self.inner or not self.helpers)
+                while not self.changed.wait_for(lambda: self.inner or not self.helpers, PATIENCE):
+                    checkpoint()
                 if not self.inner:
                     return
                 largest = min(self.inner, key=lambda work: len(work.outer))
@@ -124,32 +143,59 @@ def _pool(size: int, process: int) -> ThreadPoolExecutor:
 
 
 @functools.lru_cache(maxsize=1)
-def _libraries(modules: int) -> ThreadpoolController:
-    """Finding the loaded libraries takes milliseconds, so look again only after an import."""
-    return ThreadpoolController()
+def _libraries(modules: int) -> tuple[list[LibController], list[LibController]]:
+    """The loaded libraries whose number of threads is set for the process, and those where each thread sets its own.
+
+    Finding them takes milliseconds, so look again only after an import.
+    """
+    shared: list[LibController] = []
+    own: list[LibController] = []
+    for library in ThreadpoolController().lib_controllers:
+        by_thread = library.internal_api in ("mkl", "openmp") and library.prefix != "vcomp"
+        (own if by_thread or getattr(library, "threading_layer", None) == "openmp" else shared).append(library)
+    return shared, own
 
 
-_blas_lock = threading.Lock()
-_blas_users: list[None] = []
-_blas_limit = ExitStack()
+@contextmanager
+def single_threaded_here() -> Iterator[None]:
+    """The part of `single_threaded_blas` that every thread must do for itself."""
+    before = [(library, library.num_threads) for library in _libraries(len(sys.modules))[1]]
+    try:
+        for library, _ in before:
+            library.set_num_threads(1)
+        yield
+    finally:
+        for library, count in before:
+            library.set_num_threads(count)
+
+
+_lock = threading.Lock()
+_users: set[object] = set()
+_before: dict[str, tuple[LibController, int]] = {}
+_NO_LIBRARIES = ThreadpoolController().select(user_api=[])
+
+
+def _set_for_the_process(library: LibController, count: int) -> None:
+    # threadpoolctl obeys only the thread that last set OpenBLAS's threads, until that leaves a block like this one.
+    with _NO_LIBRARIES.limit():
+        library.set_num_threads(count)
 
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """Our threads are the whole budget. The limit is global, so the last of overlapping calls lifts it."""
-    with _blas_lock:
-        if not _blas_users:
-            _blas_limit.enter_context(_libraries(len(sys.modules)).limit(limits=1, user_api="blas"))
-        _blas_users.append(None)
+    """Hold BLAS and OpenMP to one thread, since ours are the whole budget. The last of overlapping calls lifts this."""
+    user = object()
     try:
-        yield
+        with _lock:
+            _users.add(user)
+            for library in _libraries(len(sys.modules))[0]:
+                if library.filepath not in _before:
+                    _before[library.filepath] = library, library.num_threads
+                    _set_for_the_process(library, 1)
+        with single_threaded_here():
+            yield
     finally:
-        with _blas_lock:
-            _blas_users.pop()
-            if not _blas_users:
-                _blas_limit.close()
-
-
-def single_threaded_openmp() -> Any:
-    """A context for a scikit-learn estimator. OpenMP's limit belongs to the thread that sets it."""
-    return _libraries(len(sys.modules)).select(user_api="openmp").limit(limits=1)
+        with _lock:
+            _users.discard(user)
+            while _before and not _users:
+                _set_for_the_process(*_before.popitem()[1])

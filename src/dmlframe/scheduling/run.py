@@ -25,13 +25,13 @@ def run_groups(groups: Groups, job: Job[T], only: Collection[int] | None = None)
     """Run a job on every group, or `only` some. A warning from another library's learner is passed on once."""
     plan, every = job.plan, range(len(groups.sizes)) if only is None else sorted(only)
     progress = Progress(sum(groups.sizes), plan.progress)
-    with closing(progress), single_threaded_blas(), recorded_warnings(not plan.linear) as caught:
+    with closing(progress), single_threaded_blas(), recorded_warnings() as caught:
         if isinstance(groups, StreamGroups):
             reports = run_stream(groups, every, job, progress)
         else:
             reports = run_resident(groups, every, job, progress)
     for warning in {(each.category, each.filename, each.lineno): each for each in caught}.values():
-        warn(str(warning.message), warning.category)
+        warn(warning.message, warning.category)
     return [reports[group] for group in every]
 
 

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import os
-import uuid
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +13,7 @@ import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.errors import DMLError
-from dmlframe.core.recording import recorded_warnings
+from dmlframe.core.recording import Caught, record, recorded_warnings
 from dmlframe.core.samples import Resident, TransientSample
 from dmlframe.core.workers import SERIAL, Workers, single_threaded_blas
 from dmlframe.design.raw import Schema
@@ -36,7 +33,6 @@ FEW_GROUPS = 8  # so few always stream, if they can
 _SIDE_BY_SIDE = 64  # groups that share their passes, as far as memory allows
 _WORKER_BYTES = 1e9  # a worker's memory is unknown and shared between tasks, so its buckets are kept small
 _FEWEST_BUCKETS = 16  # on a cluster, so that small data is spread too
-_THIS_IMPORT = uuid.uuid4()
 
 
 def run_stream(groups: StreamGroups, chosen: Sequence[int], job: Job[T], progress: Progress) -> dict[int, Report[T]]:
@@ -94,14 +90,13 @@ def _in_buckets(
     if backend.distributed:
         job = replace(job, plan=replace(job.plan, n_jobs=job.plan.n_jobs or 1))  # the engine runs a task on each core
     bare = Groups(groups.by, None, sizes, groups.has_null, None)  # type: ignore[arg-type]
-    work = partial(_fit_bucket, bare, groups.index, job, (_THIS_IMPORT, os.getpid()))
+    work = partial(_fit_bucket, bare, groups.index, job)
     names, deal = job.plan.roles.used, partial(_deal, groups.index, bucket_of)
     reports: dict[int, Report[T]] = {}
     fit = work if backend.distributed else partial(work, progress=progress)
     for found, caught in backend.in_buckets(names, deal, int(bucket_of.max()) + 1, fit):
         reports |= found
-        for message, category, filename, line in caught:
-            warnings.warn_explicit(message, category, filename, line)
+        record(caught)
     if len(reports) != len(chosen):
         raise changed()
     return reports
@@ -134,8 +129,8 @@ _GROUP = object()
 
 
 def _fit_bucket(
-    groups: Groups, index: GroupIndex, job: Job[T], caller: object, rows: pl.DataFrame, progress: Progress | None = None
-) -> tuple[dict[int, Report[T]], list[Any]]:
+    groups: Groups, index: GroupIndex, job: Job[T], rows: pl.DataFrame, progress: Progress | None = None
+) -> tuple[dict[int, Report[T]], list[Caught]]:
     """Fit the groups of one bucket as a frame in memory would, here or on a worker."""
     numbers = index.find(rows)
     source = _Rows(named([pl.Series(numbers), *rows], ["group", *(f"c{name}" for name in rows.columns)]))
@@ -149,8 +144,6 @@ def _fit_bucket(
         assert isinstance(raws, Resident)
         return TransientSample(raws) if job.keeps == "models" else raws
 
-    # The caller's own process already records warnings; any other must send them back.
-    elsewhere = caller != (_THIS_IMPORT, os.getpid())
-    with single_threaded_blas(), recorded_warnings(elsewhere and not job.plan.linear) as caught:
+    with single_threaded_blas(), recorded_warnings() as caught:
         reports = run_resident(replace(groups, sample=sample), present, job, progress or Progress(1, False))
-    return reports, [(str(each.message), each.category, each.filename, each.lineno) for each in caught]
+    return reports, caught

@@ -8,12 +8,14 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 from typing import Any, ClassVar, TypeVar
 
 import polars as pl
 import pyarrow as pa
 
 from dmlframe.core.arrays import Ints
+from dmlframe.core.interrupts import stoppable
 from dmlframe.core.samples import BATCH_ROWS
 from dmlframe.design.roles import Name
 from dmlframe.sources.tally import Summaries, tally
@@ -81,8 +83,9 @@ class LocalBackend(Backend):
         with closing(self.batches(names)) as batches:
             if threads == 1:
                 return tally(map(summarise, filter(len, batches)))
-            with ThreadPoolExecutor(threads, thread_name_prefix="dmlframe-pass") as pool:
-                return tally(_in_order((pool.submit(summarise, batch) for batch in batches if len(batch)), threads + 1))
+            with ThreadPoolExecutor(threads, thread_name_prefix="dmlframe-pass") as pool, stoppable():
+                futures = (pool.submit(copy_context().run, summarise, batch) for batch in batches if len(batch))
+                return tally(_in_order(futures, threads + 1))
 
     def in_buckets(
         self, names: Sequence[Name], deal: Deal, count: int, work: Callable[[pl.DataFrame], T]

@@ -12,9 +12,9 @@ import duckdb
 import polars as pl
 import pyarrow as pa
 
+from dmlframe.core.interrupts import PATIENCE
 from dmlframe.design.roles import Name
 from dmlframe.sources.backend import LocalBackend, Make, batch_rows, dtype_of, from_arrow, named, to_arrow
-from dmlframe.sources.lockstep import PATIENCE
 
 
 class DuckDBBackend(LocalBackend):

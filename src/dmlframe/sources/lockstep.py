@@ -10,15 +10,16 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from typing import Any, TypeVar
 
+from dmlframe.core.interrupts import PATIENCE, stoppable
 from dmlframe.sources.tally import Failed
 
 T = TypeVar("T")
 R = TypeVar("R")
 Answer = Callable[[list[Any]], list[Any]]  # one pass: for each question, its answer or `Failed`
 
-PATIENCE = 0.1  # seconds; once Polars is imported, Ctrl-C no longer ends a wait that has no time limit
 _MOST_THREADS = 128  # for one list of jobs
 _current = threading.local()
 
@@ -79,7 +80,7 @@ class _Crew:
             finally:
                 self.count(-1)
 
-        thread = threading.Thread(target=run, name="dmlframe-job", daemon=True)
+        thread = threading.Thread(target=copy_context().run, args=[run], name="dmlframe-job", daemon=True)
         self.count(1)
         try:
             thread.start()
@@ -192,8 +193,9 @@ def each(function: Callable[[T], R], items: Sequence[T], answer: Answer, cores: 
             outcome.append(failure)
 
     try:
-        crew.start(lead)
-        crew.serve(answer)
+        with stoppable():
+            crew.start(lead)
+            crew.serve(answer)
     except BaseException:
         crew.stopped = True
         crew.serve(lambda questions: [None] * len(questions))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.errors import unknown
+from dmlframe.core.workers import threads_for
 from dmlframe.learners import standalone
 from dmlframe.learners.task import Fitted, Task
 
@@ -21,8 +23,12 @@ class Learner(ABC):
     linear: ClassVar[bool] = False  # in the features, so that it may do without folds and fit demeaned data
     selects: ClassVar[bool] = False
 
-    def __post_init__(self) -> None:
+    _estimator_type: ClassVar[str] = "regressor"  # the tag, before scikit-learn 1.6
+
+    def checked_copy(self) -> Self:
+        """The learner for one call, made in the caller's thread. Until then, scikit-learn wants no setting refused."""
         self.check()
+        return replace(self)
 
     def check(self) -> None:  # noqa: B027
         """Refuse settings that make no sense."""
@@ -65,11 +71,14 @@ class Learner(ABC):
             setattr(self, name, value)
         return self
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit on all the rows of an array, or of a Polars or pandas frame with columns of any type."""
-        self.model_ = standalone.fit(replace(self), X, y, sample_weight)
-        self.n_features_in_ = len(self.model_.schema.roles.x)
-        self.__dict__.update(self.model_.coefficients())
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, n_jobs: int | None = None) -> Self:
+        """Fit on all the rows of an array, or of a Polars or pandas frame with columns of any type.
+
+        `n_jobs` is the number of threads, by default all usable cores.
+        """
+        model = standalone.fit(self.checked_copy(), X, y, sample_weight, threads_for(n_jobs), self.linear)
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(model.attributes(), model_=model)
         return self
 
     def predict(self, X: Any) -> Floats:
@@ -77,13 +86,35 @@ class Learner(ABC):
             from sklearn.exceptions import NotFittedError
 
             raise NotFittedError(f"Call fit on this {type(self).__name__} before predict.")
-        return self.model_.predict(X)
+        return self.model_.predict(X, type(self).__name__)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R²."""
         from sklearn.metrics import r2_score
 
         return float(r2_score(y, self.predict(X), sample_weight=sample_weight))
+
+    def get_metadata_routing(self) -> Any:
+        """What `fit` and `score` ask for under scikit-learn's metadata routing. By default both take the weights."""
+        from sklearn.utils.metadata_routing import MetadataRequest
+
+        if hasattr(self, "_metadata_request"):  # the one attribute that scikit-learn's `clone` keeps
+            return copy.deepcopy(self._metadata_request)
+        request = MetadataRequest(owner=type(self).__name__)
+        request.fit.add_request(param="sample_weight", alias=True)
+        request.score.add_request(param="sample_weight", alias=True)
+        return request
+
+    def set_fit_request(self, *, sample_weight: bool | str | None) -> Self:
+        return self._request("fit", sample_weight)
+
+    def set_score_request(self, *, sample_weight: bool | str | None) -> Self:
+        return self._request("score", sample_weight)
+
+    def _request(self, method: str, alias: bool | str | None) -> Self:
+        self._metadata_request: Any = self.get_metadata_routing()
+        getattr(self._metadata_request, method).add_request(param="sample_weight", alias=alias)
+        return self
 
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import RegressorTags, Tags, TargetTags

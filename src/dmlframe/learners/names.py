@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,8 +16,7 @@ def as_learner(value: Any) -> Learner:
     if isinstance(value, str):
         return NAMED[one_of("learner", value, NAMED)]()
     if isinstance(value, Learner):
-        value.check()
-        return copy.copy(value)
+        return value.checked_copy()
     if isinstance(value, type):
         raise DMLError(f"A learner must be an object, not a class: pass {value.__name__}().")
     # A stacking ensemble may hide its class's methods until it is fitted.

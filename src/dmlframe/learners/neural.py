@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from dataclasses import dataclass
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Block
-from dmlframe.core.errors import check_number
+from dmlframe.core.errors import DMLError, check_number
 from dmlframe.core.folds import salt
-from dmlframe.core.libraries import library
-from dmlframe.core.moments import check_memory
+from dmlframe.core.interrupts import checkpoint
+from dmlframe.core.libraries import guarded, library
 from dmlframe.learners.base import Learner
-from dmlframe.learners.rows import Predictor, Rows, fit_rows
+from dmlframe.learners.rows import Predictor, Rows, fit_tables
 from dmlframe.learners.task import Fitted, Task
 
 _PATIENCE = 8  # rounds without a better held-out loss
@@ -47,9 +48,6 @@ class NeuralNet(Learner):
 
     def cross_fit(self, task: Task) -> Fitted:
         layout = task.features.layout
-        check_memory(
-            16.0 * min(task.rows, task.work.max_train_rows or task.rows) * layout.width, task.work.memory_limit, layout
-        )
 
         def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
             numbers = rows.block.numbers[:, training]
@@ -73,9 +71,12 @@ class NeuralNet(Learner):
                 batch_size=min(int(fitting.sum()), max(128, min(len(y) // 50, 1024))),
                 random_state=np.random.RandomState(salt(task.seed, fold) % 2**31),
             )
-            data = x[fitting], y[fitting], weights[fitting] if rows.weighted else None
+            data = (x[fitting], y[fitting], weights[fitting])[: 3 if rows.weighted else 2]
+            if rows.weighted and "sample_weight" not in inspect.signature(model.partial_fit).parameters:
+                raise DMLError("neural_net needs scikit-learn 1.7 to take weights. Upgrade it, or use another learner.")
             best, least, waited = model, np.inf, 0
             for _ in range(self.epochs):
+                checkpoint()  # the perceptron swallows a KeyboardInterrupt
                 model.partial_fit(*data)
                 loss = np.average((model.predict(x[held]) - y[held]) ** 2, weights=weights[held])
                 best, least, waited = (copy.deepcopy(model), loss, 0) if loss < least else (best, least, waited + 1)
@@ -85,4 +86,4 @@ class NeuralNet(Learner):
             # Predicting in double precision keeps the rounding from depending on the size of the batch.
             return lambda block: (mean + unit * best.predict(inputs(block).astype(float))).clip(low, high)
 
-        return fit_rows(task, train)
+        return fit_tables(task, lambda *arguments: guarded(lambda: train(*arguments)))

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.core.batches import Batch, Block
 from dmlframe.core.errors import DMLError
+from dmlframe.core.memory import reserved
+from dmlframe.core.moments import check_memory
 from dmlframe.kernels.hashing import scramble
 from dmlframe.learners.binning import Bins
 from dmlframe.learners.task import Fitted, Task
@@ -49,11 +51,7 @@ def collect(task: Task, most: int | None = None) -> tuple[Rows, Floats]:
     """At most `most` and `max_train_rows` rows, with the target's versions. Targets share the `Rows`."""
     work, features, split = task.work, task.features, task.folds.split
     count = min(task.rows, most or task.rows, work.max_train_rows or task.rows)
-    if (needed := 24.0 * count * len(features.layout.sources)) > work.memory_limit:
-        raise DMLError(
-            f"Training on {count:,} rows needs about {needed / 1e9:.3g} GB, past the memory limit of "
-            f"{work.memory_limit / 1e9:.3g} GB. Set max_train_rows=, or raise memory_limit=."
-        )
+    check_rows(task, count, 24.0 * count * len(features.layout.sources))
     targets = work.companions if task.target in work.companions else (task.target,)
     # The lowest hashes are wanted. Hashes are uniform, so a cut a little too generous leaves enough of them.
     cut = np.uint64(min(int((count + 6 * count**0.5 + 10) / task.rows * 2**64), 2**64 - 1))
@@ -71,11 +69,34 @@ def collect(task: Task, most: int | None = None) -> tuple[Rows, Floats]:
         hashes, *arrays = (np.concatenate(part, axis=-1) for part in parts)
         order = hashes.argsort()[:count]
         values, *rest = (array.take(order, axis=-1) for array in arrays)
-        return Rows(Block.join(blocks).take(order), *rest), values
+        return work.once(key, lambda: Rows(Block.join(blocks).take(order), *rest)), values
 
-    rows, values = work.once(("rows", split, features, targets, task.arm, count), gather)
+    key = "rows", split, features, task.arm, count
+    rows, values = work.once((key, targets), gather)
     first = targets.index(task.target)
     return rows, values[first : first + task.target.count]
+
+
+def check_rows(task: Task, count: int, needed: float) -> None:
+    """Refuse to train on `count` rows, if the bytes `needed` for that pass the memory limit."""
+    if needed > (limit := task.work.memory_limit):
+        raise DMLError(
+            f"Training on {count:,} rows needs about {needed / 1e9:.3g} GB, past the memory limit of "
+            f"{limit / 1e9:.3g} GB. Set max_train_rows=, or raise memory_limit=."
+        )
+
+
+def fit_tables(task: Task, train: Callable[[Rows, Ints, Floats, int], Predictor]) -> RowModel:
+    """`fit_rows` for a learner that spells out each fold's table, with a column for each level."""
+    layout, limit = task.features.layout, task.work.memory_limit
+    needed = 16.0 * min(task.rows, task.work.max_train_rows or task.rows) * layout.width
+    check_memory(needed, limit, layout)
+
+    def in_turn(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
+        with reserved(2 * needed, limit):
+            return train(rows, training, target, fold)
+
+    return fit_rows(task, in_turn)
 
 
 def binned(task: Task, rows: Rows, most: int | None = None) -> tuple[Bins, NDArray[np.uint16]]:
@@ -118,8 +139,9 @@ class RowModel(Fitted):
             batch.memo[self.token, "disagreement"] = out[1] - out[2] if len(out) > 1 else np.zeros(batch.size)
 
     def predict(self, block: Block, models: Codes) -> Floats:
-        assert self.predictors, "These models were dropped once they had predicted their held-out rows."
-        out = np.empty(len(models))
+        if not self.predictors:
+            raise RuntimeError("These models were dropped after their held-out rows. Fit them with keep_models.")
+        out = np.full(len(models), np.nan)
         for model, predictor in enumerate(self.predictors):
             if len(rows := np.flatnonzero(models == model)):
                 out[rows] = predictor(block.take(rows))

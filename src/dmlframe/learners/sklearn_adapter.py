@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,17 @@ from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import salt
-from dmlframe.core.libraries import library
-from dmlframe.core.moments import check_memory
-from dmlframe.core.workers import single_threaded_openmp
+from dmlframe.core.libraries import guarded, library
 from dmlframe.learners import sklearn_traits as traits
 from dmlframe.learners.base import Learner
-from dmlframe.learners.rows import Predictor, Rows, fit_rows
+from dmlframe.learners.rows import Predictor, Rows, fit_tables
+from dmlframe.learners.sklearn_copies import fresh, pass_through, split_by_groups
 from dmlframe.learners.sklearn_tables import Table
 from dmlframe.learners.task import Fitted, Task
+
+
+class _NoWeightsError(DMLError):
+    """No other kind of table would help."""
 
 
 @dataclass(eq=False)
@@ -29,6 +33,8 @@ class SklearnAdapter(Learner):
     name = "sklearn_adapter"
 
     estimator: Any
+    # scikit-learn keeps its configuration for each thread, so the caller's travels with the estimator.
+    config: dict[str, Any] = field(default_factory=lambda: library("sklearn").get_config(), repr=False)
 
     @property
     def identity(self) -> Hashable:
@@ -43,9 +49,7 @@ class SklearnAdapter(Learner):
 
     @property
     def classifies(self) -> bool:
-        tags = traits.tags_of(self.estimator)
-        kind = tags.estimator_type if tags else getattr(self.estimator, "_estimator_type", None)
-        return kind == "classifier" or hasattr(self.estimator, "predict_proba")
+        return traits.tags_of(self.estimator).classifier or hasattr(self.estimator, "predict_proba")
 
     @property
     def takes_missing(self) -> bool:
@@ -55,24 +59,31 @@ class SklearnAdapter(Learner):
         name, features, classifies = task.target.name, task.features, self.classifies
         if classifies:
             self._check_classifier(task)
-        count = min(task.rows, task.work.max_train_rows or task.rows)
-        check_memory(16.0 * count * features.layout.width, task.work.memory_limit, features.layout)
         tables = [Table(features, form, self.takes_missing) for form in traits.forms(self.estimator, features.order)]
 
         def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
             observed = target[training].astype(np.int64) if classifies else target[training]
             weights = rows.weights[training] / rows.weights[training].mean() if rows.weighted else None
-            seed = salt(task.seed, fold) % 2**31
-            model, table = self._fit(name, tables, rows.block.take(training), observed, weights, seed)
+            groups = rows.clusters[training]
+
+            def fit_on(table: Table) -> Any:
+                model = fresh(self.estimator, salt(task.seed, fold) % 2**31)
+                if table.form != "array":
+                    pass_through(model, table.added)
+                extra = {} if weights is None else dict.fromkeys(self._route_weights(model), weights)
+                split_by_groups(model, groups, observed, task.work.clustered, classifies)
+                model.fit(table.of(rows.block.take(training)), observed, **extra)
+                return model
+
+            model, table = self._first_to_fit(name, tables, fit_on)
             if classifies and not hasattr(model, "predict_proba"):
                 remedy = "Set voting='soft'" if hasattr(model, "voting") else "Wrap it in CalibratedClassifierCV"
                 raise DMLError(f"{self.label} gives labels, not probabilities. {remedy}.")
 
             def predict(block: Block) -> Floats:
                 try:
-                    with single_threaded_openmp():
-                        method = model.predict_proba if classifies else model.predict
-                        values = np.asarray(method(table.of(block)), float)
+                    method = model.predict_proba if classifies else model.predict
+                    values = np.asarray(self._run(lambda: method(table.of(block))), float)
                 except Exception as error:
                     raise self._failure(name, [error]) from error
                 values = values[:, -1] if values.ndim == 2 else values
@@ -82,7 +93,7 @@ class SklearnAdapter(Learner):
 
             return predict
 
-        return fit_rows(task, train)
+        return fit_tables(task, train)
 
     def _check_classifier(self, task: Task) -> None:
         if not task.target.binary:
@@ -96,30 +107,26 @@ class SklearnAdapter(Learner):
                 "would bias the estimate. Leave that out, or wrap the whole learner in CalibratedClassifierCV."
             )
 
-    def _fit(
-        self, name: Hashable, tables: list[Table], block: Block, observed: Any, weights: Floats | None, seed: int
-    ) -> tuple[Any, Table]:
+    def _run(self, work: Callable[[], Any]) -> Any:
+        return guarded(library("sklearn").config_context(**self.config)(work))
+
+    def _first_to_fit(self, name: Hashable, tables: list[Table], fit_on: Callable[[Table], Any]) -> tuple[Any, Table]:
         """A copy fitted on the first kind of table that it accepts, and that kind."""
         errors = []
         for table in tables:
-            model = _fresh(self.estimator, seed)
-            if table.form != "array":
-                _pass_through(model, table.added)
-            extra = {} if weights is None else dict.fromkeys(self._route_weights(model), weights)
             try:
-                with single_threaded_openmp():
-                    model.fit(table.of(block), observed, **extra)
+                return self._run(partial(fit_on, table)), table
+            except _NoWeightsError:
+                raise
             except Exception as error:  # one group's failure must not lose the others
                 errors.append(error)
-            else:
-                return model, table
         raise self._failure(name, errors) from errors[0]
 
     def _route_weights(self, model: Any) -> list[str]:
         names = library("dmlframe.learners.sklearn_weights").route_weights(model)
         if not names:
             members = " in every member" if traits.members(model) else ""
-            raise DMLError(
+            raise _NoWeightsError(
                 f"{self.label} cannot take weights. "
                 f"Use a learner whose fit has sample_weight{members}, or drop weights=."
             )
@@ -128,19 +135,3 @@ class SklearnAdapter(Learner):
     def _failure(self, target: Hashable, errors: list[Exception]) -> DMLError:
         causes = dict.fromkeys(f"{type(error).__name__}: {error}" for error in errors)
         return DMLError(f"{self.label} failed on {target!r}: " + "\nGiven a frame in place of an array: ".join(causes))
-
-
-def _fresh(estimator: Any, seed: int) -> Any:
-    """An unfitted copy, seeded wherever the caller left the seed open."""
-    model = library("sklearn.base").clone(estimator, safe=False)
-    for name, value in traits.settings(model).items():
-        if name.rpartition("__")[2] == "random_state" and value is None:
-            model.set_params(**{name: seed})
-    return model
-
-
-def _pass_through(model: Any, added: list[str]) -> None:
-    """Keep a column transformer from dropping columns that the fit added, which the caller could not have listed."""
-    for reader in traits.readers(model) if added else ():
-        if hasattr(reader, "transformers") and getattr(reader, "remainder", None) == "drop":
-            reader.transformers = [*reader.transformers, ("added by dmlframe", "passthrough", added)]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Hashable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from dmlframe.core.libraries import library
 from dmlframe.learners.sklearn_tables import Form
 
 _BY_COLUMN = ("categorical_feature", "categorical_features", "cat_features", "monotonic_cst", "monotone_constraints")
@@ -21,12 +22,23 @@ def settings(estimator: Any, deep: bool = True) -> dict[str, Any]:
     return estimator.get_params(deep=deep) if hasattr(estimator, "get_params") else {}
 
 
-def tags_of(estimator: Any) -> Any:
-    """Its scikit-learn tags, or None if it has none."""
+class Tags(NamedTuple):
+    classifier: bool
+    takes_nan: bool = False
+    takes_labels: bool = False
+
+
+def tags_of(estimator: Any) -> Tags:
+    """What its scikit-learn tags say, if it has any."""
+    classifier = getattr(estimator, "_estimator_type", None) == "classifier"
     try:
-        return estimator.__sklearn_tags__()
+        if not hasattr(library("sklearn.utils"), "get_tags"):  # before scikit-learn 1.6
+            old = estimator._get_tags()
+            return Tags(classifier, old["allow_nan"], "categorical" in old["X_types"])
+        tags = estimator.__sklearn_tags__()
     except AttributeError:  # also from a mixin that is used without BaseEstimator
-        return None
+        return Tags(classifier)
+    return Tags(tags.estimator_type == "classifier", tags.input_tags.allow_nan, tags.input_tags.categorical)
 
 
 def members(estimator: Any) -> list[Any]:
@@ -46,14 +58,14 @@ def wrapped(estimator: Any) -> Any:
 def readers(estimator: Any) -> Iterator[Any]:
     """The parts that get the table just as it is handed in."""
     if steps := _steps(estimator):
-        parts = steps[:1]
+        first = steps[:1]
     elif hasattr(estimator, "transformer_list"):
-        parts = [part for _, part in estimator.transformer_list]
+        first = [part for _, part in estimator.transformer_list]
     else:
-        parts = members(estimator) or [part for part in [wrapped(estimator)] if part is not None]
-    if not parts:
+        first = members(estimator) or [part for part in [wrapped(estimator)] if part is not None]
+    if not first:
         yield estimator
-    for part in parts:
+    for part in first:
         yield from readers(part)
 
 
@@ -61,7 +73,7 @@ def _steps(estimator: Any) -> list[Any]:
     return [step for _, step in getattr(estimator, "steps", ()) if hasattr(step, "fit")]
 
 
-def _is_a(estimator: Any, *names: str) -> bool:
+def is_a(estimator: Any, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(estimator).__mro__)
 
 
@@ -88,12 +100,21 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _parts(estimator: Any) -> Iterator[Any]:
+def children(estimator: Any) -> Iterator[Any]:
+    """The estimators directly inside this one, and those that a search would try."""
+    for _, value in _choices(estimator):
+        yield from filter(_is_estimator, _leaves(value))
+
+
+def parts(estimator: Any) -> Iterator[Any]:
     """The estimator and all those inside it."""
     yield estimator
-    for _, value in _choices(estimator):
-        for part in filter(_is_estimator, _leaves(value)):
-            yield from _parts(part)
+    for child in children(estimator):
+        yield from parts(child)
+
+
+def from_sklearn(value: Any) -> bool:
+    return type(value).__module__.startswith("sklearn.")
 
 
 def _is_estimator(value: Any) -> bool:
@@ -105,21 +126,20 @@ def forms(estimator: Any, columns: Collection[Hashable]) -> tuple[Form, ...]:
 
     One that picks columns gets no second offer: from other names or types it could pick nothing, and still run.
     """
-    parts, first, names = list(_parts(estimator)), list(readers(estimator)), set(columns)
-    if any(hasattr(part, "transformers") for part in parts) or any(map(_encodes_labels, first)):
+    every, first, names = list(parts(estimator)), list(readers(estimator)), set(columns)
+    if any(hasattr(part, "transformers") for part in every) or any(map(_encodes_labels, first)):
         return ("own",)
-    if naming := [part for part in parts if any(_picks(*choice, names) for choice in _choices(part))]:
+    if naming := [part for part in every if any(_picks(*choice, names) for choice in _choices(part))]:
         transforms = any(hasattr(part, "transform") and not hasattr(part, "predict") for part in naming)
         return ("own",) if transforms else ("named",)
     # Code of the caller's own may want a frame, and only trying tells.
-    custom = any(not type(p).__module__.startswith("sklearn.") or _is_a(p, "FunctionTransformer") for p in parts)
+    custom = any(not from_sklearn(part) or is_a(part, "FunctionTransformer") for part in every)
     return ("array", "own") if custom else ("array",)
 
 
 def _encodes_labels(part: Any) -> bool:
-    tags = tags_of(part)
     # Imputers carry the tag too, but leave labels as they are.
-    return bool(tags and tags.input_tags.categorical and hasattr(part, "transform") and not _imputes(part))
+    return tags_of(part).takes_labels and hasattr(part, "transform") and not _imputes(part)
 
 
 def _picks(setting: str, value: Any, columns: Collection[Hashable]) -> bool:
@@ -157,18 +177,18 @@ def _on_missing(part: Any) -> Literal["fails", "passes", "removes"]:
         fates = set(map(_on_missing, branches))
         return "fails" if "fails" in fates else "passes" if "passes" in fates else "removes"
     # These wrappers hand the table on unread, and their tags do not say what is inside.
-    if _is_a(part, "BaseSearchCV", "CalibratedClassifierCV", "TransformedTargetRegressor"):
+    if is_a(part, "BaseSearchCV", "CalibratedClassifierCV", "TransformedTargetRegressor"):
         return "fails" if wrapped(part) is None else _on_missing(wrapped(part))
-    if not ((tags := tags_of(part)) and tags.input_tags.allow_nan):
+    if not tags_of(part).takes_nan:
         return "fails"
-    return "removes" if _imputes(part) or _is_a(part, "OneHotEncoder", "TargetEncoder") else "passes"
+    return "removes" if _imputes(part) or is_a(part, "OneHotEncoder", "TargetEncoder") else "passes"
 
 
 def rebalancing(estimator: Any) -> str | None:
     """The setting or step that makes a classifier's probabilities favour one class, unless a later step undoes it."""
-    if _is_a(estimator, "CalibratedClassifierCV"):
+    if is_a(estimator, "CalibratedClassifierCV"):
         return None
-    if _is_a(estimator, "StackingClassifier"):
+    if is_a(estimator, "StackingClassifier"):
         return rebalancing(estimator.final_estimator)
     if hasattr(estimator, "fit_resample") or "sampling_strategy" in settings(estimator, deep=False):
         return f"the resampling of {type(estimator).__name__}"

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -13,10 +16,15 @@ from dmlframe.core import moments
 from dmlframe.core.arrays import Codes, Floats, Mask
 from dmlframe.core.batches import Arm, Batch, Block, Features, Target
 from dmlframe.core.folds import Folds
+from dmlframe.core.interrupts import aside
 from dmlframe.core.moments import Moments
 from dmlframe.core.samples import Sample
+from dmlframe.core.workers import single_threaded_here
 
 T = TypeVar("T")
+
+_FEWEST_IN_A_BUNDLE = 16
+_QUICK = 100_000  # values, on which no kernel takes a second
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +42,16 @@ class Combination(Target):
         return Combination(name, lambda batch: batch.once(token, versions), 0.0, parts=tuple(parts))
 
 
+class _Scratch(NamedTuple):
+    """The outermost fit under way, and room for what serves only it and the fits within it."""
+
+    task: Task
+    room: Workspace
+
+
+_scratch: ContextVar[_Scratch | None] = ContextVar("scratch", default=None)
+
+
 class CrossFitter(Protocol):
     @property
     def identity(self) -> Hashable: ...
@@ -47,12 +65,29 @@ class Workspace:
 
     sample: Sample[Batch]
     rows: int
-    companions: tuple[Target, ...]  # targets whose cross-products are made in one pass
+    companions: tuple[Target, ...]  # targets whose cross-products are worth making together; outcomes first
     clustered: bool
     max_train_rows: int | None
     memory_limit: float
     clusters: int | None = None  # the fewest in any cluster column
+    outcomes: int = 1  # how many of the companions are
+    width: int = 0  # of the controls
     memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    @cached_property
+    def bundles(self) -> list[tuple[Target, ...]]:
+        """The companions of one pass each: some outcomes, and all the rest.
+
+        No product of two outcomes is ever needed, and their number grows as a square. Bundles are of one length, so
+        the last may overlap, and a treatment has the same column in each.
+        """
+        size = min(max(_FEWEST_IN_A_BUNDLE, self.width), self.outcomes)
+        starts = (min(start, self.outcomes - size) for start in range(0, self.outcomes, size))
+        return [self.companions[start : start + size] + self.companions[self.outcomes :] for start in starts]
+
+    def bundle_of(self, *targets: Target) -> tuple[Target, ...] | None:
+        """The first bundle that holds all of these."""
+        return next((bundle for bundle in self.bundles if all(target in bundle for target in targets)), None)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, done once however many threads ask."""
@@ -126,7 +161,22 @@ class Task:
     def fit(self, learner: CrossFitter) -> Fitted:
         """Cross-fit, unless an equal learner has already done this task."""
         key = (learner.identity, self.folds, self.features, self.target, self.arm, self.keep_models)
-        return self.work.once(key, lambda: learner.cross_fit(self))
+        return self.work.once(key, lambda: self._cross_fit(learner))
+
+    def _cross_fit(self, learner: CrossFitter) -> Fitted:
+        """A kernel on many values would keep the main thread from seeing Ctrl-C, so there another thread runs it."""
+        token = _scratch.set(self._scratch or _Scratch(self, replace(self.work, memo={})))
+        try:
+            large = self.sample.resident is not None and self.rows * self.features.layout.width > _QUICK
+            if large and threading.current_thread() is threading.main_thread():
+                return aside(single_threaded_here()(lambda: learner.cross_fit(self)))
+            return learner.cross_fit(self)
+        finally:
+            _scratch.reset(token)
+
+    @property
+    def _scratch(self) -> _Scratch | None:
+        return found if (found := _scratch.get()) is not None and found.task.work is self.work else None
 
     def each_fold(self, function: Callable[[int], T]) -> list[T]:
         return self.sample.each(function, range(self.folds.count))
@@ -136,14 +186,25 @@ class Task:
 
     def moments(self, inner: int = 1) -> tuple[Moments, int]:
         """Cross-products with `inner` inner folds (1: any number), and the column of the target's first version."""
-        work, split = self.work, self.folds.split
-        targets = work.companions if self.target in work.companions else (self.target,)
+        work, scratch = self.work, self._scratch
+        room = work if scratch is None else scratch.room
+        # Features that a learner has derived for its own target are of no use to the others.
+        if scratch is None or scratch.task.features is self.features:
+            if bundle := work.bundle_of(self.target):
+                found = self.moments_of(bundle, inner)
+                return found, 1 + found.features + bundle.index(self.target)
+            parts = self.target.parts if isinstance(self.target, Combination) else ()
+            bundle = work.bundle_of(*(part for _, part in parts)) if parts else None
+            if bundle and (shared := self.moments_of(bundle, inner)).summed:
+                factors = {bundle.index(part): factor for factor, part in parts}
+                return room.once((self.target, shared), lambda: shared.combined(factors)), 1 + shared.features
+        found = self.moments_of((self.target,), inner, room)
+        return found, 1 + found.features
+
+    def moments_of(self, targets: tuple[Target, ...], inner: int, room: Workspace | None = None) -> Moments:
+        """Cross-products with these targets, which are kept in `room`, by default for all of the group's tasks."""
+        work, split = room or self.work, self.folds.split
         key = split, self.features, targets, self.arm
-        if isinstance(self.target, Combination) and all(part in work.companions for _, part in self.target.parts):
-            shared, _ = replace(self, target=work.companions[0]).moments(inner)
-            if shared.summed:
-                factors = {work.companions.index(part): factor for factor, part in self.target.parts}
-                return work.once((key, shared), lambda: shared.combined(factors)), 1 + shared.features
 
         def rows(batch: Batch) -> tuple[Floats, Floats, Codes, Codes]:
             values = np.concatenate([target.versions(batch) for target in targets])
@@ -156,8 +217,7 @@ class Task:
             work.memo.setdefault((key, 1), made)
             return made
 
-        found = work.once((key, inner), make)
-        return found, 1 + found.features + targets.index(self.target)
+        return work.once((key, inner), make)
 
 
 class Member(NamedTuple):

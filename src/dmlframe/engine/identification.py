@@ -8,7 +8,7 @@ import numpy as np
 
 from dmlframe.core.batches import Target
 from dmlframe.core.errors import DMLError, listed
-from dmlframe.core.moments import Moments, totals
+from dmlframe.core.moments import totals
 from dmlframe.design.build import Design
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.task import Task
@@ -18,9 +18,11 @@ _ROUNDED_COPY = 1e-4  # only a warning, since last period's outcome can come thi
 _WIDEST_CHECK = 500
 
 
-def check_identified(design: Design, task: Task, moments: Moments, first: int) -> tuple[str, ...]:
+def check_identified(design: Design, task: Task, bundle: tuple[Target, ...], inner: int) -> tuple[str, ...]:
     """Refuse a target that the controls reproduce. No learner would show it reliably: each leaves some noise."""
-    layout = design.controls.layout
+    design = replace(design, outcomes=tuple(target for target in bundle if target in design.outcomes))
+    layout, moments = design.controls.layout, task.moments_of(bundle, inner)
+    first = 1 + moments.features
     gram = moments.gram(task.folds.training[0])
     used, mass = first + len(design.targets), gram.sums[-1, 0]
     columns = np.arange(first, used)

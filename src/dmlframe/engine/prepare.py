@@ -61,8 +61,8 @@ class Prepared:
             # One pass sums the cross-products for the linear learners' inner folds, and the check reads those too.
             task = Task(self.work, folds.whole, self.fitted.controls, self.fitted.targets[0], 0)
             inner = max(learner.inner_folds for learner in learners)
-            checks.append(lambda: check_identified(self.fitted, task, *task.moments(inner)))
-        notes = tuple(note for found in design.sample.sharing_passes(*checks) for note in found)
+            checks += [partial(check_identified, self.fitted, task, bundle, inner) for bundle in self.work.bundles]
+        notes = tuple(dict.fromkeys(note for found in design.sample.sharing_passes(*checks) for note in found))
         context = partial(
             Context, self.fitted, self.work, folds, seed=salt(plan.seed, repeat), within=self.within, score=plan.score,
             propensity=plan.propensity, clip=plan.clip, census=self.census, doses=self.doses, repeat=repeat,
@@ -178,6 +178,8 @@ def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.n
         plan.max_train_rows,
         plan.bytes_allowed,
         design.cluster_count,
+        len(design.outcomes),
+        design.controls.layout.width,
     )
     shrinkage = 0.0 if swept is None else swept.effects.shrinkage(design.batch)
     sandwich, census = Sandwich(plan.vcov, design.rows, clusters, shrinkage=shrinkage), Census.of(design)

@@ -12,18 +12,22 @@ from dmlframe.core.errors import check_number
 from dmlframe.core.folds import salt
 from dmlframe.learners.base import Learner
 from dmlframe.learners.binning import MOST_BINS
-from dmlframe.learners.rows import Predictor, Rows, binned, fit_rows
+from dmlframe.learners.rows import Predictor, Rows, binned, check_rows, fit_rows
 from dmlframe.learners.task import Fitted, Task
 from dmlframe.learners.tree_ensemble import Grove, grow
 
 _TREES_AT_ONCE = 25
+_VALUES_AT_ONCE = 1e7  # rows times columns times trees: under a second, after which Ctrl-C is seen
 
 
 def _cross_fit(task: Task, learner: Tree | Forest, trees: int, share: float, prune: float) -> Fitted:
     def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
         bins, values = binned(task, rows, learner.bins)
         weights, seed = rows.weights if rows.weighted else None, salt(task.seed, fold)
-        chunks = [range(start, min(start + _TREES_AT_ONCE, trees)) for start in range(0, trees, _TREES_AT_ONCE)]
+        at_once = int(np.clip(_VALUES_AT_ONCE / (len(training) * len(values)), 1, _TREES_AT_ONCE))
+        chunks = [range(start, min(start + at_once, trees)) for start in range(0, trees, at_once)]
+        nodes = min(len(training) / learner.min_leaf, 2.0 ** min(1 + (learner.max_depth or 64), 64))
+        check_rows(task, len(target), 20 * nodes * (trees * task.folds.count if task.stores_models else at_once))
 
         def grove(chunk: range) -> Grove:
             return grow(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -35,6 +35,9 @@ class Stack(Learner):
     def check(self) -> None:
         if not labelled(self.learners):
             raise DMLError(f"{type(self).__name__} needs at least one learner.")
+
+    def checked_copy(self) -> Self:
+        return replace(super().checked_copy(), learners=labelled(self.learners))
 
     @property
     def inner_folds(self) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.memory import reserved
 from dmlframe.core.moments import check_memory
 from dmlframe.core.sparse import least_squares
 from dmlframe.kernels import lasso
@@ -47,6 +48,7 @@ def linear_fit(
         return _solve(task, gram, _SAME_ROWS, np.array([column]), loadings, penalty, top, mass)[0]
 
     if penalty.value is None and (share < 1 or sparse):
+        gram = gram if sparse else _with_room_to_tune(task, gram, share)
         top = top or solve(Penalty(np.inf), 0.0)[1] / max(share, 1e-3)
         # Ridge never reaches zero, so it starts far higher, and must still end low.
         grid = top * _falling(_span(task) * min(10 * max(share, 1e-3), 1), penalty.count)
@@ -54,6 +56,16 @@ def linear_fit(
         penalty = replace(penalty, value=float(grid[best]))
     solution, entry = solve(penalty, top)
     return solution, top or entry
+
+
+def _with_room_to_tune(task: Task, gram: Gram, share: float) -> Gram:
+    """Refuse before the tuning what the last solve would refuse. Ridge also needs every column's products at once."""
+    (slots, folds, size), layout = gram.parts.shape, task.features.layout
+    needed = 8.0 * padded(1 + layout.width) * size * (3 if share > 0 else 3 + folds)
+    check_memory(needed, task.work.memory_limit, layout)
+    if share > 0 or slots == size:
+        return gram
+    return gram._replace(parts=np.empty((size, folds, size)), slot=np.append(np.full(size, -1), 0))
 
 
 def plain_lasso(task: Task, penalty: Penalty, inner: int) -> list[Solution]:
@@ -90,11 +102,11 @@ def _solve(
         ridge = mass[-1] * value * (1 - penalty.share) / penalty.unit if penalty.share < 1 else 0.0
     most = padded(1 + (layout.width if ridge else min(layout.width, task.rows)))
     # The paths of the inner folds seldom come near their full size, and memory that is not touched costs nothing.
-    check_memory(
-        8.0 * most * (size + 2 * most) * (len(mass) / 4 if value is None else 1), task.work.memory_limit, layout
-    )
+    needed = 8.0 * most * (size + 2 * most) * (len(mass) / 4 if value is None else 1)
+    check_memory(needed, task.work.memory_limit, layout)
     out = np.zeros((len(columns), size + 3))
-    lasso.solve(gram, trainings, columns, factors, penalties, top, ridge, mass, most, out)
+    with reserved(2 * needed + gram.parts.nbytes, task.work.memory_limit):
+        lasso.solve(gram, trainings, columns, factors, penalties, top, ridge, mass, most, out)
     return [
         (Solution(row[: 1 + layout.width], bool(optimal), chosen if value is None else value), entry)
         for row, (chosen, entry, optimal) in zip(out, out[:, size:].tolist(), strict=True)

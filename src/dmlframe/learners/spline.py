@@ -124,6 +124,8 @@ class SplineLasso(Learner):
 
         expanded.moments(self.cv)
         model = LinearModel(expanded, task.each_fold(fit), task.target.binary, selects=False)
+        for batch in task.sample.resident or ():
+            batch.memo.pop(token, None)
         fitted = _Expanded(task, model, dictionary, chosen)
         fitted.flattened = dictionary.limits is not None
         return fitted

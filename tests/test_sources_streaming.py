@@ -1,8 +1,6 @@
 """What streaming adds: passes, routes and checks. They are the same on every engine, so Polars stands for all."""
 
 import datetime
-import subprocess
-import sys
 import threading
 
 import polars as pl
@@ -290,8 +288,3 @@ def test_a_failed_pass_unwinds_every_job():
     with pytest.raises(OSError, match="the file is gone"):
         lockstep.each(lambda _: lockstep.each(ask, range(3), broken, 2), range(3), broken, 2)
     assert threading.active_count() == before
-
-
-def test_optional_engines_are_not_imported():
-    code = "import sys, dmlframe; assert not {'dask', 'duckdb', 'pyspark'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -12,6 +12,7 @@ from typing import TypeVar
 R = TypeVar("R")
 
 PATIENCE = 0.1  # seconds; once Polars is imported, Ctrl-C no longer ends a wait that has no time limit
+GRACE = 0.5  # seconds that stopped threads get to put back what they had changed, such as the warning filters
 
 # For each block of `stoppable` around this code, a list that is filled when the block has failed.
 _blocks: contextvars.ContextVar[tuple[list[None], ...]] = contextvars.ContextVar("stoppable", default=())
@@ -51,7 +52,7 @@ class PatientLock:
         self._lock.release()
 
 
-def aside(work: Callable[[], R]) -> R:
+def aside(work: Callable[[], R], grace: float = GRACE) -> R:
     """Run work that may not look up for a long time on a thread of its own, so that waiting for it can be stopped.
 
     Work that is stopped gets a KeyboardInterrupt, as it would on the main thread. Compiled code takes no notice of it
@@ -70,17 +71,19 @@ def aside(work: Callable[[], R]) -> R:
             running.release()
 
     running.acquire()
-    with stoppable():
-        thread = threading.Thread(target=contextvars.copy_context().run, args=[run], name="dmlframe-aside", daemon=True)
-        try:
+    thread = None
+    try:
+        with stoppable():
+            thread = threading.Thread(target=contextvars.copy_context().run, args=[run], name="dmlframe", daemon=True)
             thread.start()
             while not running.acquire(timeout=PATIENCE):
                 checkpoint()
-        except BaseException:
-            if thread.ident is not None and not (results or failures):
-                interrupt = ctypes.py_object(KeyboardInterrupt)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), interrupt)
-            raise
+    except BaseException:
+        if thread is not None and thread.ident is not None and not (results or failures):
+            interrupt = ctypes.py_object(KeyboardInterrupt)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), interrupt)
+            running.acquire(timeout=grace)
+        raise
     if failures:
         raise failures.pop()
     return results.pop()

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from dmlframe.core.interrupts import aside
+from dmlframe.core.interrupts import GRACE, aside
 from dmlframe.core.recording import holding_warnings
 from dmlframe.core.workers import single_threaded_blas, single_threaded_here
 
@@ -37,4 +37,4 @@ def library(name: str) -> Any:
 def guarded(work: Callable[[], R]) -> R:
     """Run another library's learner: on one thread, with its warnings held back, and where Ctrl-C can leave it."""
     with single_threaded_blas(), holding_warnings():
-        return aside(single_threaded_here()(work))
+        return aside(single_threaded_here()(work), GRACE / 4)

@@ -124,7 +124,8 @@ def measure(
         return Moments(_NOTHING._replace(squares=entries.squares), layout.width, memory_limit, entries)
     cell_bytes, row_bytes = 8.0 * count * job.size**2, 8.0 * size * len(layout.sources)
     too_wide = used > max(size, 100) or cell_bytes > min(max(_SMALL, row_bytes / 4), memory_limit / 4)
-    if sample.resident is not None and too_wide:
+    if sample.resident is not None and too_wide and 2 * row_bytes <= max(memory_limit, 3 * cell_bytes):
+        check_memory(2 * row_bytes, memory_limit, layout)
         return Moments(job.kept(sample.resident), layout.width, memory_limit)
     check_memory(3 * cell_bytes, memory_limit, layout)
     return Moments(job.summed(), layout.width, memory_limit)

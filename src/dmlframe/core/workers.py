@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from threadpoolctl import LibController, ThreadpoolController
 
 from dmlframe.core.errors import check_number
-from dmlframe.core.interrupts import PATIENCE, checkpoint, stoppable
+from dmlframe.core.interrupts import GRACE, PATIENCE, checkpoint, stoppable
 from dmlframe.core.machine import cpu_quota
 
 T = TypeVar("T")
@@ -43,26 +43,28 @@ class Workers:
         self.count = count
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """The results in order. After a failure no item starts, and the first is raised. Ctrl-C waits for nothing."""
+        """The results in order, or the first failure, after which no item starts. Ctrl-C waits only briefly."""
         if self.count == 1 or len(items) < 2:
             results = []
             for item in items:
                 checkpoint()
                 results.append(function(item))
             return results
-        with stoppable():
-            work = _Work(function, items)
-            # An offer can wait in the pool's queue until the work is done, and must not keep the results alive.
-            offers, weak = [], weakref.WeakMethod(work.help)
-            try:
-                pool = _pool(self.count - 1, os.getpid())
+        work, offers = _Work(function, items), []
+        try:
+            with stoppable():
+                # An offer can wait in the pool's queue until the work is done, and must not keep the results alive.
+                pool, weak = _pool(self.count - 1, os.getpid()), weakref.WeakMethod(work.help)
+                work.open()
                 for _ in range(min(self.count, len(items)) - 1):
                     offers.append(pool.submit(lambda: (help_ := weak()) and help_()))
                 work.drain()
-            finally:
-                for offer in offers:
-                    offer.cancel()
-            work.finish()
+                work.finish()
+        finally:
+            for offer in offers:
+                offer.cancel()
+            with work.changed:
+                work.changed.wait_for(lambda: not work.helpers, 0 if work.outer else GRACE)
         if failures := work.failures:
             raise failures[min(failures, key=lambda index: (isinstance(failures[index], Exception), index))]
         return work.results
@@ -83,10 +85,13 @@ class _Work:
         self.results: list[Any] = [None] * len(items)
         self.failures: dict[int, BaseException] = {}
         self.outer: tuple[_Work, ...] = _inside.get()
-        self.context = contextvars.copy_context()
         self.inner: set[_Work] = set()  # those that may still have items left
         self.changed: threading.Condition = self.outer[0].changed if self.outer else threading.Condition()
         self.helpers: set[int] = set()
+
+    def open(self) -> None:
+        """Let other threads take items, in the context that holds now."""
+        self.context = contextvars.copy_context()
         with self.changed:
             for work in self.outer:
                 work.inner.add(self)

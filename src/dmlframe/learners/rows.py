@@ -77,12 +77,12 @@ def collect(task: Task, most: int | None = None) -> tuple[Rows, Floats]:
     return rows, values[first : first + task.target.count]
 
 
-def check_rows(task: Task, count: int, needed: float) -> None:
+def check_rows(task: Task, count: int, needed: float, remedy: str = "Set max_train_rows=") -> None:
     """Refuse to train on `count` rows, if the bytes `needed` for that pass the memory limit."""
     if needed > (limit := task.work.memory_limit):
         raise DMLError(
             f"Training on {count:,} rows needs about {needed / 1e9:.3g} GB, past the memory limit of "
-            f"{limit / 1e9:.3g} GB. Set max_train_rows=, or raise memory_limit=."
+            f"{limit / 1e9:.3g} GB. {remedy}, or raise memory_limit=."
         )
 
 

@@ -17,7 +17,7 @@ from dmlframe.learners.dictionary import Bases, Curves, Dictionary, Products
 from dmlframe.learners.linear_model import LinearModel, Solution, index_of
 from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.regression import Regression
-from dmlframe.learners.rows import Rows, collect
+from dmlframe.learners.rows import Rows, check_rows, collect
 from dmlframe.learners.solver import Penalty
 from dmlframe.learners.stack import with_held_out_rows
 from dmlframe.learners.task import Fitted, Task
@@ -104,9 +104,11 @@ class SplineLasso(Learner):
         """One set of cross-products holds every fold's terms, and each fold uses only those `chosen` for it."""
         plain, token, numbers = task.features, object(), len(task.features.layout.names)
         end = numbers + len(dictionary)
+        for batch in (task.sample.resident or ())[:1]:
+            check_rows(task, task.rows, 16.0 * end * batch.size, "Use learner='lasso'")
 
         def block(batch: Batch) -> Block:
-            if task.rows * end > 1e7:  # a tall dictionary is made anew for each pass
+            if task.rows * end > min(1e7, task.work.memory_limit / 32):  # a tall dictionary is made anew for each pass
                 return dictionary.expand(plain.block(batch))
             return batch.once(token, lambda batch: dictionary.expand(plain.block(batch)))
 

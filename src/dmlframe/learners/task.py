@@ -189,12 +189,14 @@ class Task:
         work, scratch = self.work, self._scratch
         room = work if scratch is None else scratch.room
         # Features that a learner has derived for its own target are of no use to the others.
+        # With more columns than rows, the products are only a copy of the rows, and not worth keeping either.
+        wide = self.sample.resident is not None and self.features.layout.width > max(work.rows, 100)
         if scratch is None or scratch.task.features is self.features:
             if bundle := work.bundle_of(self.target):
-                found = self.moments_of(bundle, inner)
+                found = self.moments_of(bundle, inner, room if wide else work)
                 return found, 1 + found.features + bundle.index(self.target)
             parts = self.target.parts if isinstance(self.target, Combination) else ()
-            bundle = work.bundle_of(*(part for _, part in parts)) if parts else None
+            bundle = work.bundle_of(*(part for _, part in parts)) if parts and not wide else None
             if bundle and (shared := self.moments_of(bundle, inner)).summed:
                 factors = {bundle.index(part): factor for factor, part in parts}
                 return room.once((self.target, shared), lambda: shared.combined(factors)), 1 + shared.features

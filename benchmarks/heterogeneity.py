@@ -1,20 +1,19 @@
 """The figures of docs/heterogeneity.md and docs/sensitivity.md.
 
     python benchmarks/heterogeneity.py coverage            # or: size, bounds, accuracy
-    python benchmarks/heterogeneity.py size --seeds 0 100 --save size.jsonl
+    python benchmarks/heterogeneity.py size --draws 100
 
-With --save, runs add to one file and the summary covers all of it, so a long study can be done in parts.
 `accuracy` needs EconML. Everything runs on one thread.
 """
 
 import argparse
-import json
 import time
 import warnings
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import polars as pl
+import simulation
 from scipy import special
 from threadpoolctl import threadpool_limits
 
@@ -147,28 +146,28 @@ def accuracy(seed, rows=4000):
         yield f"RMSE, {method.__name__}", name, np.sqrt(np.mean((predicted - truth) ** 2))
 
 
+def records_of(study, seed):
+    """One draw's figures, or why it was refused."""
+    try:
+        return [{"what": what, "design": design, "value": float(value)} for what, design, value in study(seed)]
+    except dmlframe.DMLError as error:
+        return [{"refused": str(error)}]
+
+
 def main():
     studies = {"coverage": (coverage, 500), "size": (size, 500), "bounds": (bounds, 500), "accuracy": (accuracy, 12)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
-    parser.add_argument("--seeds", nargs=2, type=int, metavar=("FIRST", "STOP"))
-    parser.add_argument("--save", type=Path)
+    parser.add_argument("--draws", type=int)
     options = parser.parse_args()
     study, draws = studies[options.study]
-    saved = options.save.read_text().splitlines() if options.save and options.save.exists() else []
-    records = [json.loads(line) for line in saved]
+    seeds = range(options.draws or draws)
     warnings.simplefilter("ignore")
     with threadpool_limits(1):
-        for seed in sorted(set(range(*(options.seeds or [draws]))) - {record["seed"] for record in records}):
-            found = [{"seed": seed, "what": a, "design": b, "value": float(c)} for a, b, c in study(seed)]
-            records += found
-            if options.save:
-                with options.save.open("a") as file:
-                    file.writelines(json.dumps(record) + "\n" for record in found)
-    table = pl.DataFrame(records)
+        table = simulation.run(f"heterogeneity-{options.study}", seeds, partial(records_of, study))
+    print(f"{len(seeds)} draws, of which {table['refused'].count() if 'refused' in table else 0} were refused")
     with pl.Config(tbl_rows=-1, fmt_str_lengths=40, float_precision=3):
-        print(table["seed"].n_unique(), "draws")
-        print(table.pivot("design", index="what", values="value", aggregate_function="mean"))
+        print(table.drop_nulls("what").pivot("design", index="what", values="value", aggregate_function="mean"))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,6 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
-
 
 @pytest.fixture(params=["polars", "pandas"])
 def kind(request):
@@ -23,15 +21,3 @@ def kind(request):
 @pytest.fixture(scope="session")
 def textbook():
     return pl.read_parquet(Path(__file__).parent / "data" / "textbook.parquet")
-
-
-@pytest.fixture(scope="session")
-def reference():
-    """Reads a data set that may not be committed, or skips."""
-
-    def read(name):
-        if not (REFERENCE / f"{name}.csv").exists():
-            pytest.skip(f"{name}.csv is not beside this checkout")
-        return pl.read_csv(REFERENCE / f"{name}.csv", infer_schema_length=None)
-
-    return read

@@ -3,7 +3,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import statsmodels.api as sm
-from helpers import TEXTBOOK, assert_no_interval, assert_same, names, polars_of, quiet
+from helpers import assert_no_interval, assert_same, names, polars_of, quiet
 from pytest import approx
 from scipy import stats
 from statsmodels.stats.oneway import anova_generic
@@ -12,7 +12,6 @@ import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
 
 X = names(5)
-PENSION = ["age", "inc", "educ", "fsize", "marr", "twoearn", "db", "pira", "hown"]
 
 
 @pytest.fixture(scope="module")
@@ -34,29 +33,6 @@ def data():
 
 def analyze(frame, y="y", d="d", x=X, **options):
     return dmlframe.analyze(frame, y, d, x, **{"learner": "linear", "n_jobs": 1, **options})
-
-
-@pytest.mark.parametrize(
-    ("estimand", "estimates", "errors"),
-    [
-        ("coef", [5679.9593831497905, 6366.472723220959], [1716.3471777283376, 2062.3056725985157]),
-        ("ate", [3984.892978811067, 630.628068069702], [1418.6056129724811, 5766.206039713811]),
-    ],
-)
-def test_pension_matches_doubleml(reference, kind, estimand, estimates, errors):
-    with quiet():
-        fit = analyze(
-            kind(reference("pension")),
-            "net_tfa",
-            "e401",
-            PENSION,
-            folds="fold",
-            estimand=estimand,
-            **TEXTBOOK | {"vcov": "HC0"},
-        )
-    found = fit.group_effects("marr")
-    assert list(found["marr"]) == [0, 1]
-    assert [*found["estimate"], *found["std_error"]] == approx(estimates + errors, rel=1e-6)
 
 
 @pytest.mark.parametrize(

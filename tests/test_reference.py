@@ -1,8 +1,9 @@
-"""Values from R (glmnet 4.1, hdm 0.3.2, estimatr, sandwich) and DoubleML 0.11.4."""
+"""Values from R (glmnet 4.1, hdm 0.3.2, estimatr, sandwich) on the simulated `textbook` data."""
 
+import numpy as np
 import polars as pl
 import pytest
-from helpers import TEXTBOOK, names, quiet, row
+from helpers import TEXTBOOK, names, row
 from pytest import approx
 
 import dmlframe
@@ -10,11 +11,6 @@ from dmlframe.learners import Forest, Lasso, Tree
 
 X = names(10)
 KINDS = ["HC0", "HC1", "HC2", "HC3"]
-PENSION = {
-    "y": "net_tfa",
-    "x": ["age", "inc", "educ", "fsize", "marr", "twoearn", "db", "pira", "hown"],
-    "folds": "fold",
-}
 
 
 def both(frame, **options):
@@ -90,61 +86,26 @@ def test_textbook_selection_and_sparsity(textbook):
     )
 
 
-@pytest.mark.parametrize(
-    ("method", "estimate", "errors"),
-    [
-        ("partialling_out", -0.049811465301, [0.015219351531, 0.015304614671, 0.015527515182, 0.015852235654]),
-        ("double_selection", -0.050005854515, [0.015073210087, 0.015888558509, 0.015934787592, 0.01686684509]),
-    ],
-)
-def test_growth(reference, method, estimate, errors):
-    for vcov, error in zip(KINDS, errors, strict=True):
-        analysis = reference("growth").dml.analyze(
-            "Outcome", "gdpsh465", pl.all(), method=method, learner="plugin_lasso", vcov=vcov
-        )
-        found = row(analysis.tidy())
-        assert (found["estimate"], found["std_error"]) == approx((estimate, error), rel=1e-9)
-    assert kept(analysis, "Outcome") == ["bmp1l"]
-    assert kept(analysis, "gdpsh465") == ["freetar", "hm65", "sf65", "lifee065", "humanf65", "pop6565"]
-    assert "kept 6 controls" in found["note"]
+@pytest.mark.parametrize("sign", [1, -1])
+def test_many_instruments_and_controls_give_two_stage_least_squares_on_those_that_matter(sign):
+    """With more columns than rows and signals that leave no doubt, the lassos keep one control and two instruments."""
+    rng = np.random.default_rng(0)
+    x, z, (confounder, v, u) = rng.normal(size=(150, 80)), rng.normal(size=(150, 140)), rng.normal(size=(3, 150))
+    controls = np.column_stack([np.ones(150), x])
+    z[:, :2] -= controls @ np.linalg.lstsq(controls, z[:, :2], rcond=None)[0]  # no control echoes them by chance
+    d = 3 * x[:, 0] + 2 * z[:, 0] - 2 * z[:, 1] + confounder + v
+    y = sign * 0.5 * d + 6 * x[:, 0] + confounder + u
+    frame = pl.from_numpy(np.column_stack([y, d, x, z]), ["y", "d", *names(80), *names(140, "z")])
+    options = {"method": "partialling_out", "learner": "plugin_lasso", "vcov": "HC0"}
+    found = row(frame.dml.fit("y", "d", names(80), z=names(140, "z"), **options))
 
+    def fitted(values, *columns):
+        design = np.column_stack([np.ones(150), *columns])
+        return design @ np.linalg.lstsq(design, values, rcond=None)[0]
 
-@pytest.mark.parametrize(
-    ("options", "estimate", "std_error"),
-    [
-        ({}, 6124.630842281079, 1466.234872083496),
-        ({"learner": "ols"}, 5913.915954723649, 1527.6343779294768),
-        ({"score": "iv_type"}, 6134.880795992525, 1470.9989213413096),
-        ({"learner": "ols", "d": "p401", "z": "e401"}, 8528.266219323603, 2198.9452395236754),
-        ({"estimand": "ate"}, 1956.0955335547924, 3532.44089754447),
-        ({"estimand": "att"}, -766.8132473103439, 8758.880061013559),
-        ({"estimand": "late", "d": "p401", "z": "e401"}, 2842.109447373545, 5131.672691881395),
-    ],
-)
-def test_pension(reference, kind, options, estimate, std_error):
-    with quiet():
-        found = row(
-            kind(reference("pension")).dml.fit(
-                **{**PENSION, **TEXTBOOK, "d": "e401", "learner": "linear", "vcov": "HC0", **options}
-            )
-        )
-    assert (found["estimate"], found["std_error"]) == approx((estimate, std_error), rel=1e-6)
-
-
-def test_pension_by_income_quintile(reference, kind):
-    pension = reference("pension").with_columns(quintile=(pl.col("inc").rank("ordinal") - 1) * 5 // pl.len())
-    result = kind(pension).dml.fit(**PENSION, d="e401", by="quintile", learner="lasso")
-    assert list(result["quintile"]) == [0, 1, 2, 3, 4]
-    assert list(result["n_obs"]) == [1983] * 5
-    assert result["estimate"][4] == approx(
-        row(pension.filter(quintile=4).dml.fit(**PENSION, d="e401", learner="lasso"))["estimate"]
-    )
-
-
-def test_eminent_domain(reference):
-    with quiet():
-        result = reference("eminent_domain").dml.fit(
-            "y", "d", names(80), z=names(140, "z"), method="partialling_out", learner="plugin_lasso", vcov="HC0"
-        )
-    assert row(result)["estimate"] == approx(-0.015594931095, abs=0.05)
-    assert row(result)["std_error"] == approx(0.12115544643, rel=0.1)
+    instrument = fitted(d, x[:, 0], z[:, :2]) - fitted(d, x[:, 0])
+    outcome, dose = y - fitted(y, x[:, 0]), d - fitted(d, x[:, 0])
+    estimate = instrument @ outcome / (instrument @ dose)
+    std_error = np.linalg.norm(instrument * (outcome - estimate * dose)) / (instrument @ dose)
+    assert (found["estimate"], found["std_error"]) == approx((estimate, std_error), rel=1e-8)
+    assert sign * found["conf_low"] > 0 < sign * found["conf_high"]

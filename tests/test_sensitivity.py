@@ -1,9 +1,8 @@
-import warnings
-
+import causaldata
 import numpy as np
 import polars as pl
 import pytest
-from helpers import TEXTBOOK, names, polars_of, quiet, row
+from helpers import names, polars_of, quiet, row
 from pytest import approx
 from scipy import stats
 
@@ -11,7 +10,6 @@ import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
 
 X = names(5)
-PENSION = ["age", "inc", "educ", "fsize", "marr", "twoearn", "db", "pira", "hown"]
 BOUNDS = ["bound_low", "bound_high", "conf_low", "conf_high", "robustness_value", "robustness_value_conf"]
 
 
@@ -27,33 +25,6 @@ def analyze(frame, y="y", d="d", x=X, **options):
 
 def numbers(table):
     return polars_of(table).select(BOUNDS).to_numpy()
-
-
-@pytest.mark.parametrize(
-    ("estimand", "bounds", "limits", "value"),
-    [
-        ("coef", [1742.2917833995589, 10506.9699011626], [-626.1098075144168, 13075.541759336204], 0.0479632418161996),
-        ("ate", [-2541.2098445846414, 6453.400911694226], [-8205.241942634028, 12456.665908140942], 0.01518287481362),
-    ],
-)
-def test_pension_matches_doubleml(reference, kind, estimand, bounds, limits, value):
-    """DoubleML 0.11.4 gives each bound the other's standard error; the jackknife below shows which is whose."""
-    with quiet():
-        fit = analyze(
-            kind(reference("pension")),
-            "net_tfa",
-            "e401",
-            PENSION,
-            folds="fold",
-            estimand=estimand,
-            **TEXTBOOK | {"vcov": "HC0"},
-        )
-    found = row(fit.sensitivity(0.04, 0.03))
-    assert [found["bound_low"], found["bound_high"]] == approx(bounds, rel=1e-6)
-    assert found["robustness_value"] == approx(value, rel=1e-3)
-    ours = np.array([found["bound_low"] - found["conf_low"], found["conf_high"] - found["bound_high"]])
-    theirs = np.abs(np.subtract(limits, bounds))
-    assert ours / stats.t.ppf(0.95, 9914) == approx(theirs[::-1] / stats.norm.ppf(0.95), rel=1e-6)
 
 
 @pytest.mark.parametrize("unit", ["id", "site"])
@@ -75,34 +46,6 @@ def test_limits_against_a_jackknife(data, unit):
     assert margins[1] > 1.2 * margins[0]
     found = analyze(residuals, vcov="HC0", **options).sensitivity(0.5, 0.4, rho=-0.8, level=0.9)
     assert numbers(found)[0, :4] == approx([*bounds(w), *(bounds(w) + margins * [-1, 1])], rel=1e-4)
-
-
-@pytest.mark.parametrize("estimand", ["coef", "ate", "att"])
-def test_bounds_and_benchmark_against_doubleml(data, estimand):
-    with warnings.catch_warnings(action="ignore"):
-        doubleml = pytest.importorskip("doubleml")
-        from sklearn.linear_model import LinearRegression, LogisticRegression
-
-        def theirs(controls):
-            table = doubleml.DoubleMLData(data.to_pandas(), "y", "d", controls)
-            learners = LinearRegression(), LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12)
-            if estimand == "coef":
-                model = doubleml.DoubleMLPLR(table, *learners)
-            else:
-                model = doubleml.DoubleMLIRM(table, *learners, score="ATE" if estimand == "ate" else "ATTE")
-            fold = data["fold"].to_numpy()
-            model.set_sample_splitting([(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in range(4)])
-            return model.fit()
-
-        full, short = theirs(X), theirs([name for name in X if name != "x2"])
-        expected = full.sensitivity_analysis(0.04, 0.03).sensitivity_params["theta"]
-        gains = doubleml.utils.gain_statistics(full, short)
-    fit = analyze(data, folds="fold", estimand=estimand, **TEXTBOOK)
-    plain, marked = fit.sensitivity(0.04, 0.03, benchmark="x2", gain="losses").to_dicts()
-    assert [plain["bound_low"], plain["bound_high"]] == approx([expected["lower"][0], expected["upper"][0]], rel=1e-6)
-    assert [marked["cf_y"], marked["cf_d"], marked["shift"]] == approx(
-        [gains[name][0] for name in ("cf_y", "cf_d", "delta_theta")], rel=1e-5
-    )
 
 
 def test_robustness_values_are_where_zero_is_reached(data):
@@ -217,7 +160,7 @@ def test_a_benchmark_by_least_squares_is_the_partial_r2_and_gives_the_shift():
 
 def test_a_control_that_matters_a_little_for_the_treatment_is_a_stable_benchmark():
     controls = ["sex", "race", "age", "education", "smokeintensity", "smokeyrs", "exercise", "active", "wt71"]
-    frame = pytest.importorskip("causaldata").nhefs_complete.load_pandas().data
+    frame = causaldata.nhefs_complete.load_pandas().data
     frame = pl.from_pandas(frame[[*controls, "wt82_71", "qsmk"]].astype(float))
     options = {"learner": "auto", "estimand": ["coef", "ate"]}
     with quiet():

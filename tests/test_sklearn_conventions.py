@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 from sklearn.utils import estimator_checks
-from test_inputs_support import assert_near, clean, fit, noise
+from test_inputs_support import assert_near, clean, fit, noise, put
 
 from dmlframe import learners
 from dmlframe.learners.names import NAMED
@@ -62,6 +62,20 @@ def test_the_callers_configuration_holds_on_every_thread(wrap, lazy):
 def test_an_estimator_gets_one_thread_unless_it_names_a_number(given, used):
     assert set(seen("jobs", make_pipeline(StandardScaler(), Spy(given)))) == {used}
     assert fresh(GridSearchCV(Ridge(), {}, n_jobs=given), 0).n_jobs == (3 if given == 3 else None)
+
+
+def test_xgboost_takes_nan_labels_and_weights_and_ignores_the_number_of_threads():
+    xgboost = pytest.importorskip("xgboost", reason="On macOS, XGBoost needs an OpenMP library from Homebrew.")
+    small = {"n_estimators": 15, "max_depth": 3, "subsample": 0.8}
+    frame = clean(1000).with_columns(put("region", None, range(20)), w=noise(1000).exp().clip(0.5, 2))
+    options = {"d": "t", "x": ["a", "b", "d", "region"], "weights": "w", "folds": 2, "repeats": 1}
+    options["learner_y"] = xgboost.XGBRegressor(**small, enable_categorical=True, monotone_constraints={"d": 1})
+    options["learner_d"] = xgboost.XGBClassifier(**small)
+    with quiet():
+        alone, shared = (fit(frame, n_jobs=count, **options) for count in (1, 2))
+    assert_same(alone, shared, rtol=1e-12)
+    assert_near(alone, 1)
+    assert alone["n_obs"][0] == 1000
 
 
 def test_catboost_gets_one_thread_and_writes_no_files():
@@ -138,6 +152,7 @@ BUILT_IN = {name: kind(**QUICK.get(name, {})) for name, kind in NAMED.items()}
 BUILT_IN["stack"] = learners.Stack(("ridge", "tree"))
 
 
+@pytest.mark.skipif(not hasattr(sklearn.utils, "get_tags"), reason="The checks before 1.6 need a BaseEstimator.")
 @pytest.mark.parametrize("learner", BUILT_IN.values(), ids=BUILT_IN)
 def test_scikit_learns_estimator_checks(learner):
     # scikit-learn excuses its own forests and tuned models from this check too.

@@ -25,7 +25,7 @@ SCHEMA = {
     "interval": pl.String,
     **dict.fromkeys(("statistic", "p_value", "estimate", "std_error", "conf_low", "conf_high"), pl.Float64),
 }
-IN_PANDAS = {pl.String: "str", pl.Int64: "int64", pl.Float64: "float64"}
+IN_PANDAS = {pl.String: str(pd.Series(["text"]).dtype), pl.Int64: "int64", pl.Float64: "float64"}
 
 
 def residuals(frame, **options):

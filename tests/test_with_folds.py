@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from helpers import polars_of
+from helpers import TEXTBOOK, polars_of, row
 from polars import col
 from test_inputs_support import clean, put
 
@@ -168,3 +168,46 @@ def test_find_sorted_is_searchsorted(known, wanted):
 def test_hash_order_is_argsort_even_where_only_the_last_bits_differ(bits):
     hashes = np.random.default_rng(bits).choice(2**bits - 1, 6000, replace=False).astype(np.uint64)
     assert (hash_order(hashes) == hashes.argsort()).all()
+
+
+# Made of whole numbers and fractions, so that no generator of random numbers can change it.
+PINNED = pl.DataFrame({"id": range(120)}).with_columns(
+    y=col("id") * 37 % 101 / 7 - 5,
+    d=col("id") * 53 % 97 / 3,
+    t=col("id") * 11 % 7 < 3,
+    a=col("id") * 29 % 89 / 9,
+    firm=pl.format("firm {}", col("id") % 31),
+    day=(col("id") * 3 + 19_000).cast(pl.Date),
+)
+MOVED = "Published estimates would move. If that is meant, say so in the changelog and pin the new values."
+
+
+@pytest.mark.parametrize(
+    ("options", "digits"),
+    [
+        ({}, "040331012023402230232421414123"),
+        ({"seed": 7}, "323222334303102133143120244414"),
+        ({"key": "id"}, "204040030101010332024300230100"),
+        ({"key": "day"}, "322321421242314343221432401001"),
+        ({"cluster": "firm"}, "430203103413020314412402242131"),
+        ({"stratify": "t"}, "143132014103314444222111143003"),
+    ],
+)
+def test_the_folds_are_those_of_every_release(kind, options, digits):
+    assert "".join(map(str, folded(kind(PINNED), **options)["fold"][:30])) == digits, MOVED
+
+
+@pytest.mark.parametrize(
+    ("options", "estimate"),
+    [
+        ({}, 0.0475537789901),
+        ({"d": "t"}, 0.283491554324),
+        ({"key": "id"}, 0.0451584270787),
+        ({"cluster": "firm"}, 0.0389939865461),
+        ({"repeats": 3, "seed": 1}, 0.0432625339382),
+    ],
+)
+def test_a_fits_own_folds_are_those_of_every_release(kind, options, estimate):
+    """Least squares with the textbook's score depends on nothing but the folds."""
+    found = kind(PINNED).dml.fit(**{"y": "y", "d": "d", "x": "a", "learner": "ols"} | TEXTBOOK | options)
+    assert row(found)["estimate"] == pytest.approx(estimate, rel=1e-9), MOVED

@@ -59,7 +59,9 @@ class SklearnAdapter(Learner):
         name, features, classifies = task.target.name, task.features, self.classifies
         if classifies:
             self._check_classifier(task)
-        tables = [Table(features, form, self.takes_missing) for form in traits.forms(self.estimator, features.order)]
+        with_nan = self.takes_missing
+        nan_labels = with_nan and not any(traits.is_a(part, "CatBoost") for part in traits.readers(self.estimator))
+        tables = [Table(features, form, with_nan, nan_labels) for form in traits.forms(self.estimator, features.order)]
 
         def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
             observed = target[training].astype(np.int64) if classifies else target[training]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,10 @@ _HAND_ON_EVERY_ROW += ("VotingRegressor", "VotingClassifier")  # type: ignore[as
 
 def fresh(estimator: Any, seed: int) -> Any:
     """An unfitted copy. Seeds and numbers of threads that the caller left open are filled in, at any depth."""
-    model = library("sklearn.base").clone(estimator, safe=False)
+    try:
+        model = library("sklearn.base").clone(estimator, safe=False)
+    except RuntimeError:  # it copies its own settings, as CatBoost does its cat_features
+        model = copy.deepcopy(estimator)
     for part in list(traits.parts(model)):
         settings = traits.settings(part, deep=False)
         if changes := _open_settings(part, settings, seed):
@@ -38,6 +42,8 @@ def _open_settings(part: Any, settings: dict[str, Any], seed: int) -> dict[str, 
     one = None if traits.from_sklearn(part) else 1
     if (jobs := settings.get("n_jobs", one)) != one and (jobs is None or jobs < 0):
         changes["n_jobs"] = one
+    if isinstance(categories := settings.get("categorical_features"), str) and categories == "warn":
+        changes["categorical_features"] = "from_dtype"  # the default from scikit-learn 1.6 on
     if traits.is_a(part, "CatBoost"):  # it lists only the settings that were given
         if settings.get("thread_count", -1) < 0:
             changes["thread_count"] = 1

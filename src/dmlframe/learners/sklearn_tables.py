@@ -37,11 +37,13 @@ class Table:
             names, types and labels. "named" is that frame for a model that reads it directly: text is a category, and a
             time is in days, with its hour, weekday and season at the end.
         with_nan: Whether missing values are NaN again. Otherwise they stay filled, beside their flags.
+        nan_labels: Whether that holds for labels too. Otherwise a missing label is a level.
     """
 
     features: Features
     form: Form
     with_nan: bool
+    nan_labels: bool
 
     def of(self, block: Block) -> Any:
         layout = self.features.layout
@@ -124,7 +126,7 @@ class Table:
 
     def _labels(self, original: Original, codes: np.ndarray) -> Any:
         """Codes as the caller's labels. Code -1, an unseen level, is missing."""
-        labels = [MISSING_LEVEL if label is None and not self.with_nan else label for label in original.labels]
+        labels = [MISSING_LEVEL if label is None and not self.nan_labels else label for label in original.labels]
         if isinstance(original.native, pd.CategoricalDtype):
             declared, ordered = original.native.categories.tolist(), bool(original.native.ordered)
         elif isinstance(original.dtype, pl.Enum):

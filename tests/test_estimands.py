@@ -26,7 +26,9 @@ def held_out(frame, name, rows=True):
     )
     for k in range(5):
         train = (fold != k) & rows
-        out[fold == k] = x[fold == k] @ np.linalg.lstsq(x[train] * root[train, None], (target * root)[train])[0]
+        out[fold == k] = (
+            x[fold == k] @ np.linalg.lstsq(x[train] * root[train, None], (target * root)[train], rcond=None)[0]
+        )
     return out
 
 
@@ -151,7 +153,7 @@ def test_a_rare_treatment_still_overlaps():
 def two_stage(frame, treatments, instruments):
     exogenous = np.c_[np.ones(len(frame)), frame.select(X)]
     regressors, tools = np.c_[frame.select(treatments), exogenous], np.c_[frame.select(instruments), exogenous]
-    fitted = tools @ np.linalg.lstsq(tools, regressors)[0]
+    fitted = tools @ np.linalg.lstsq(tools, regressors, rcond=None)[0]
     loadings = np.linalg.solve(fitted.T @ fitted, fitted.T)
     estimate = loadings @ frame["y"].to_numpy()
     errors = np.linalg.norm(loadings * (frame["y"].to_numpy() - regressors @ estimate), axis=1)

@@ -247,7 +247,7 @@ def test_each_arm_gets_a_row_against_the_reference(kind):
     assert result["term"].to_list() == ["region"] * 3
     arms = [DATA["region"] == arm for arm in ("east", "south", "west")]
     design = np.column_stack([*arms, DATA["a"], DATA["b"], np.ones(len(DATA))])
-    np.testing.assert_allclose(result["estimate"], np.linalg.lstsq(design, DATA["y"])[0][:3])
+    np.testing.assert_allclose(result["estimate"], np.linalg.lstsq(design, DATA["y"], rcond=None)[0][:3])
 
 
 def test_a_reference_goes_to_the_treatments_that_have_that_level(kind):

@@ -93,7 +93,9 @@ def test_by_default_they_depend_on_them_only_through_the_pilot_effect(learner):
     frame = FRAME.dml.with_folds().with_columns(id=pl.int_range(600))
     own = (frame["fold"] == 2).to_numpy()
     lines, change = np.c_[np.ones(600), frame.select("d", *X)] * own[:, None], own * 5 * frame["x4"].to_numpy() ** 2
-    change -= lines @ np.linalg.lstsq(lines, change)[0]  # so least squares, which is the pilot, stays as it was
+    change -= (
+        lines @ np.linalg.lstsq(lines, change, rcond=None)[0]
+    )  # so least squares, which is the pilot, stays as it was
     before, after = (
         each.dml.with_residuals("y", "d", X, folds="fold", key="id", learner=learner)
         for each in (frame, frame.with_columns(y=pl.col("y") + change))

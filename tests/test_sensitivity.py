@@ -74,7 +74,10 @@ def test_the_bound_is_the_omitted_variable_bias():
     frame = datasets.partially_linear(500, 5)
     hidden = frame.dml.with_residuals("y", "d", X[1:], learner="ols", folds=1)
     seen = frame.dml.with_residuals("y", "d", X, learner="ols", folds=1)
-    left = [np.linalg.lstsq(each[["d_resid"]].to_numpy(), each["y_resid"].to_numpy())[1][0] for each in (seen, hidden)]
+    left = [
+        np.linalg.lstsq(each[["d_resid"]].to_numpy(), each["y_resid"].to_numpy(), rcond=None)[1][0]
+        for each in (seen, hidden)
+    ]
     cf_y, cf_d = 1 - left[0] / left[1], 1 - seen["d_resid"].var() / hidden["d_resid"].var()
     found = row(analyze(frame, x=X[1:], method="ols").sensitivity(cf_y, cf_d))
     assert found["bound_low"] == approx(row(analyze(frame, method="ols").tidy())["estimate"])
@@ -150,7 +153,7 @@ def test_a_benchmark_by_least_squares_is_the_partial_r2_and_gives_the_shift():
     found = analyze(frame, method="ols").sensitivity(benchmark="x1").row(1, named=True)
 
     def left(target, columns):
-        return np.linalg.lstsq(np.c_[np.ones(500), frame[columns]], frame[target].to_numpy())[1][0]
+        return np.linalg.lstsq(np.c_[np.ones(500), frame[columns]], frame[target].to_numpy(), rcond=None)[1][0]
 
     assert found["cf_y"] == approx(left("y", ["d", *X[1:]]) / left("y", ["d", *X]) - 1)
     assert found["cf_d"] == approx(left("d", X[1:]) / left("d", X) - 1)

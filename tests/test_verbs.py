@@ -188,7 +188,7 @@ def test_residuals_are_added_after_the_frames_own_columns(kind):
 def test_residuals_are_out_of_fold(kind):
     result = polars_of(residuals(kind(DATA), x=["a", "b"], learner="ols"))
     design, held = np.column_stack([np.ones(240), DATA["a"], DATA["b"]]), (result["fold"] == 2).to_numpy()
-    slopes = np.linalg.lstsq(design[~held], DATA["y"].to_numpy()[~held])[0]
+    slopes = np.linalg.lstsq(design[~held], DATA["y"].to_numpy()[~held], rcond=None)[0]
     np.testing.assert_allclose(result["y_hat"].to_numpy()[held], design[held] @ slopes)
 
 

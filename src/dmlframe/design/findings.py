@@ -53,7 +53,9 @@ def missing_confounders(survey: Survey) -> tuple[str, ...]:
         if known.sum() < 20 or known.mean() > 0.99:
             continue
         control, targets = (each[:, known] - each[:, known].mean(axis=1, keepdims=True) for each in (columns, values))
-        targets[:outcomes] -= np.linalg.lstsq(targets[outcomes:].T, targets[:outcomes].T)[0].T @ targets[outcomes:]
+        targets[:outcomes] -= (
+            np.linalg.lstsq(targets[outcomes:].T, targets[:outcomes].T, rcond=None)[0].T @ targets[outcomes:]
+        )
         related = (np.abs(targets @ control.T) > _RELATED * np.sqrt(targets**2 @ control.T**2)).any(axis=1)
         if related[:outcomes].any() and related[outcomes:].any():
             notes.append(

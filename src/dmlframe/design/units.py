@@ -142,7 +142,7 @@ def _monotone(cells: Ints, values: Ints) -> bool:
 def _is_product(first: Floats, second: Floats, values: Floats) -> bool:
     first, second = ((each - each.mean()) / each.std() for each in (first, second))
     terms = np.column_stack([np.ones(len(values)), first, second, first * second])
-    return bool((values - terms @ np.linalg.lstsq(terms, values)[0]).std() < 1e-5 * values.std())
+    return bool((values - terms @ np.linalg.lstsq(terms, values, rcond=None)[0]).std() < 1e-5 * values.std())
 
 
 def _no_accident(survey: Survey, cells: Ints, values: Ints) -> bool:

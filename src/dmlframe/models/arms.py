@@ -117,5 +117,5 @@ def _level_effects(strata: Effects, part: Treatment, target: Target, context: Co
     values = np.array([each.values(batch) for each in (target, *part.targets)])
     swept = strata.sweep_all(values)
     weighted = swept[1:] * batch.weights
-    slopes = np.append(1, -np.linalg.lstsq(weighted @ swept[1:].T, weighted @ swept[0])[0])
+    slopes = np.append(1, -np.linalg.lstsq(weighted @ swept[1:].T, weighted @ swept[0], rcond=None)[0])
     return slopes @ (values - swept)

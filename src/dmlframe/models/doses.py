@@ -50,7 +50,7 @@ def _note(name: Name, values: Floats, sums: Floats, by_cluster: Keyed | None) ->
     errors = np.sqrt(variances) / mass
     line = np.column_stack([np.ones(len(mass)), values[used] - values.mean()]) / errors[:, None]
     misses = totals / mass / errors
-    misses -= line @ np.linalg.lstsq(line, misses)[0]
+    misses -= line @ np.linalg.lstsq(line, misses, rcond=None)[0]
     if special.chdtrc(len(mass) - 2, misses @ misses) > _REJECTED:
         return None
     return (

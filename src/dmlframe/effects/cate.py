@@ -14,6 +14,7 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.errors import DMLError, check_number, listed, one_of, unknown
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import calibration, curves, meta_learners
+from dmlframe.effects.columns import further_columns
 from dmlframe.effects.groups import unadjusted
 from dmlframe.effects.meta_learners import Flexible
 from dmlframe.effects.modifiers import check_like_fit, column_stems, encoder, matched
@@ -22,7 +23,6 @@ from dmlframe.effects.questions import (
     Finding,
     answer_each,
     applicable,
-    further_columns,
     in_memory,
     level_of,
     report,

@@ -22,7 +22,8 @@ from dmlframe.design.columns import label_field
 from dmlframe.design.limits import FEWEST_ROWS
 from dmlframe.design.roles import Columns
 from dmlframe.effects import joint_tests
-from dmlframe.effects.questions import Finding, answer_each, applicable, further_columns, in_memory, report, warn_of
+from dmlframe.effects.columns import further_columns
+from dmlframe.effects.questions import Finding, answer_each, applicable, in_memory, report, warn_of
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import Support, absorbed_note
 from dmlframe.engine.calls import Results

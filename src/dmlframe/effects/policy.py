@@ -14,10 +14,11 @@ from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.errors import DMLError, check_number, listed
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import policy_inputs, policy_tree
+from dmlframe.effects.columns import further_columns
 from dmlframe.effects.meta_learners import check_split
 from dmlframe.effects.modifiers import Modifiers, check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.policy_text import describe
-from dmlframe.effects.questions import Finding, answer_each, applicable, further_columns, in_memory, level_of, report
+from dmlframe.effects.questions import Finding, answer_each, applicable, in_memory, level_of, report
 from dmlframe.effects.scored import Scored
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request

@@ -14,7 +14,8 @@ from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.errors import DMLError, listed, unknown
 from dmlframe.design.columns import Field, is_number, is_text, number_field
 from dmlframe.design.roles import Name
-from dmlframe.effects.questions import further_columns, in_memory
+from dmlframe.effects.columns import further_columns
+from dmlframe.effects.questions import in_memory
 from dmlframe.engine.calls import Results
 from dmlframe.sources.memory import MemorySource, blank_to_null
 

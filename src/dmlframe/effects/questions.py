@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +12,6 @@ import polars as pl
 
 from dmlframe.core.errors import DMLError, warn
 from dmlframe.core.workers import Workers, single_threaded_blas
-from dmlframe.design.roles import Columns, Name, expand, items_of
-from dmlframe.effects.derived import check_not_derived
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request, check_report
 from dmlframe.engine.rows import Evidence, Row
@@ -57,32 +54,6 @@ def level_of(results: Results, level: float | None) -> float:
     level = results.plan.level if level is None else level
     check_report(level, None)
     return level
-
-
-def further_columns(results: Results, columns: Columns, option: str) -> tuple[Name, ...]:
-    """Names that effects may vary with. A selector passes over every column with a role other than control."""
-    source, roles = in_memory(results, f"{option}="), results.plan.roles
-    barred = {name: role for role in ("y", "d", "z", "by") for name in getattr(roles, role)}
-    passed = {name for role in fields(roles) if role.name not in ("x", "always") for name in getattr(roles, role.name)}
-    counts = Counter(source.names)
-    names: list[Name] = []
-    for item in items_of(columns, option, counts):
-        if not isinstance(item, pl.Expr):
-            names.append(item)
-        elif free := [name for name in expand(item, source.names, source.dtypes(), option) if name not in passed]:
-            names += free
-        else:
-            raise DMLError(f"The selector {item} in {option}= matches no column that is free for that role.")
-    if not names:
-        raise DMLError(f"{option}= names no column.")
-    for name in names:
-        if counts[name] > 1:
-            raise DMLError(f"The frame has {counts[name]} columns named {name!r}. Rename or drop all but one.")
-        if name in barred:
-            raise DMLError(f"Column {name!r} is in both {barred[name]}= and {option}=. A column has one role.")
-    distinct = tuple(dict.fromkeys(names))
-    check_not_derived(source, roles, distinct, option)
-    return distinct
 
 
 def applicable(results: Results, objection: Callable[[Request], str | None]) -> list[Row]:

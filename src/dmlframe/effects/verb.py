@@ -8,7 +8,7 @@ from dmlframe.core.errors import DMLError, one_of
 from dmlframe.design.columns import is_text
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects.cate import held_out_columns
-from dmlframe.effects.questions import further_columns
+from dmlframe.effects.columns import further_columns
 from dmlframe.engine.calls import Results, plan_of, run
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.residuals import check_free

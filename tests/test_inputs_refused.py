@@ -54,7 +54,7 @@ def test_errors_are_value_errors_and_warnings_are_user_warnings():
         ({"y": DATA["y"].to_numpy()}, "y= takes column names"),
         ({"x": DATA.select("a")}, "x= takes column names, not a DataFrame"),
         ({"x": [["a"], "b"]}, "x= takes column names, not a list"),
-        ({"x": col("a") * 2}, "not the expression"),
+        ({"x": col("aa") * 2}, "Unknown column in x=: 'aa'. Did you mean 'a'?"),
         ({"weights": ["id", "t"]}, "weights= takes one column, not 2"),
         ({"learner": LinearRegression}, "pass LinearRegression()"),
     ],
@@ -71,10 +71,11 @@ def test_a_wrong_name_or_option_says_what_would_do(kind, options, words):
         ({"x": ["a", "y"]}, "'y' is in both y= and x="),
         ({"d": "y"}, "'y' is in both y= and d="),
         ({"z": "a"}, "'a' is in both z= and x="),
-        ({"by": "region"}, "'region' is in both by= and x="),
+        ({"by": "t", "cluster": "t"}, "'t' is in both by= and cluster="),
+        ({"folds": "region"}, "'region' is in both folds= and x="),
     ],
 )
-def test_a_column_has_one_role(kind, options, words):
+def test_roles_that_contradict_each_other_are_refused(kind, options, words):
     assert words in refusal(kind(DATA), **options)
 
 

@@ -1,5 +1,6 @@
 from datetime import date
 
+import narwhals as nw
 import numpy as np
 import polars as pl
 import pytest
@@ -164,10 +165,13 @@ def test_a_gap_is_null_in_a_rule_on_every_kind_of_frame(data, kind):
     assert share == approx(((data["x1"] > 0) & (data["site"] > 9)).mean())
 
 
-@pytest.mark.parametrize("part", [pl.nth(0), pl.col("^x1$"), pl.sum_horizontal(pl.selectors.starts_with("x"))])
-def test_a_selector_in_a_rule_is_refused(data, part):
-    with pytest.raises(DMLError, match="selector"):
-        analyze(data).policy(rule=(part > 0) & (pl.col("x2") > 0))
+@pytest.mark.parametrize("part", [pl.col("^x1$"), pl.sum_horizontal(pl.selectors.ends_with("x1")), nw.col("x1")])
+def test_a_rule_is_any_expression_and_so_is_a_cost(data, part):
+    fit = analyze(data.with_columns(high=pl.col("x1") > 0, cost=pl.col("x2").abs()))
+    policy = fit.policy(rule=part > 0, cost=nw.col("x2").abs())
+    assert policy.on == ("x1",)
+    assert policy.tidy().equals(fit.policy(rule="high", cost="cost").tidy())
+    assert policy.predict(pl.DataFrame({"x1": [-1.0, 1.0]}))["treat"].to_list() == [False, True]
 
 
 def test_a_rule_may_differ_between_groups(data):

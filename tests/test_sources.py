@@ -1,8 +1,10 @@
-"""Every source gives the answer that the same frame gives in memory. The engines are real, and on loopback."""
+"""Every kind of frame gives the answer of a Polars frame, as its own kind. The engines are real, and on loopback."""
 
 import os
+import pickle
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -10,6 +12,8 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+import narwhals
+import narwhals.stable.v2 as nw
 import numpy as np
 import polars as pl
 import pytest
@@ -19,7 +23,8 @@ from polars.testing import assert_frame_equal
 import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
 from dmlframe.learners import Forest
-from dmlframe.sources import backend
+from dmlframe.report import estimates
+from dmlframe.sources import backend, open_source
 
 X = [*names(4), "region"]
 ROWS = 3000
@@ -62,6 +67,7 @@ def spark(tmp_path_factory):
     settings = {
         "spark.driver.host": "127.0.0.1",
         "spark.driver.bindAddress": "127.0.0.1",
+        "spark.driver.maxResultSize": "8m",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
@@ -75,8 +81,31 @@ def spark(tmp_path_factory):
             yield started
 
 
-@pytest.fixture(scope="module", params=["polars", "duckdb", "dask", "spark"])
+EAGER = {
+    "pandas": (pl.DataFrame.to_pandas, pl.from_pandas),
+    "pyarrow": (pl.DataFrame.to_arrow, pl.from_arrow),
+    "narwhals": (lambda frame: nw.from_native(frame.to_pandas()), lambda frame: frame.to_polars()),
+}
+
+
+@pytest.fixture(scope="module", params=[*EAGER, "polars", "lazy narwhals", "ibis", "duckdb", "dask", "spark"])
 def engine(request):
+    if request.param in EAGER:
+        send, fetch = EAGER[request.param]
+        return Engine(request.param, lambda frame, parts=2: send(frame), fetch)
+    if request.param == "lazy narwhals":
+        return Engine(
+            request.param,
+            lambda frame, parts=2: narwhals.from_native(frame.lazy()),
+            lambda frame: frame.collect().to_native(),
+        )
+    if request.param == "ibis":
+        ibis = pytest.importorskip("ibis")
+        return Engine(
+            "ibis",
+            lambda frame, parts=2: ibis.memtable(frame.to_arrow()),
+            lambda frame: pl.from_arrow(frame.to_pyarrow()),
+        )
     if request.param == "polars":
         return Engine("polars", lambda frame, parts=2: frame.lazy(), lambda frame: frame.collect())
     if request.param == "duckdb":
@@ -94,6 +123,10 @@ def engine(request):
         lambda frame, parts=2: started.createDataFrame(frame.to_arrow()).repartition(parts),
         lambda frame: pl.from_arrow(frame.toArrow()),
     )
+
+
+# For slow learners, on the engines that make their own passes.
+in_batches = pytest.mark.parametrize("engine", ["polars", "duckdb", "dask", "spark"], indirect=True)
 
 
 def to_dask(frame, parts=2):
@@ -125,17 +158,20 @@ def test_a_key_gives_the_answer_in_memory(engine, data, monkeypatch, key, rows, 
     assert found["n_obs"].to_list() == [ROWS - 300]
 
 
+@in_batches
 def test_clusters_and_learners_that_need_rows(engine, data):
     options = {"learner": Forest(trees=10), "max_train_rows": 800, "estimand": "ate"}
     agree(engine, data, y="y", d="treated", x=X, key="id", cluster="firm", **options)
 
 
+@in_batches
 def test_the_default_learner(engine, data):
     if engine.name == "spark":
         data = data.head(600)
     agree(engine, data, y="y", d="d", x=names(3), key="id", folds=2)
 
 
+@in_batches
 def test_many_groups_with_any_learner_and_one_that_fails(engine, data):
     from sklearn.linear_model import Ridge
 
@@ -146,8 +182,9 @@ def test_many_groups_with_any_learner_and_one_that_fails(engine, data):
 
 def test_without_a_key_the_columns_are_collected_or_refused(engine, data):
     agree(engine, data, y="y", d="d", x=X, learner="lasso")
-    with pytest.raises(DMLError, match=r"too large to collect.*Pass key="):
-        dmlframe.fit(engine.send(data), "y", "d", X, memory_limit=1e5)
+    if engine.name not in EAGER:
+        with pytest.raises(DMLError, match=r"too large to collect.*Pass key="):
+            dmlframe.fit(engine.send(data), "y", "d", X, memory_limit=1e5)
 
 
 def test_lazy_residuals(engine, data):
@@ -158,6 +195,93 @@ def test_lazy_residuals(engine, data):
 @pytest.mark.parametrize("options", [{"key": "id", "repeats": 2}, {"cluster": "firm", "stratify": "treated"}, {}])
 def test_lazy_folds(engine, data, options):
     agree(engine, data, dmlframe.with_folds, order="id", **options)
+
+
+def test_expressions_and_formulas_stream_and_add_no_columns(engine, data):
+    options = {"y": pl.col("y").arcsinh(), "d": nw.col("d") * 2, "key": pl.col("id") + 1, "learner": "ols"}
+    options |= {"x": dmlframe.formula("x1*x2 + C(shop) + center(x3):region"), "weights": 1 / nw.col("w")}
+    found = agree(engine, data, dmlframe.with_residuals, order="id", **options)
+    assert found.columns == [*data.columns, "y_hat", "y_resid", "d_hat", "d_resid", "fold", "dml_design"]
+
+
+@pytest.mark.parametrize("engine", ["pyarrow", "polars", "ibis", "duckdb", "dask"], indirect=True)
+def test_an_expression_that_looks_at_other_rows_sees_them_all(engine, data, monkeypatch):
+    monkeypatch.setattr(backend, "BATCH_ROWS", 250)
+    centred = (pl.col("d") - pl.col("d").mean().over("firm")).alias("centred")
+    options = {"y": "y", "x": X, "key": "id", "learner": "ols"}
+    found = agree(engine, data, parts=3, d=centred, by=nw.col("shop") > 5, **options)
+    assert_same(found, data.with_columns(centred, pl.col("shop") > 5).dml.fit(d="centred", by="shop", **options))
+
+
+def test_a_narrowed_source_pickles_without_the_other_columns_and_still_makes_results(engine, data):
+    sent = engine.send(data.with_columns(email=pl.format("secret-{}@example.org", "id")))
+    source, roles = open_source(sent).resolved({"y": pl.col("y").abs(), "by": ["region", pl.col("shop") > 5]})
+    groups = source.groups(roles.by)
+    packed = pickle.dumps((source.narrowed(roles.used), groups.detached()))
+    assert b"secret" not in packed and b"email" not in packed
+    assert len(packed) < (100_000 if engine.name in EAGER else 10_000)
+    narrow, groups = pickle.loads(packed)
+    result = narrow.result(pl.DataFrame({"estimate": [1.0, 2.0]}), narrow.key_columns(groups, [5, 0]))
+    if engine.name not in ("duckdb", "spark"):
+        assert type(result) is type(sent)
+        result = engine.fetch(result)
+    assert result.to_dict(as_series=False) == {"region": ["south", "east"], "shop": [True, False], "estimate": [1, 2]}
+    for asked in ("x1", "y", pl.col("y") + 1, pl.selectors.numeric()):
+        with pytest.raises(DMLError, match="keeps only the columns that its call used"):
+            narrow.resolved({"x": asked})
+    if engine.name in EAGER:
+        assert narrow.series(roles.y[0]).to_list() == data["y"].abs().to_list()
+
+
+def test_names_that_differ_in_case_alone_are_refused_where_the_engine_ignores_it(engine, data):
+    frame = data.head(300).select("id", "y", "d", Method=pl.col("shop") % 2, Fold="shop")
+    calls = [(dmlframe.with_folds, {"key": "id"}), (dmlframe.fit, {"y": "y", "d": "d", "x": [], "by": "Method"})]
+    calls.append((dmlframe.with_residuals, {"y": "y", "d": "d", "x": [], "key": "id"}))
+    for verb, options in calls:
+        if engine.name in ("duckdb", "spark", "ibis"):
+            with pytest.raises(DMLError, match="ignores case"):
+                verb(engine.send(frame), **options)
+        elif verb is dmlframe.with_folds:
+            agree(engine, frame, verb, order="id", **options)
+
+
+def test_a_result_of_any_kind_makes_a_table(engine, data):
+    result = data.dml.fit("y", "d", X, by="region", learner="ols")
+    assert estimates.read(engine.send(result, 1)).columns == estimates.read(result).columns
+
+
+def test_computed_columns_reach_the_buckets_of_many_groups(data):
+    options = {"y": pl.col("y") * 2, "d": "d", "x": dmlframe.formula("x1*x2"), "by": pl.col("shop") + 1}
+    assert_same(data.lazy().dml.fit(**options, learner="ols").collect(), data.dml.fit(**options, learner="ols"))
+
+
+def test_a_duckdb_result_joins_its_connections_tables(data):
+    connection = pytest.importorskip("duckdb").connect()
+    connection.from_arrow(data.to_arrow()).create("sales")
+    results = [dmlframe.fit(connection.table("sales"), y, "d", [], by="region", learner="ols") for y in ("y", "x1")]
+    for result, outcome in zip(results, ("y", "x1"), strict=True):
+        joined = result.set_alias("result").join(connection.table("sales"), "region")
+        assert joined.aggregate("outcome, count(*)").fetchall() == [(outcome, ROWS)]
+
+
+def test_the_first_dask_fit_of_a_process_leaves_dask_working():
+    pytest.importorskip("dask.dataframe")
+    program = """
+import dask.dataframe as dd, dmlframe
+rows = dmlframe.datasets.partially_linear(200, 3, backend="pandas").rename_axis("id")
+lazy = dd.from_pandas(rows, npartitions=2)
+assert "distributed" not in __import__("sys").modules
+found, expected = (each.dml.fit("y", "d", "x1", key="id", learner="ols")["estimate"].sum() for each in (lazy, rows))
+assert abs(found.compute() - expected) < 1e-9
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+def test_sparks_limit_on_results_is_named(spark):
+    rows = spark.range(600_000, numPartitions=2).selectExpr("sin(id) AS y", "cos(id) AS d")
+    with pytest.raises(DMLError, match=r"maxResultSize\. Raise that setting, or bring less: pass key="):
+        dmlframe.fit(rows, "y", "d", [], memory_limit=1e9)
 
 
 def test_an_error_on_a_worker_is_the_same_error(engine, data):

@@ -166,7 +166,7 @@ def test_a_selector_reads_pandas_types_and_names():
     [
         (cs.starts_with("x_"), "matches no column"),
         (cs.by_name("y"), "matches no column that is free"),
-        (col("aa"), "names a missing column"),
+        (cs.by_name("aa"), "names a missing column"),
         (cs.matches("("), "invalid regex"),
     ],
     ids=str,

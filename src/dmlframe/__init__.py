@@ -3,6 +3,7 @@
 from dmlframe import accessor, datasets, learners
 from dmlframe.analysis import Analysis
 from dmlframe.core.errors import DMLError, DMLWarning
+from dmlframe.design.formulas import formula
 from dmlframe.effects.policy import Policy
 from dmlframe.effects.verb import with_effects
 from dmlframe.report.curve import Cate
@@ -25,6 +26,7 @@ __all__ = [
     "estimate",
     "etable",
     "fit",
+    "formula",
     "learners",
     "plot",
     "table",

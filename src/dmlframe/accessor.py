@@ -44,8 +44,19 @@ class DML:
     to_models = _method(to_models)
 
 
-pl.api.register_dataframe_namespace("dml")(DML)
-pl.api.register_lazyframe_namespace("dml")(DML)
-pd.api.extensions.register_dataframe_accessor("dml")(DML)
+class _Accessor:
+    """Polars' and pandas 2's own descriptors store the accessor on the frame, in a cycle that keeps it alive."""
+
+    def __get__(self, frame: Any, owner: type) -> Any:
+        return DML if frame is None else DML(frame)
+
+
+def _register(owner: Any) -> None:
+    owner.dml = _Accessor()
+
+
+_register(pl.DataFrame)
+_register(pl.LazyFrame)
+_register(pd.DataFrame)
 # Importing Dask takes a second, so its accessor waits until the caller does.
-wrapt.register_post_import_hook(lambda dd: dd.extensions.register_dataframe_accessor("dml")(DML), "dask.dataframe")
+wrapt.register_post_import_hook(lambda dd: _register(dd.DataFrame), "dask.dataframe")

@@ -92,6 +92,19 @@ def is_number(dtype: pl.DataType) -> bool:
     return dtype.is_numeric() or dtype.is_temporal() or isinstance(dtype, (pl.Boolean, pl.Null))
 
 
+def blank_to_null(series: pl.Series) -> pl.Series:
+    if series.dtype.is_float():
+        return series.fill_nan(None)
+    if series.dtype == pl.String:
+        return series.set((series.str.strip_chars() == "").fill_null(False), None)
+    return series
+
+
+def as_declared(series: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """Labels in their column's type. They travel as plain text, since each batch can have categories of its own."""
+    return series.cast(pl.String).cast(dtype) if is_text(dtype) and series.dtype != dtype else series
+
+
 def as_numbers(series: pl.Series) -> np.ndarray:
     """Dates and durations become days, whatever unit they are stored in."""
     dtype = series.dtype

@@ -44,7 +44,7 @@ class Schema:
         roles = self.roles
         names = (*roles.y, *roles.d, *self.instruments, *self.controls, *roles.weights, *roles.propensity)
         names += (*roles.folds, *roles.design)
-        ordered = sorted((self.values[name] for name in names), key=lambda field: field.kind == "level")
+        ordered = sorted((self.values[name] for name in dict.fromkeys(names)), key=lambda field: field.kind == "level")
         hashed = dict.fromkeys(roles.cluster + roles.absorb + roles.key + roles.marks)
         return (*ordered, *(self.labels[name] for name in hashed))
 
@@ -64,7 +64,10 @@ class Schema:
     def tolerated(self) -> np.ndarray:
         """For each field, whether a row stays when it is missing."""
         roles = self.roles
-        values = {*roles.design, *(roles.x if self.missing == "indicator" else ())}
+        values = {*roles.design, *(roles.x if self.missing == "indicator" else ())} - {
+            *roles.weights,
+            *roles.propensity,
+        }
         hashes = set(roles.marks) - {*roles.cluster, *roles.absorb}
         return np.array([field.name in (hashes if field.kind == "hash" else values) for field in self.fields])
 

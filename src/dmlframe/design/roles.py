@@ -1,23 +1,15 @@
-"""Which column plays which part."""
+"""Which column plays which part, and which parts one column cannot play at once."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
-import numpy as np
 import polars as pl
 
-from dmlframe.core.errors import DMLError, unknown
-
-Name: TypeAlias = Hashable
-Columns: TypeAlias = Name | pl.Expr | Iterable[Name | pl.Expr]
-
-_SINGLE = ("weights", "key", "propensity")
-_MAY_SHARE = ({"cluster", "absorb"}, {"cluster", "key"}, {"x", "always"}, {"cluster", "stratify"})
+Name: TypeAlias = Hashable  # a column's label, the name of an index level, or a `Computed` column
+Columns: TypeAlias = Name | pl.Expr | Iterable[Name | pl.Expr]  # also narwhals expressions and formulas
 
 
 @dataclass(frozen=True)
@@ -40,115 +32,40 @@ class Roles:
 
     @property
     def used(self) -> tuple[Name, ...]:
-        return tuple(dict.fromkeys(name for role in _ROLES for name in getattr(self, role)))
+        return tuple(dict.fromkeys(name for role in ROLES for name in getattr(self, role)))
 
 
-_ROLES = [role.name for role in fields(Roles)]
+ROLES = [role.name for role in fields(Roles)]
+
+# A pair that is not listed, in either order, may share a column.
+_CONTRADICTIONS = {
+    "y": set(ROLES) - {"y"},
+    "d": {"z", "x", "always", "by", "absorb", "folds", "weights", "propensity"},
+    "z": {"x", "always", "by", "absorb", "folds", "weights", "propensity"},
+    "folds": {"x", "always", "by", "weights", "propensity"},
+    "by": {"cluster", "key"},  # a group would be a single cluster, or a single row
+    "key": {"absorb"},
+}
+# A column with one of the later roles is held fixed already, so the first role has nothing left to do.
+REDUNDANT = {"x": ("by", "absorb"), "always": ("by", "absorb"), "absorb": ("by",)}
 
 
-def resolve(columns: Sequence[Name], dtypes: Callable[[], Sequence[pl.DataType]], given: Mapping[str, Any]) -> Roles:
-    """Expand selectors and check the names. `dtypes` is called only if a selector needs it."""
-    counts = Counter(columns)
-    role_of: dict[Name, str] = {}
-
-    def claim(name: Name, role: str) -> None:
-        if counts[name] > 1:
-            raise DMLError(f"The frame has {counts[name]} columns named {name!r}. Rename or drop all but one.")
-        other = role_of.setdefault(name, role)
-        if not _is_free(other, role) and {other, role} != {"cluster", "x"}:  # strata, if named in both
-            raise DMLError(f"Column {name!r} is in both {other}= and {role}=. A column has one role.")
-
-    # Names come first, so that a selector passes over them whichever role is earlier.
-    items = {role: items_of(given.get(role), role, counts) for role in _ROLES}
-    for role in _ROLES:
-        for item in items[role]:
-            if not isinstance(item, pl.Expr):
-                claim(item, role)
-    found: dict[str, tuple[Name, ...]] = {}
-    for role in _ROLES:
-        names: list[Name] = []
-        for item in items[role]:
-            if not isinstance(item, pl.Expr):
-                names.append(item)
-                continue
-            selected = expand(item, columns, dtypes(), role)
-            free = [name for name in selected if _is_free(role_of.get(name, role), role)]
-            if not free:
-                raise DMLError(f"The selector {item} in {role}= matches no column that is free for that role.")
-            for name in free:
-                claim(name, role)
-            names += free
-        found[role] = tuple(dict.fromkeys(names))
-    for role in _SINGLE:
-        if len(found[role]) > 1:
-            raise DMLError(f"{role}= takes one column, not {len(found[role])}.")
-    if len(found["cluster"]) > 2:
-        raise DMLError(f"cluster= takes one or two columns, not {len(found['cluster'])}.")
-    found["x"] = tuple(dict.fromkeys(found["x"] + found["always"]))
-    return Roles(**found)
+def contradict(first: str, second: str) -> bool:
+    """Whether one column cannot have both roles."""
+    return second in _CONTRADICTIONS.get(first, ()) or first in _CONTRADICTIONS.get(second, ())
 
 
-def _is_free(taken: str, wanted: str) -> bool:
-    return taken == wanted or {taken, wanted} in _MAY_SHARE
-
-
-def items_of(value: Any, role: str, columns: Collection[Name]) -> list[Any]:
-    """The selectors and the known names in one option."""
-    whole = isinstance(value, tuple) and _is_name(value) and value in columns  # pandas columns of several levels
-    items = [value] if whole else as_list(value)
-    items = [item.item() if isinstance(item, (np.str_, np.number)) else item for item in items]
-    for item in items:
-        if isinstance(item, pl.Expr):
-            continue
-        if not _is_name(item) or (isinstance(value, np.ndarray) and value.dtype.kind == "f" and item not in columns):
-            kind = type(value if _is_name(item) else item).__name__
-            raise DMLError(f"{role}= takes column names, not a {kind}. Add it to the frame first.")
-        if item not in columns:
-            raise _unknown_column(item, role, columns)
-    return items
-
-
-def _is_name(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_name, value))
-    return isinstance(value, Hashable) and not isinstance(value, (bool, pl.Series, pl.Expr))
-
-
-def _unknown_column(name: Name, role: str, columns: Collection[Name]) -> DMLError:
-    for column in columns:
-        parts = [part.strip('" ') for part in re.split("[;,|\t]", str(column))]
-        if len(parts) > 2 and name in parts:
-            return DMLError(
-                f"Unknown column in {role}=: {name!r}. It is part of the name {str(column)[:80]!r}: "
-                "was the file read with the wrong separator?"
-            )
-    return unknown(f"column in {role}=:", name, columns)
+def among(name: Any, names: Collection[Name]) -> Name:
+    """The one of `names` that the caller means: itself, or else the one that reads as this text."""
+    if not isinstance(name, str) or name in names:
+        return name
+    return next((each for each in names if str(each) == name), name)
 
 
 def as_list(value: Any) -> list[Any]:
     """One value or several, as a list. An array of data is one (wrong) value, not a list of names."""
     if value is None:
         return []
-    several = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
+    several = isinstance(value, (Collection, Iterator)) and not isinstance(value, (str, bytes))
     is_data = hasattr(value, "to_numpy") and not hasattr(value, "get_loc")  # a pandas Index holds names
     return list(value) if several and not is_data else [value]
-
-
-def expand(selector: pl.Expr, columns: Sequence[Name], dtypes: Sequence[pl.DataType], role: str) -> list[Name]:
-    by_text: dict[str, Name] = {}
-    for name in columns:
-        text = str(name)
-        while text in by_text:  # a name that is repeated, or 1 beside "1", must still hold its place
-            text += " "
-        by_text[text] = name
-    schema = dict(zip(by_text, dtypes, strict=True))
-    try:
-        return [by_text[name] for name in pl.selectors.expand_selector(schema, selector, strict=False)]
-    except TypeError:
-        raise DMLError(
-            f"{role}= takes names and selectors, not the expression {selector}. Add it as a column."
-        ) from None
-    except pl.exceptions.ColumnNotFoundError as error:
-        raise DMLError(f"A selector in {role}= names a missing column: {str(error).splitlines()[0]}") from None
-    except pl.exceptions.PolarsError as error:
-        raise DMLError(f"A selector in {role}= cannot be used: {str(error).splitlines()[0]}") from None

@@ -9,7 +9,7 @@ from dmlframe.core.errors import DMLError, unknown
 from dmlframe.design import columns
 from dmlframe.design.columns import Column, Field
 from dmlframe.design.raw import Schema
-from dmlframe.design.roles import Name, Roles
+from dmlframe.design.roles import Name, Roles, among
 from dmlframe.design.text import Misreading, MisreadTextError
 
 
@@ -18,6 +18,7 @@ def schema_of(
 ) -> Schema:
     """Decide how to read each column. `reference` is one level, or a dict with one for each treatment."""
     references = reference if isinstance(reference, Mapping) else _references(roles, column, reference)
+    references = {among(name, roles.d): level for name, level in references.items()}
     for name in references:
         if name not in roles.d:
             raise unknown("treatment in reference=:", name, roles.d)
@@ -37,12 +38,12 @@ def schema_of(
         read(name, columns.outcome_field)
     for name in roles.d:
         read(name, columns.treatment_field, references.get(name), arms)
-    for role in ("x", "z"):
-        for name in getattr(roles, role):
-            read(name, columns.control_field, role)
     for role in ("weights", "propensity"):
         for name in getattr(roles, role):
             read(name, columns.number_field, role)
+    for role in ("x", "z"):  # after the weights, since a column that is both is described as a control
+        for name in getattr(roles, role):
+            read(name, columns.control_field, role)
     if misread:
         raise MisreadTextError(misread)
     values |= {name: columns.fold_field(column(name)) for name in roles.folds}

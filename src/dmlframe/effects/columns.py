@@ -2,39 +2,57 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import fields
-
-import polars as pl
+from typing import Any
 
 from dmlframe.core.errors import DMLError
-from dmlframe.design.roles import Columns, Name, expand, items_of
+from dmlframe.design.computed import Computed, inputs_of
+from dmlframe.design.roles import ROLES, Columns, Name, Roles
+from dmlframe.design.selection import Chooser, titled
 from dmlframe.effects.derived import check_not_derived
 from dmlframe.effects.questions import in_memory
 from dmlframe.engine.calls import Results
+from dmlframe.sources.memory import MemorySource
 
 
 def further_columns(results: Results, columns: Columns, option: str) -> tuple[Name, ...]:
-    """Names that effects may vary with. A selector passes over every column with a role other than control."""
+    """Columns that effects may vary with. A selector passes over every column with a role other than control."""
     source, roles = in_memory(results, f"{option}="), results.plan.roles
-    barred = {name: role for role in ("y", "d", "z", "by") for name in getattr(roles, role)}
-    passed = {name for role in fields(roles) if role.name not in ("x", "always") for name in getattr(roles, role.name)}
-    counts = Counter(source.names)
-    names: list[Name] = []
-    for item in items_of(columns, option, counts):
-        if not isinstance(item, pl.Expr):
-            names.append(item)
-        elif free := [name for name in expand(item, source.names, source.dtypes(), option) if name not in passed]:
-            names += free
-        else:
-            raise DMLError(f"The selector {item} in {option}= matches no column that is free for that role.")
+    passed = {name for role in ROLES for name in getattr(roles, role)} - set(roles.x)
+    passed |= set(inputs_of(roles.y + roles.d + roles.z + roles.key)) - set(roles.x)
+    chooser = Chooser(source, roles.used)
+    items = chooser.items(columns, option)
+    names = [name for item in items for name in chooser.expanded(item, option, lambda name: name not in passed)]
     if not names:
         raise DMLError(f"{option}= names no column.")
     for name in names:
-        if counts[name] > 1:
-            raise DMLError(f"The frame has {counts[name]} columns named {name!r}. Rename or drop all but one.")
-        if name in barred:
-            raise DMLError(f"Column {name!r} is in both {barred[name]}= and {option}=. A column has one role.")
-    distinct = tuple(dict.fromkeys(names))
-    check_not_derived(source, roles, distinct, option)
+        if name in roles.by:
+            raise _contradiction(name, "by", option)
+    distinct = tuple(titled(names, roles.used).values())
+    check_settled(source, roles, distinct, option)
     return distinct
+
+
+def one_column(source: MemorySource, roles: Roles, given: Any, option: str) -> Name:
+    """The column that a name or an expression stands for."""
+    chooser = Chooser(source, roles.used)
+    if isinstance(given, (list, set)) or len(items := chooser.items(given, option)) != 1:
+        raise DMLError(f"{option}= takes a column's name or an expression, not a {type(given).__name__}.")
+    if len(names := chooser.expanded(items[0], option)) != 1:
+        raise DMLError(f"{option}= takes one column, but its selector gives {len(names)}.")
+    return names[0]
+
+
+def check_settled(source: MemorySource, roles: Roles, names: tuple[Name, ...], option: str) -> None:
+    """Refuse columns that were not settled before treatment. A lag of the outcome was."""
+    barred = {name: role for role in ("y", "d", "z") for name in getattr(roles, role)}
+    rowwise = [name for name in names if isinstance(name, Computed) and name.recipe.rowwise and name not in roles.x]
+    for name in (*names, *inputs_of(rowwise)):
+        if name in barred:
+            raise _contradiction(name, barred[name], option)
+    check_not_derived(source, roles, names, option)
+
+
+def _contradiction(name: Name, role: str, option: str) -> DMLError:
+    return DMLError(
+        f"Column {name!r} is in both {role}= and {option}=, which contradict each other. Leave it out of {option}=."
+    )

@@ -11,10 +11,11 @@ import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.batches import Block, Layout
-from dmlframe.core.errors import DMLError, listed, unknown, warn
+from dmlframe.core.errors import DMLError, listed, warn
 from dmlframe.core.samples import Resident
 from dmlframe.core.workers import SERIAL
 from dmlframe.design.columns import control_field, is_text
+from dmlframe.design.computed import is_rowwise
 from dmlframe.design.encoding import Encoding, encoding_of
 from dmlframe.design.limits import check_values
 from dmlframe.design.profile import profile
@@ -25,7 +26,7 @@ from dmlframe.effects.questions import in_memory
 from dmlframe.effects.scored import joined
 from dmlframe.engine.calls import Results
 from dmlframe.engine.rows import Evidence, Row
-from dmlframe.sources import open_memory
+from dmlframe.sources.conversion import to_polars
 from dmlframe.sources.group_index import joint_hash
 from dmlframe.sources.memory import MemorySource, blank_to_null
 
@@ -44,10 +45,7 @@ class Modifiers:
 
     def replay(self, source: MemorySource, rows: Ints) -> Block:
         """The same encoding for some rows of another frame."""
-        if len(rows) < len(source.frame):
-            frame = source.frame
-            source = open_memory(frame.iloc[rows] if isinstance(frame, pd.DataFrame) else frame[rows])
-        return source.replay(self.schema, self.encoding)
+        return source.replay(self.schema, self.encoding, rows)
 
 
 def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Row, Evidence], Modifiers]:
@@ -76,10 +74,15 @@ def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Row, Evidence],
 
 def check_like_fit(results: Results, source: MemorySource, names: Sequence[Name]) -> None:
     """In a new frame, a column of another kind would match no group, or be read in other units."""
-    for name in (*names, *results.groups.by):
-        if name not in source.names:
-            raise unknown("column, which the fit used:", name, source.names)
-        kind, series = _kind(in_memory(results, "predict").series(name).dtype), source.series(name)
+    names, fitted = (*names, *results.groups.by), in_memory(results, "predict")
+    source.check_has(names)
+    for name in names:
+        kind, series = _kind(fitted.series(name).dtype), source.series(name)
+        if not is_rowwise([name]) and not series.equals(fitted.series(name)):
+            raise DMLError(
+                f"Column {name!r} is computed from other rows too, so on these rows it would mean something else than "
+                "in the fit. Add it to both frames as a column, or use a formula's center() or scale()."
+            )
         if _kind(series.dtype) != kind and blank_to_null(series).count():
             raise DMLError(f"Column {name!r} held {kind} in the fit, but has type {series.dtype} here. Cast it.")
 
@@ -92,13 +95,17 @@ def _kind(dtype: pl.DataType) -> str:
 
 def matched(results: Results, rows: Sequence[Row], source: MemorySource) -> Iterator[Ints]:
     """For each row of the result, the rows of a new frame that have its group's keys."""
-    by, height = results.groups.by, len(source.frame)
+    by, height = results.groups.by, len(source)
     if not by or not height:
         yield from (np.arange(height) for _ in rows)
         return
-    hashes, fitted = (joint_hash(list(map(each.series, by))) for each in (source, in_memory(results, "predict")))
+    keys = results.groups.keys
+    hashes = joint_hash(source.values(by))
+    wanted = joint_hash(
+        [to_polars(keys[name], name) if isinstance(keys[name], pd.Series) else keys[name] for name in by]
+    )
     order = hashes.argsort(kind="stable")
-    ordered, wanted = hashes[order], fitted[results.groups.keys]
+    ordered = hashes[order]
     for row in rows:
         yield order[ordered.searchsorted(wanted[row.group]) : ordered.searchsorted(wanted[row.group], "right")]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,13 @@ import polars as pl
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.errors import DMLError, listed, unknown
 from dmlframe.design.columns import Field, is_number, is_text, number_field
+from dmlframe.design.computed import inputs_of
+from dmlframe.design.expressions import is_pandas_expression
 from dmlframe.design.roles import Name
-from dmlframe.effects.columns import further_columns
+from dmlframe.effects.columns import check_settled, one_column
 from dmlframe.effects.questions import in_memory
 from dmlframe.engine.calls import Results
-from dmlframe.sources.memory import MemorySource, blank_to_null
+from dmlframe.sources.memory import blank_to_null
 
 
 def costs(results: Results, cost: Any, arms: Collection[str]) -> Callable[[str, Ints], Floats]:
@@ -32,10 +34,9 @@ def costs(results: Results, cost: Any, arms: Collection[str]) -> Callable[[str, 
         raise DMLError(f"cost= has no entry for {listed(lacking)}. Give each treated arm one, even if it is 0.")
     columns = {}
     for arm, value in by_arm.items():
-        if isinstance(value, str):
-            if value not in source.names:
-                raise unknown("column in cost=:", value, source.names)
-            columns[arm] = source.read(number_field(source.column(value), "cost"))
+        if value is not None and not isinstance(value, numbers.Number):
+            by_arm[arm] = name = one_column(source, results.plan.roles, value, "cost")
+            columns[arm] = source.read(number_field(source.column(name), "cost"))
         elif isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
             raise DMLError(f"cost= must be a number, a column, or a dict with one for each arm, not {value!r}.")
 
@@ -50,31 +51,16 @@ def costs(results: Results, cost: Any, arms: Collection[str]) -> Callable[[str, 
     return of
 
 
-def rule_columns(results: Results, rule: Any) -> tuple[Name, ...]:
-    names: Sequence[Name]
-    if isinstance(rule, pl.Expr):
-        if rule.meta.has_multiple_outputs():  # `root_names` would not find its columns
-            raise DMLError("rule= must name each of its columns, as pl.col('age') does. It cannot hold a selector.")
-        names = rule.meta.root_names()
-    elif not isinstance(rule, Hashable) or isinstance(rule, tuple) or callable(rule):
-        raise DMLError(f"rule= takes a column's name or a Polars expression, not a {type(rule).__name__}.")
-    else:
-        names = [rule]
-    if others := [name for name in names if name not in results.groups.by]:  # a rule may differ between groups
-        further_columns(results, others, "rule")
-    return tuple(dict.fromkeys(names))
-
-
-def rule_values(source: MemorySource, rule: Any) -> pl.Series:
-    if not isinstance(rule, pl.Expr):
-        return source.series(rule)
-    height = pl.int_range(len(source.frame), eager=True)  # gives a constant rule its length
-    # Polars puts NaN above every number, so a gap would pass a threshold.
-    frame = pl.DataFrame({"": height, **{name: blank_to_null(source.series(name)) for name in rule.meta.root_names()}})
-    try:
-        return frame.with_columns(rule.alias("")).get_column("")
-    except pl.exceptions.PolarsError as error:
-        raise DMLError(f"rule= cannot be computed: {str(error).splitlines()[0]}") from None
+def rule_column(results: Results, rule: Any) -> tuple[Name, tuple[Name, ...]]:
+    """The column of a caller's rule, which any source can give, and the frame's columns that it reads."""
+    source, roles = in_memory(results, "policy"), results.plan.roles
+    if callable(rule) and not is_pandas_expression(rule):
+        raise DMLError(f"rule= takes a column's name or an expression, not a {type(rule).__name__}.")
+    name = one_column(source, roles, rule, "rule")
+    inputs = tuple(inputs_of([name]))
+    if others := tuple(each for each in inputs if each not in roles.by):  # a rule may differ between groups
+        check_settled(source, roles, others, "rule")
+    return name, inputs
 
 
 def arms_given(values: pl.Series, arms: Sequence[str]) -> Ints:

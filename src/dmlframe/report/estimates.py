@@ -10,11 +10,13 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd
 from narwhals.exceptions import DuplicateError
 
 from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.errors import DMLError, unknown
 from dmlframe.design.roles import as_list
+from dmlframe.sources import is_dask, is_narwhals
 
 EFFECT = ("term", "contrast")
 ESTIMATOR = ("method", "learner")
@@ -175,10 +177,10 @@ def read(frame: Any, labels: Labels | None = None, needs: str = "estimate", keye
 
 
 def _columns(frame: Any, needs: str) -> dict[Hashable, Sequence[Any]]:
-    # narwhals is dropping Dask, so it is given the pandas frames inside.
-    is_dask = hasattr(type(frame), "map_partitions")
+    frame = frame.to_native() if is_narwhals(frame) else frame
+    dask = is_dask(frame)  # narwhals is given the pandas frames inside
     try:
-        wrapped = nw.from_native(frame._meta if is_dask else frame, pass_through=True)
+        wrapped = nw.from_native(pd.DataFrame(columns=frame.columns) if dask else frame, pass_through=True)
     except DuplicateError:
         raise DMLError("The result has two columns of one name. Drop or rename one.") from None
     if not isinstance(wrapped, (nw.DataFrame, nw.LazyFrame)):
@@ -187,7 +189,7 @@ def _columns(frame: Any, needs: str) -> dict[Hashable, Sequence[Any]]:
     # Checked before collecting, since a frame without it is likely to be the data, of any size.
     if needs not in (wrapped.columns if isinstance(wrapped, nw.DataFrame) else wrapped.collect_schema().names()):
         raise DMLError(f"This frame has no {needs!r} column. Pass a tidy result, such as that of fit().")
-    if is_dask:
+    if dask:
         wrapped = nw.from_native(frame.compute())
     table = wrapped.collect() if isinstance(wrapped, nw.LazyFrame) else wrapped
     return {name: _values(table.get_column(name)) for name in table.columns}

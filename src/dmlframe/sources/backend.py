@@ -8,21 +8,27 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import polars as pl
+import psutil
 import pyarrow as pa
 
 from dmlframe.core.arrays import Ints
+from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import BATCH_ROWS
 from dmlframe.design.roles import Name
+from dmlframe.sources.base import Kind
+from dmlframe.sources.conversion import to_polars
 from dmlframe.sources.tally import Summaries, tally
 
 T = TypeVar("T")
 Summarise = Callable[[pl.DataFrame], Summaries]
 Deal = Callable[[pl.DataFrame], Mapping[int, Ints]]  # a batch's rows for each bucket
 Make = Callable[[pl.DataFrame], pl.DataFrame]  # new columns for the same rows
+Table = Callable[[pl.DataFrame, Mapping[Name, pl.Series]], Any]  # as `Backend.table`
 
+BYTES_A_VALUE = 24  # a collected value, its copy in the fit, and room to work
 _BATCH_VALUES = 4_000_000
 
 
@@ -31,13 +37,29 @@ def batch_rows(names: Sequence[Name]) -> int:
 
 
 class Backend(ABC):
-    distributed: ClassVar[bool] = False
+    distributed = False
+    index_names: Sequence[Name] = ()
 
-    def __init__(self, frame: Any, schema: Iterable[tuple[Name, pl.DataType]]) -> None:
-        self.frame = frame
+    def __init__(self, frame: Any, kind: Kind, schema: Iterable[tuple[Name, pl.DataType]]) -> None:
+        self.frame, self.kind = frame, kind
         pairs = list(schema)
-        self.names, self.dtypes = [name for name, _ in pairs], [dtype for _, dtype in pairs]
-        self.schema = dict(pairs)
+        self.names, self.schema = [name for name, _ in pairs], dict(pairs)
+        self.memory_limit = psutil.virtual_memory().total / 2
+
+    def admit(self, columns: int, reason: str) -> int:
+        """Refuse to collect so many columns past the memory limit. Gives the number of rows."""
+        most = int(self.memory_limit / BYTES_A_VALUE / max(columns, 1))
+        if (rows := self.count(most)) > most:
+            raise DMLError(
+                f"This frame is too large to collect: the memory limit of {self.memory_limit / 1e9:.3g} GB holds "
+                f"{most:,} rows of {columns:,} columns, and it has more. {reason}"
+            )
+        return rows
+
+    def collect(self, names: Sequence[Name]) -> pl.DataFrame:
+        if not (found := self.scan(names, lambda batch: {"rows": [batch]}, 1)):
+            raise DMLError("The frame is empty: it has no rows.")
+        return joined(found["rows"])
 
     def declared_order(self, name: Name) -> pl.Series | None:
         """The labels of a category that this engine sorts in its own order."""
@@ -57,9 +79,10 @@ class Backend(ABC):
     ) -> Iterable[T]:
         """`work` on all the rows of each of `count` buckets."""
 
-    @abstractmethod
     def extend(self, names: Sequence[Name], make: Make, added: Mapping[str, pl.DataType]) -> Any:
-        """The frame with more columns, each row's made from its own values when it is read."""
+        """The frame with more columns, each row's made from its own values: when it is read, if the engine can."""
+        self.admit(len(self.names), "Here new columns cannot be made as the frame is read. Raise memory_limit=.")
+        return self.extend_whole(names, make)
 
     @abstractmethod
     def extend_whole(self, names: Sequence[Name], make: Make) -> Any:
@@ -68,6 +91,14 @@ class Backend(ABC):
     @abstractmethod
     def table(self, table: pl.DataFrame, keys: Mapping[Name, pl.Series]) -> Any:
         """The keys, in the types of the frame's own columns, and then `table`, as this kind of frame."""
+
+    def detached(self, names: Sequence[Name]) -> Table:
+        """`table` in a form that can be pickled. An engine that needs its connection gives a Polars frame."""
+        return polars_table
+
+
+def polars_table(table: pl.DataFrame, keys: Mapping[Name, pl.Series]) -> pl.DataFrame:
+    return named([*keys.values(), *table.get_columns()], [*keys, *table.columns]) if keys else table
 
 
 class LocalBackend(Backend):
@@ -86,7 +117,7 @@ class LocalBackend(Backend):
 
     def in_buckets(
         self, names: Sequence[Name], deal: Deal, count: int, work: Callable[[pl.DataFrame], T]
-    ) -> Iterator[T]:
+    ) -> Iterable[T]:
         """A pass for each bucket, so that only one is in memory at a time."""
         for bucket in range(count):
             with closing(self.batches(names)) as batches:
@@ -95,6 +126,23 @@ class LocalBackend(Backend):
                 ]
             if parts:
                 yield work(joined(parts))
+
+
+class CollectingBackend(LocalBackend):
+    """Passes over columns that can only be had whole. They are fetched once."""
+
+    reason: str  # why, and what to do if they are too large
+    _held: tuple[Sequence[Name], pl.DataFrame] = ((), pl.DataFrame())
+
+    @abstractmethod
+    def fetch(self, names: Sequence[Name]) -> pl.DataFrame: ...
+
+    def batches(self, names: Sequence[Name]) -> Generator[pl.DataFrame]:
+        if not set(names) <= set(self._held[0]):
+            self.admit(len(names), self.reason)
+            self._held = names, self.fetch(names)
+        columns = (self._held[1].get_column(str(name)) for name in names)
+        yield from named(columns, names).iter_slices(batch_rows(names))
 
 
 def _in_order(futures: Iterable[Future[T]], ahead: int) -> Iterator[T]:
@@ -134,18 +182,4 @@ def named(columns: Iterable[pl.Series], names: Sequence[Name]) -> pl.DataFrame:
 
 
 def from_arrow(columns: Iterable[pa.Array | pa.ChunkedArray], names: Sequence[Name]) -> pl.DataFrame:
-    return named(map(pl.Series, columns), names)
-
-
-def to_arrow(series: pl.Series) -> pa.Array:
-    """In the plain types that every engine reads."""
-    labelled = isinstance(series.dtype, (pl.Categorical, pl.Enum))
-    return (series.cast(pl.String) if labelled else series).rechunk().to_arrow(compat_level=pl.CompatLevel.oldest())
-
-
-def dtype_of(arrow: pa.DataType) -> pl.DataType:
-    """Anything nested or unusual is an `Object`, which no role accepts."""
-    kinds = ("integer", "floating", "decimal128", "boolean", "string", "large_string", "string_view", "null")
-    kinds += ("date", "time", "timestamp", "duration")  # type: ignore[assignment]
-    plain = any(getattr(pa.types, f"is_{kind}")(arrow) for kind in kinds)
-    return pl.Series(pa.array([], arrow)).dtype if plain else pl.Object()
+    return named(map(to_polars, columns, names), names)

@@ -3,17 +3,61 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Self
 
+import narwhals.stable.v2 as nw
 import polars as pl
 
+from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Sample
 from dmlframe.core.workers import Workers
-from dmlframe.design.columns import Column
+from dmlframe.design.columns import Column, as_declared
 from dmlframe.design.raw import Raw, Schema
-from dmlframe.design.roles import Name, Roles, resolve
+from dmlframe.design.roles import Name, Roles
+from dmlframe.design.selection import resolve
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The kind of frame that the caller gave, and so gets back."""
+
+    library: nw.Implementation
+    wrapper: str | None = None  # the narwhals module whose frame it was, if it was one
+
+    def returned(self, native: Any) -> Any:
+        return native if self.wrapper is None else import_module(self.wrapper).from_native(native)
+
+    def check_distinct(self, added: Iterable[Name], taken: Iterable[Name] = ()) -> None:
+        """Refuse new columns that this library would confuse with each other, or with those `taken`."""
+        blind = not (self.library.is_polars() or self.library.is_pandas_like() or self.library.value in _EXACT)
+        fold = str.lower if blind else str
+        seen = {fold(str(name)): str(name) for name in taken}
+        for text in map(str, added):
+            if (other := seen.get(fold(text))) is not None:
+                why = "" if other == text else f", since {self.library} ignores case"
+                raise DMLError(f"The column {other!r} has the name of the result's column {text!r}{why}. Rename it.")
+            seen[fold(text)] = text
+
+
+_EXACT = ("pyarrow", "dask", "unknown")  # the others are SQL engines
+
+
+class Values(dict[Name, Any]):
+    """Columns by name, whose pickle holds their own values alone. Polars can share one list of categories among all."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        shared = {name: each.dtype for name, each in self.items() if isinstance(each.dtype, pl.Categorical)}
+        return _restored, (
+            {name: each.cast(pl.String) if name in shared else each for name, each in self.items()},
+            shared,
+        )
+
+
+def _restored(columns: dict[Name, Any], shared: dict[Name, pl.DataType]) -> Values:
+    return Values(columns | {name: as_declared(columns[name], dtype) for name, dtype in shared.items()})
 
 
 @dataclass(frozen=True)
@@ -21,24 +65,50 @@ class Groups:
     """The observed groups, sorted by their keys, with null last."""
 
     by: tuple[Name, ...]
-    keys: Any  # a row for each group, in a form that the source knows
+    keys: Values  # each column's value for each group, as `take` gives them
     sizes: Sequence[int]
     has_null: Sequence[bool]
     sample: Callable[[int, Schema, Workers], Sample[Raw]]
 
+    def detached(self) -> Groups:
+        """The keys and sizes without the way to the rows, which can be pickled."""
+        return Groups(self.by, self.keys, self.sizes, self.has_null, _no_sample)
+
+
+def _no_sample(group: int, schema: Schema, workers: Workers) -> Sample[Raw]:
+    raise DMLError("These groups no longer have their rows. Fit again on the data.")
+
 
 class Source(ABC):
+    """A frame's columns by name. An index level or a `Computed` column is read as any other, but is not in `names`."""
+
+    kind: Kind
+    index_names: Sequence[Name] = ()
+    is_narrowed = False
+
     @property
     @abstractmethod
     def names(self) -> Sequence[Name]: ...
 
     @abstractmethod
-    def dtypes(self) -> Sequence[pl.DataType]:
-        """Of each of `names`, for selectors."""
+    def dtype(self, name: Name) -> pl.DataType:
+        """`Object` for a column that cannot be read."""
+
+    @abstractmethod
+    def values(self, names: Sequence[Name]) -> Sequence[pl.Series]:
+        """Whole columns, which a lazy frame must collect."""
 
     def resolved(self, given: Mapping[str, Any]) -> tuple[Self, Roles]:
         """The columns that each role's option names, and a source that has them all."""
-        return self, resolve(self.names, self.dtypes, given)
+        return self, resolve(self, given)
+
+    @abstractmethod
+    def narrowed(self, names: Iterable[Name]) -> Source:
+        """A source that can be pickled, with copies of these columns and nothing else. A lazy one keeps no rows."""
+
+    def check_complete(self, wanted: str) -> None:
+        if self.is_narrowed:
+            raise left_out(wanted)
 
     @abstractmethod
     def column(self, name: Name) -> Column: ...
@@ -46,10 +116,22 @@ class Source(ABC):
     @abstractmethod
     def groups(self, by: tuple[Name, ...]) -> Groups: ...
 
-    @abstractmethod
-    def result(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> Any:
-        """The key columns and then `table`, as the caller's kind of frame."""
-
-    @abstractmethod
     def key_columns(self, groups: Groups, rows: Sequence[int]) -> dict[Name, Any]:
         """The keys of the groups numbered in `rows`, in their own types, for `result`."""
+        return {name: groups.keys[name].gather(list(rows)) for name in groups.by}
+
+    def result(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> Any:
+        """The key columns and then `table`, as the caller's kind of frame."""
+        if keys:
+            self.kind.check_distinct([*keys, *table.columns])
+        return self.kind.returned(self._table(table, keys))
+
+    @abstractmethod
+    def _table(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> Any: ...
+
+
+def left_out(wanted: str) -> DMLError:
+    return DMLError(
+        f"{wanted} needs data that this analysis does not hold: a pickled one keeps only the columns that its call "
+        "used, and no rows of a lazy frame. Ask before pickling, or call analyze on the data again."
+    )

@@ -1,40 +1,69 @@
-"""Some columns of a lazy frame, brought into memory. Results still go back as the lazy frame's kind."""
+"""Columns that are held apart from their frame."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import polars as pl
 
-from dmlframe.design.columns import is_text
+from dmlframe.design.columns import as_declared, unnamed
+from dmlframe.design.computed import Computed
 from dmlframe.design.roles import Name
-from dmlframe.sources.backend import Backend, named
-from dmlframe.sources.polars_frame import PolarsSource
+from dmlframe.sources.backend import Backend, Table, polars_table
+from dmlframe.sources.base import Kind, Source, left_out
+from dmlframe.sources.memory import MemorySource
 
 
-class Collected(PolarsSource):
-    def __init__(self, backend: Backend, names: Sequence[Name], rows: pl.DataFrame) -> None:
-        super().__init__(
-            named((as_declared(rows.get_column(str(name)), backend.schema[name]) for name in names), names)
-        )
-        self.backend, self._names = backend, names
+class Held(MemorySource):
+    """Columns in memory, with no frame behind them."""
+
+    def __init__(
+        self, columns: Mapping[Name, pl.Series], kind: Kind | None = None, table: Table = polars_table
+    ) -> None:
+        super().__init__(kind or Kind(nw.Implementation.POLARS), len(next(iter(columns.values()), ())))
+        self._series.update({name: unnamed(series) for name, series in columns.items()})
+        self._names, self._make_table = [name for name in columns if not isinstance(name, Computed)], table
 
     @property
     def names(self) -> Sequence[Name]:
         return self._names
 
-    def series(self, name: Name) -> pl.Series:
-        return self.frame.get_column(str(name))
+    def _read(self, name: Name) -> pl.Series:
+        raise left_out(f"Column {name!r}")
+
+    def narrowed(self, names: Iterable[Name]) -> Source:
+        narrow = Held({name: self.series(name) for name in names}, self.kind, self._make_table)
+        narrow.is_narrowed = True
+        return narrow
+
+    def _table(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> Any:
+        return self._make_table(table, keys)
+
+
+class Collected(Held):
+    """Some columns of a lazy frame, brought into memory. Results still go back as the lazy frame's kind."""
+
+    def __init__(self, backend: Backend, names: Sequence[Name], rows: pl.DataFrame) -> None:
+        columns = {name: as_declared(unnamed(rows.get_column(str(name))), backend.schema[name]) for name in names}
+        super().__init__(columns, backend.kind, backend.table)
+        self.backend = backend
+
+    def plain_columns(self) -> list[pl.Series]:
+        return [self.series(name) for name in sorted(self.names, key=str) if name in self.backend.names]
 
     def sortable(self, name: Name) -> pl.Series:
         labels = self.backend.declared_order(name)
         return self.series(name) if labels is None else self.series(name).cast(pl.String).cast(pl.Enum(labels))
 
-    def result(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> Any:
-        return self.backend.table(table, keys)
+    def narrowed(self, names: Iterable[Name]) -> Source:
+        return detached(self.backend, names)
 
 
-def as_declared(series: pl.Series, dtype: pl.DataType) -> pl.Series:
-    """Labels travel as plain text, since each batch can have categories of its own."""
-    return series.cast(pl.String).cast(dtype) if is_text(dtype) and series.dtype != dtype else series
+def detached(backend: Backend, names: Iterable[Name]) -> Source:
+    """A lazy frame without its rows or its connection, which can only make results."""
+    table = backend.detached(list(names))
+    kind = replace(backend.kind, library=nw.Implementation.POLARS) if table is polars_table else backend.kind
+    return Held({}, kind, table).narrowed(())

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import pickle
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -18,8 +20,10 @@ from dmlframe.core.errors import DMLError
 from dmlframe.design.columns import is_text
 from dmlframe.design.roles import Name
 from dmlframe.sources import remote
-from dmlframe.sources.backend import Backend, Deal, Make, Summarise, batch_rows, named
-from dmlframe.sources.pandas_frame import PandasSource, from_polars, to_polars
+from dmlframe.sources.backend import Backend, Deal, Make, Summarise, Table, batch_rows, named
+from dmlframe.sources.base import Kind
+from dmlframe.sources.conversion import dtype_of, from_polars, to_polars
+from dmlframe.sources.pandas_frame import index_levels, pandas_table
 from dmlframe.sources.tally import Summaries
 
 T = TypeVar("T")
@@ -29,24 +33,25 @@ Types = Mapping[Name, pl.DataType]
 class DaskBackend(Backend):
     distributed = True
 
-    def __init__(self, frame: dd.DataFrame) -> None:
+    def __init__(self, frame: dd.DataFrame, kind: Kind) -> None:
         self._meta = frame._meta
+        self.index_names = list(index_levels(self._meta))
         # The metadata cannot say what an object column holds, so the first rows are asked.
         objects = [name for name, dtype in self._meta.dtypes.items() if pd.api.types.is_object_dtype(dtype)]
-        dtypes = dict(zip(self._meta.columns, PandasSource(self._meta).dtypes(), strict=True))
+        dtypes = {name: dtype_of(series) for name, series in self._meta.items()}
         if objects:
             first = frame[objects].partitions[0].map_partitions(pd.DataFrame.head, 1000, meta=self._meta[objects])
-            dtypes.update(zip(objects, PandasSource(first.compute()).dtypes(), strict=True))
-        for name, dtype in self._meta.dtypes.items():
+            dtypes |= {name: dtype_of(series) for name, series in first.compute().items()}
+        self._types = dict(self._meta.dtypes.items())
+        for name, dtype in self._types.items():
             if isinstance(dtype, pd.CategoricalDtype) and not frame[name].cat.known:
-                dtypes[name] = pl.Categorical()
-        super().__init__(frame, ((name, dtypes[name]) for name in self._meta.columns))
+                dtypes[name], self._types[name] = pl.Categorical(), pd.CategoricalDtype()
+        super().__init__(frame, kind, ((name, dtypes[name]) for name in self._meta.columns))
+        for name, series in index_levels(self._meta).items():
+            self.schema[name] = pl.String() if series.dtype == object else dtype_of(series)
 
     def declared_order(self, name: Name) -> pl.Series | None:
-        dtype = self._meta.dtypes.get(name)
-        if not isinstance(dtype, pd.CategoricalDtype) or not self.frame[name].cat.known:
-            return None
-        return to_polars(pd.Series(dtype.categories, dtype=dtype)).cast(pl.String)
+        return _declared_order(self._types.get(name))
 
     def count(self, most: int) -> int:
         """Ever more partitions at a time, so that a large frame is refused after a few."""
@@ -58,8 +63,8 @@ class DaskBackend(Backend):
 
     def _on_partitions(self, task: Callable[..., Any], function: Any, names: Sequence[Name]) -> list[Any]:
         packed, types = _shared(function), _shared({name: self.schema[name] for name in names})
-        run = dask.delayed(task, pure=False)
-        return [run(packed, part, types, batch_rows(names)) for part in self.frame[list(names)].to_delayed()]
+        run, own = dask.delayed(task, pure=False), [name for name in names if name not in self.index_names]
+        return [run(packed, part, types, batch_rows(names)) for part in self.frame[own].to_delayed()]
 
     def scan(self, names: Sequence[Name], summarise: Summarise, threads: int) -> Summaries:
         parts, combine = self._on_partitions(_summarise, summarise, names), dask.delayed(remote.combine, pure=False)
@@ -89,19 +94,31 @@ class DaskBackend(Backend):
         return _from_pandas(_with_columns(whole, made), self.frame.npartitions)
 
     def table(self, table: pl.DataFrame, keys: Mapping[Name, pl.Series]) -> dd.DataFrame:
-        own = {name: self._key(name, series) for name, series in keys.items()}
-        return _from_pandas(PandasSource(self._meta).result(table, own), 1)
+        return _table(self._types, table, keys)
 
-    def _key(self, name: Name, series: pl.Series) -> Any:
-        dtype = self._meta.dtypes.get(name)
-        if (labels := self.declared_order(name)) is not None:
-            codes = series.cast(pl.String).cast(pl.Enum(labels)).to_physical().cast(pl.Int64).fill_null(-1)
-            return pd.Categorical.from_codes(codes.to_numpy(), dtype=dtype)
-        if isinstance(dtype, pd.CategoricalDtype):
-            return series.cast(pl.String).to_pandas().astype("category")
-        if dtype is None or (series.has_nulls() and not pd.api.types.is_extension_array_dtype(dtype)):
-            return series.to_pandas()
-        return series.to_pandas(use_pyarrow_extension_array=series.dtype.is_integer()).astype(dtype)
+    def detached(self, names: Sequence[Name]) -> Table:
+        return partial(_table, {name: self._types[name] for name in names if name in self._types})
+
+
+def _declared_order(dtype: Any) -> pl.Series | None:
+    if not isinstance(dtype, pd.CategoricalDtype) or dtype.categories is None:
+        return None
+    return to_polars(pd.Series(dtype.categories, dtype=dtype), "").cast(pl.String)
+
+
+def _table(types: Mapping[Name, Any], table: pl.DataFrame, keys: Mapping[Name, pl.Series]) -> dd.DataFrame:
+    return _from_pandas(pandas_table(table, {name: _key(each, types.get(name)) for name, each in keys.items()}), 1)
+
+
+def _key(series: pl.Series, dtype: Any) -> Any:
+    if (labels := _declared_order(dtype)) is not None:
+        codes = series.cast(pl.String).cast(pl.Enum(labels)).to_physical().cast(pl.Int64).fill_null(-1)
+        return pd.Categorical.from_codes(codes.to_numpy(), dtype=dtype)
+    if isinstance(dtype, pd.CategoricalDtype):
+        return series.cast(pl.String).to_pandas().astype("category")
+    if dtype is None or (series.has_nulls() and not pd.api.types.is_extension_array_dtype(dtype)):
+        return series.to_pandas()
+    return series.to_pandas(use_pyarrow_extension_array=series.dtype.is_integer()).astype(dtype)
 
 
 def _shared(value: Any) -> Any:
@@ -111,7 +128,9 @@ def _shared(value: Any) -> Any:
 
 def _compute(tasks: Sequence[Any]) -> Sequence[Any]:
     # Fitted forests are large, and belong in the graph: scattered data would be lost with its worker.
-    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "100GB"}):
+    # Leaving this block would also remove the defaults of a `distributed` that was first imported inside it.
+    settings = {"distributed.admin.large-graph-warning-threshold": "100GB"} if "distributed" in sys.modules else {}
+    with dask.config.set(settings):
         return dask.compute(*tasks)
 
 
@@ -124,7 +143,7 @@ def _to_polars(partition: pd.DataFrame, types: Types) -> pl.DataFrame:
     """A partition's types can differ from the metadata's: one with only gaps in a text column holds floats."""
     columns = []
     for name, dtype in types.items():
-        series = to_polars(partition[name])
+        series = to_polars(partition[name] if name in partition else index_levels(partition)[name], name)
         if is_text(dtype):
             series = (series.fill_nan(None) if series.dtype.is_float() else series).cast(pl.String)
         elif is_text(series.dtype):

@@ -1,4 +1,4 @@
-"""A DuckDB relation. Results are relations on the same connection, so they can be joined to its tables."""
+"""A DuckDB relation, read in batches. Results are relations on its connection, so they can be joined to its tables."""
 
 from __future__ import annotations
 
@@ -13,17 +13,20 @@ import polars as pl
 import pyarrow as pa
 
 from dmlframe.design.roles import Name
-from dmlframe.sources.backend import LocalBackend, Make, batch_rows, dtype_of, from_arrow, named, to_arrow
+from dmlframe.sources.backend import LocalBackend, Make, batch_rows, from_arrow, named
+from dmlframe.sources.base import Kind
+from dmlframe.sources.conversion import dtype_of, to_arrow
 from dmlframe.sources.lockstep import PATIENCE
 
 
 class DuckDBBackend(LocalBackend):
-    def __init__(self, frame: duckdb.DuckDBPyRelation) -> None:
+    def __init__(self, frame: duckdb.DuckDBPyRelation, kind: Kind) -> None:
         self._types = dict(zip(frame.columns, frame.types, strict=True))
-        # A relation has no public way to its connection, and only a connection can take a table or a function.
-        self._connection: Any = frame._con
+        # Only a connection can be interrupted or take a function, and no public way leads to a relation's. Where
+        # there is none at all, Ctrl-C waits for the batch, and new columns are made on the collected frame.
+        self._connection: Any = getattr(frame, "_con", None)
         arrow = frame.limit(0).to_arrow_table().schema.types
-        super().__init__(frame, zip(frame.columns, map(_dtype, frame.types, arrow), strict=True))
+        super().__init__(frame, kind, zip(frame.columns, map(_dtype, frame.types, arrow), strict=True))
 
     def _column(self, name: Name) -> str:
         column = f"#{self.names.index(name) + 1}"
@@ -50,7 +53,7 @@ class DuckDBBackend(LocalBackend):
                     pass
                 return future.result()
             finally:
-                while not future.done():
+                while self._connection and not future.done():
                     self._connection.interrupt()
                     wait([future], PATIENCE)
 
@@ -63,12 +66,14 @@ class DuckDBBackend(LocalBackend):
 
     def batches(self, names: Sequence[Name]) -> Generator[pl.DataFrame]:
         query = self.frame.project(", ".join(self._select(names)))
-        with self._interruptible() as call, call(lambda: query.to_arrow_reader(batch_rows(names))) as reader:
+        with self._interruptible() as call, call(lambda: query.arrow(batch_rows(names))) as reader:
             while (batch := call(lambda: next(reader, None))) is not None:
                 yield self._batch(batch.columns, names)
 
     def extend(self, names: Sequence[Name], make: Make, added: Mapping[str, pl.DataType]) -> Any:
         """The function stays registered as long as the connection is open, since derived relations call it."""
+        if self._connection is None:
+            return super().extend(names, make, added)
         function = f"dmlframe_{uuid.uuid4().hex}"
         types = {
             f"c{place}": "BIGINT" if dtype.is_integer() else "DOUBLE" if dtype.is_float() else "VARCHAR"
@@ -108,7 +113,9 @@ class DuckDBBackend(LocalBackend):
             f"CAST(c{place} AS {self._types[name]})" if name in own and name in self._types else f"c{place}"
             for place, name in enumerate(names)
         ]
-        relation = self._connection.from_arrow(pa.table(arrays, [f"c{place}" for place in range(len(names))]))
+        # DuckDB finds the table among this function's variables, by its name.
+        dmlframe_rows = pa.table(arrays, [f"c{place}" for place in range(len(names))])  # noqa: F841
+        relation = self.frame.limit(0).project("1").query("dmlframe_nothing", "FROM dmlframe_rows")
         return relation.project(
             ", ".join(f"{column} AS {_quoted(name)}" for column, name in zip(columns, names, strict=True))
         )

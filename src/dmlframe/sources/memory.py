@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -17,33 +17,62 @@ from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError, unknown
 from dmlframe.core.samples import BATCH_ROWS, Resident
 from dmlframe.core.workers import Workers
-from dmlframe.design.columns import Column, Field, is_text
+from dmlframe.design.columns import Column, Field, blank_to_null, is_text, unnamed
+from dmlframe.design.computed import Computed, Recipe, inputs_of
 from dmlframe.design.encoding import Encoding
 from dmlframe.design.raw import Raw, Schema, drop_singletons, gather
 from dmlframe.design.roles import Name
-from dmlframe.sources.base import Groups, Source
+from dmlframe.sources.base import Groups, Kind, Source, Values, left_out
 
 _WORTH_SPLITTING = 250_000  # values in a group
 
 
 class MemorySource(Source):
-    def __init__(self, frame: Any) -> None:
-        self.frame = frame
+    def __init__(self, kind: Kind, rows: int) -> None:
+        self.kind, self._rows = kind, rows
+        self._series = Values()
+        self._outputs: dict[Recipe, list[pl.Series]] = {}
         self._arrays: dict[Field, np.ndarray] = {}
 
-    @abstractmethod
-    def series(self, name: Name) -> pl.Series: ...
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_arrays": {}, "_outputs": {}}
 
     @abstractmethod
+    def _read(self, name: Name) -> pl.Series:
+        """One of the frame's own columns."""
+
+    def with_columns(self, columns: Mapping[str, pl.Series]) -> Any:
+        """The caller's frame with more columns, and without any computed one."""
+        raise left_out("Adding columns")
+
+    def series(self, name: Name) -> pl.Series:
+        if name not in self._series:
+            if isinstance(name, Computed):
+                if (recipe := name.recipe) not in self._outputs:
+                    self._outputs[recipe] = recipe.run(self.values(list(recipe.inputs.values())), len(self))
+                self._series[name] = unnamed(self._outputs[recipe][name.place])
+            elif self.is_narrowed and name not in self.names:
+                raise left_out(f"Column {name!r}")
+            else:
+                self._series[name] = unnamed(self._read(name))
+        return self._series[name]
+
+    def values(self, names: Sequence[Name]) -> Sequence[pl.Series]:
+        return [self.series(name) for name in names]
+
+    def dtype(self, name: Name) -> pl.DataType:
+        return self.series(name).dtype
+
     def take(self, name: Name, rows: Ints) -> Any:
-        """Some values of a column, in its own type."""
+        """Some values of a column, in the form that `result` takes."""
+        return blank_to_null(self.series(name).gather(rows))
 
-    @abstractmethod
-    def with_columns(self, columns: Mapping[str, pl.Series]) -> Any: ...
-
-    @abstractmethod
     def plain_columns(self) -> list[pl.Series]:
-        """Every column that Polars can hold, in the order of their names."""
+        """Every column that can be read, in the order of their names."""
+        return [self.series(name) for name in sorted(self.names, key=str) if self.dtype(name) != pl.Object]
 
     def sortable(self, name: Name) -> pl.Series:
         return self.series(name)
@@ -59,9 +88,9 @@ class MemorySource(Source):
 
     @cached_property
     def height(self) -> int:
-        if not len(self.frame):
+        if not self._rows:
             raise DMLError("The frame is empty: it has no rows.")
-        return len(self.frame)
+        return self._rows
 
     def partition(self, by: tuple[Name, ...]) -> tuple[Ints, Ints, list[bool]]:
         """The rows in group order, where each group starts and ends, and which groups have a null key."""
@@ -95,18 +124,23 @@ class MemorySource(Source):
             )
 
         first_rows = bounds[:1] if order is None else order[bounds[:-1]]
-        return Groups(by, first_rows, np.diff(bounds).tolist(), has_null, sample)
-
-    def replay(self, schema: Schema, encoding: Encoding) -> Block:
-        """This frame's controls, encoded as an earlier frame's were. Gaps and unseen levels count as average."""
-        numbers, codes = (
-            np.zeros((len(schema.numbers), len(self.frame))),
-            np.zeros((len(schema.codes), len(self.frame)), np.int32),
+        return Groups(
+            by, Values({name: self.take(name, first_rows) for name in by}), np.diff(bounds).tolist(), has_null, sample
         )
-        for name in schema.roles.x:
-            if name not in self.names:
+
+    def check_has(self, names: Iterable[Name]) -> None:
+        """Refuse new rows that lack a column which the fit used, or computed one from."""
+        for name in inputs_of(names):
+            if name not in self.index_names and name not in self.names:
                 raise unknown("column, which the fit used:", name, self.names)
-            field, series = schema.values[name], self.series(name)
+
+    def replay(self, schema: Schema, encoding: Encoding, rows: Ints | None = None) -> Block:
+        """These rows' controls, encoded as an earlier frame's were. Gaps and unseen levels count as average."""
+        size = len(self) if rows is None else len(rows)
+        numbers, codes = np.zeros((len(schema.numbers), size)), np.zeros((len(schema.codes), size), np.int32)
+        self.check_has(schema.roles.x)
+        for name in schema.roles.x:
+            field, series = schema.values[name], self.series(name) if rows is None else self.series(name).gather(rows)
             if is_text(series.dtype) != (field.kind == "level") and series.null_count() < len(series):
                 kind = "labels" if field.kind == "level" else "numbers"
                 raise DMLError(f"Column {name!r} held {kind} in the fit, but has type {series.dtype} here.")
@@ -119,14 +153,3 @@ class MemorySource(Source):
                     raise DMLError(f"Column {name!r} holds infinite values. Drop those rows or make them null.")
         block = encoding.apply(numbers, codes)
         return Block(np.where(np.isnan(block.numbers), encoding.layout.centre[:, None], block.numbers), block.codes)
-
-    def key_columns(self, groups: Groups, rows: Sequence[int]) -> dict[Name, Any]:
-        return {name: self.take(name, groups.keys[list(rows)]) for name in groups.by}
-
-
-def blank_to_null(series: pl.Series) -> pl.Series:
-    if series.dtype.is_float():
-        return series.fill_nan(None)
-    if series.dtype == pl.String:
-        return series.set((series.str.strip_chars() == "").fill_null(False), None)
-    return series

@@ -1,4 +1,4 @@
-"""A Polars LazyFrame."""
+"""A Polars LazyFrame, read in batches."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from collections.abc import Generator, Mapping, Sequence
 import polars as pl
 
 from dmlframe.design.roles import Name
-from dmlframe.sources.backend import LocalBackend, Make, batch_rows, named, resized
+from dmlframe.sources.backend import LocalBackend, Make, Table, batch_rows, named, polars_table, resized
+from dmlframe.sources.base import Kind
 
 
 class PolarsBackend(LocalBackend):
-    def __init__(self, frame: pl.LazyFrame) -> None:
-        super().__init__(frame, frame.collect_schema().items())
+    def __init__(self, frame: pl.LazyFrame, kind: Kind) -> None:
+        super().__init__(frame, kind, frame.collect_schema().items())
 
     def _columns(self, names: Sequence[Name]) -> list[pl.Expr]:
         return [pl.nth(self.names.index(name)).alias(str(place)) for place, name in enumerate(names)]
@@ -46,4 +47,11 @@ class PolarsBackend(LocalBackend):
         return whole.hstack(make(whole)).lazy()
 
     def table(self, table: pl.DataFrame, keys: Mapping[Name, pl.Series]) -> pl.LazyFrame:
-        return pl.DataFrame([*(series.alias(str(name)) for name, series in keys.items()), *table.get_columns()]).lazy()
+        return _table(table, keys)
+
+    def detached(self, names: Sequence[Name]) -> Table:
+        return _table
+
+
+def _table(table: pl.DataFrame, keys: Mapping[Name, pl.Series]) -> pl.LazyFrame:
+    return polars_table(table, keys).lazy()

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.errors import DMLError, listed
-from dmlframe.design.columns import Column, is_text
+from dmlframe.design.columns import Column, as_declared, is_text
+from dmlframe.design.computed import Computed
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name, Roles
-from dmlframe.sources.backend import Backend, Summarise, joined, named
-from dmlframe.sources.base import Groups, Source
-from dmlframe.sources.collected import Collected, as_declared
+from dmlframe.design.selection import resolve
+from dmlframe.sources.backend import BYTES_A_VALUE, Backend, Summarise, joined, named
+from dmlframe.sources.base import Groups, Source, Values
+from dmlframe.sources.collected import Collected, detached
+from dmlframe.sources.computing import ComputingBackend
 from dmlframe.sources.group_index import GroupIndex
 from dmlframe.sources.passes import Reader
 from dmlframe.sources.tally import Distinct, Summaries
 
-BYTES_A_VALUE = 24  # a collected value, its copy in the fit, and room to work
 MOST_LEVELS = 100_000
 _MOST_NUMBERS = 1_000  # distinct values that are enough to tell a continuous treatment from one with arms
 _BYTES_A_GROUP = 1_000
@@ -54,6 +56,9 @@ class StreamGroups(Groups):
 class StreamSource(Source):
     def __init__(self, backend: Backend, use: Use | None = None) -> None:
         self.backend, self.use = backend, use or Use(Roles(), 1, 1e9)
+        self.kind, self.index_names = backend.kind, backend.index_names
+        if use is not None:
+            backend.memory_limit = use.memory_limit
         self.on_pass: Callable[[], None] = lambda: None
         self._found: dict[tuple[Name, ...], pl.DataFrame] = {}
 
@@ -61,8 +66,20 @@ class StreamSource(Source):
     def names(self) -> Sequence[Name]:
         return self.backend.names
 
-    def dtypes(self) -> Sequence[pl.DataType]:
-        return self.backend.dtypes
+    def dtype(self, name: Name) -> pl.DataType:
+        return self.backend.schema[name]
+
+    def values(self, names: Sequence[Name]) -> Sequence[pl.Series]:
+        self.backend.admit(len(names), "The term must learn from all the rows. Add its columns to the frame first.")
+        return Collected(self.backend, names, self.backend.collect(names)).values(names)
+
+    def resolved(self, given: Mapping[str, Any]) -> tuple[Self, Roles]:
+        roles = resolve(self, given)
+        computed = [name for name in roles.used if isinstance(name, Computed)]
+        return type(self)(ComputingBackend(self.backend, computed)) if computed else self, roles
+
+    def narrowed(self, names: Iterable[Name]) -> Source:
+        return detached(self.backend, names)
 
     def scan(self, names: Sequence[Name], summarise: Summarise) -> Summaries:
         self.on_pass()
@@ -124,23 +141,20 @@ class StreamSource(Source):
         return Collected(self.backend, names, named(columns, names)), sizes.to_numpy()
 
     def groups(self, by: tuple[Name, ...]) -> StreamGroups:
-        keys: Any = None
+        keys = Values()
         index, sizes, has_null = GroupIndex.whole(), [1], [False]
         if by:
             table, counts = self.combinations(by)
             order, bounds, has_null = table.partition(by)
             first = order[bounds[:-1]]
-            keys = {name: table.take(name, first) for name in by}
+            keys = Values({name: table.take(name, first) for name in by})
             index, sizes = GroupIndex.of(by, list(keys.values())), np.add.reduceat(counts[order], bounds[:-1]).tolist()
         reader = Reader(self.scan, index, self.use.threads)
         return StreamGroups(
             by, keys, sizes, has_null, lambda group, schema, _: reader.sample(group, schema), self, index
         )
 
-    def key_columns(self, groups: Groups, rows: Sequence[int]) -> dict[Name, Any]:
-        return {name: groups.keys[name].gather(list(rows)) for name in groups.by}
-
-    def result(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> Any:
+    def _table(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> Any:
         return self.backend.table(table, keys)
 
 

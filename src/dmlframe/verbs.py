@@ -147,7 +147,7 @@ def analyze(
 ) -> Analysis[Frame]:
     """Fit as `fit` does, with the same options, and keep the fit for further questions."""
     options = dict(locals())
-    source = open_source(frame)
+    source = open_source(frame, held=True)
     return Analysis(run(*plan_of(source, options), keep=True))
 
 
@@ -215,7 +215,7 @@ def with_residuals(
         raise DMLError("with_residuals takes one learner and one fold column. To combine learners, use Stack([...]).")
     one_of("score", score, ("auto", "partialling_out"))
     if isinstance(source, StreamSource):
-        return with_lazy_residuals(source, plan)
+        return source.kind.returned(with_lazy_residuals(source, plan))
     return source.with_columns(residual_columns(source, plan))
 
 
@@ -247,7 +247,7 @@ def with_folds(
     source = open_source(frame)
     source, roles = source.resolved({"stratify": stratify, "cluster": cluster, "key": key, "by": by})
     if isinstance(source, StreamSource):
-        return with_lazy_folds(source, roles, folds, repeats, seed, name)
+        return source.kind.returned(with_lazy_folds(source, roles, folds, repeats, seed, name))
     return source.with_columns(fold_columns(source, roles, folds, repeats, seed, name))
 
 

@@ -12,7 +12,7 @@ from scipy import special
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.errors import DMLError, check_number, listed, one_of, unknown
-from dmlframe.design.roles import Columns, Name
+from dmlframe.design.roles import Columns, Name, among
 from dmlframe.effects import calibration, curves, meta_learners
 from dmlframe.effects.columns import further_columns
 from dmlframe.effects.groups import unadjusted
@@ -76,7 +76,7 @@ class Cate(Generic[Frame]):
         check_like_fit(self._results, source, self.on)
         ends = ("", "_std_error", "_low", "_high") if self.has_bands else ("",)
         stems = column_stems(self._rows, "effect")
-        columns = {stem + end: np.full(len(source.frame), np.nan) for stem in dict.fromkeys(stems) for end in ends}
+        columns = {stem + end: np.full(len(source), np.nan) for stem in dict.fromkeys(stems) for end in ends}
         if len(columns) < len(set(stems)) * len(ends):
             raise DMLError(f"The columns of {listed(list(dict.fromkeys(stems)))} would share a name. Rename a label.")
         check_free(columns, source.names)
@@ -147,7 +147,7 @@ class Cate(Generic[Frame]):
             points: The most values of a number. They are observed ones, from its 1st to its 99th percentile.
             level: The intervals' level. By default the fit's.
         """
-        column = self.on[0] if column is None else column
+        column = self.on[0] if column is None else among(column, self.on)
         if column not in self.on:
             raise unknown("column of on=:", column, self.on)
         check_number("points", points, 2, 500, whole=True)

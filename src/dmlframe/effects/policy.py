@@ -126,9 +126,9 @@ class Policy(Generic[Frame]):
         source = open_memory(frame)
         check_like_fit(self._results, source, self.on)
         stems = column_stems(self._rows, "treat")
-        columns = {stem: np.full(len(source.frame), None, object) for stem in dict.fromkeys(stems)}
+        columns = {stem: np.full(len(source), None, object) for stem in dict.fromkeys(stems)}
         check_free(columns, source.names)
-        given = None if self._rule is None else policy_inputs.rule_values(source, self._rule)
+        given = None if self._rule is None else source.series(self._rule)
         for stem, choice, rows in zip(stems, self._choices, matched(self._results, self._rows, source), strict=True):
             if isinstance(choice, str) or not len(rows):
                 continue
@@ -150,9 +150,11 @@ def policy(
         raise DMLError("Pass on= to learn a rule from some columns, or rule= to value one of your own, but not both.")
     check_number("depth", depth, 1, 4, whole=True)
     check_number("min_share", min_share, 0.001, 0.5)
-    names = further_columns(results, on, "on") if rule is None else policy_inputs.rule_columns(results, rule)
+    rule, names = (
+        (None, further_columns(results, on, "on")) if rule is None else policy_inputs.rule_column(results, rule)
+    )
     encode = encoder(results, names) if rule is None else None
-    given = None if rule is None else policy_inputs.rule_values(source, rule)
+    given = None if rule is None else source.series(rule)
 
     # The contrasts of one treatment are the arms of one choice.
     contrasts: dict[tuple[Any, ...], list[Row]] = defaultdict(list)

@@ -21,7 +21,7 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError, check_number, one_of, unknown, warn
 from dmlframe.design.absorb import within
-from dmlframe.design.roles import Name, as_list
+from dmlframe.design.roles import Name, among, as_list
 from dmlframe.effects.questions import answer_each, applicable
 from dmlframe.engine.calls import Results
 from dmlframe.engine.plan import Request
@@ -174,6 +174,7 @@ def _benchmarks(given: Any, controls: Sequence[Name]) -> dict[str, list[Name]]:
         sets = {str(label): as_list(item) for label, item in given.items()}
     else:
         sets = {" + ".join(map(str, as_list(item))): as_list(item) for item in as_list(given)}
+    sets = {label: [among(name, controls) for name in names] for label, names in sets.items()}
     for names in sets.values():
         if not names:
             raise DMLError("benchmark= holds an empty list of controls.")

@@ -46,7 +46,7 @@ def plan_of(source: S, options: Mapping[str, Any]) -> tuple[S, Plan]:
         options = options if carried is None else carried.completed(dict(options))
     folds, propensity, repeats = options.get("folds"), options.get("propensity"), options.get("repeats", 1)
     counted = isinstance(folds, numbers.Number)
-    in_column = isinstance(propensity, str) and propensity != "constant"
+    in_column = not isinstance(propensity, numbers.Number | None) and str(propensity) != "constant"
     columns = {**options, "folds": None if counted else folds, "propensity": propensity if in_column else None}
     source, roles = source.resolved(columns)
     for role in ("y", "d"):
@@ -115,8 +115,9 @@ def _contrasts(schema: Schema, term: Any) -> list[str | None]:
 def run(source: Source, plan: Plan, keep: bool) -> Results:
     """With `keep`, each row holds on to its evidence."""
     for name in plan.roles.by:
-        if name in RESULT_COLUMNS:
+        if str(name) in RESULT_COLUMNS:
             raise DMLError(f"The by= column {name!r} has the name of a column of the result. Rename it.")
+    source.kind.check_distinct(RESULT_COLUMNS, plan.roles.by)
     source = choose_route(source, plan, keep)
     schemas = schemas_of(whole_schema(source, plan), plan)
     groups = source.groups(plan.roles.by)

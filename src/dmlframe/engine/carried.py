@@ -23,6 +23,7 @@ import numpy as np
 from dmlframe.core.arrays import Ints
 from dmlframe.core.errors import DMLError, listed
 from dmlframe.design.columns import observed_levels
+from dmlframe.design.computed import COMPUTED
 from dmlframe.design.roles import Name, as_list
 from dmlframe.sources.base import Source
 
@@ -64,7 +65,7 @@ class Carried:
     @staticmethod
     def find(source: Source, y: Any) -> Carried | None:
         """The frame's design, or of several, the latest that made the residual `y`."""
-        names = {str(name): name for name in source.names}
+        names = {str(name): name for name in (*source.index_names, *source.names)}
         found = []
         for text, name in names.items():
             if re.fullmatch(rf"{_COLUMN}(_\d+)?", text) and len(texts := observed_levels(source.column(name))):
@@ -85,7 +86,13 @@ class Carried:
         fits = {tuple(fit["d"]): fit for design in self.designs for fit in design["fits"]}
         return [fits[key] for key in sorted(fits, key=lambda key: fits[key].get("arm", 0))]
 
-    def columns(self, texts: Iterable[str], role: str) -> list[Name]:
+    def columns(self, texts: Sequence[str], role: str) -> list[Name]:
+        if made := [text.removesuffix(COMPUTED) for text in texts if text.endswith(COMPUTED)]:
+            raise DMLError(
+                f"These residuals were made with the expression {listed(made)} in {role}=, which is no column of the "
+                "frame. Add it as a column before with_residuals, and pass its name"
+                + ("." if role in ("x", "absorb") else f", or pass the expression again: estimate({role}=...).")
+            )
         if lost := [text for text in texts if text not in self.names]:
             raise DMLError(
                 f"These residuals were made with {listed(lost)} in {role}=, which the frame no longer has. "

@@ -33,6 +33,7 @@ def fold_names(source: Source, roles: Roles, count: int, repeats: int, seed: int
         raise DMLError("With key=, a row's fold depends on its key alone, so it cannot be stratified. Pass only one.")
     names = [name] if repeats == 1 else [f"{name}_{repeat}" for repeat in range(repeats)]
     check_free(names, source.names)
+    source.kind.check_distinct(names, source.names)
     return names
 
 

@@ -15,6 +15,7 @@ from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Replayable
 from dmlframe.core.workers import usable_cores
 from dmlframe.design.columns import hash_labels, is_number, is_text
+from dmlframe.design.computed import Computed
 from dmlframe.design.raw import Raw
 from dmlframe.design.roles import Roles
 from dmlframe.engine.fold_columns import fold_columns, fold_names, keyed_folds
@@ -52,7 +53,8 @@ def with_lazy_folds(source: StreamSource, roles: Roles, count: int, repeats: int
 
         return backend.extend(roles.key, by_key, added)
     admit(source, len(backend.names), _FOLDS_NEED_A_KEY, asked=False)
-    plain = [each for each, dtype in backend.schema.items() if is_number(dtype) or is_text(dtype)]
+    types = {each: dtype for each, dtype in backend.schema.items() if not isinstance(each, Computed)}
+    plain = [each for each, dtype in types.items() if is_number(dtype) or is_text(dtype)]
     return backend.extend_whole(
         plain, lambda rows: _frame(fold_columns(Collected(backend, plain, rows), roles, count, repeats, seed, name))
     )

@@ -13,6 +13,7 @@ from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import DMLError, listed, warn
 from dmlframe.design.build import Treatment
+from dmlframe.design.computed import stored_name
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name
 from dmlframe.engine import carried
@@ -83,9 +84,11 @@ class Residuals:
             },
             "z": [names[fit] for fit in instruments],
             "inflation": {names[fit]: inflation([fit], instruments or treatments) for fit in outcomes},
-            "units": [str(name) for name in design.units],
+            "units": [stored_name(name) for name in design.units],
             "swept": [
-                str(name) for name in (within.effects.names if within else ()) if name not in schema.roles.absorb
+                stored_name(name)
+                for name in (within.effects.names if within else ())
+                if name not in schema.roles.absorb
             ],
             "withheld": prepared.shortfall(design.treatments[0].name) if len(treatments) == 1 else None,
         } | ({} if schema.pair is None else {"arm": schema.pair[1]})
@@ -120,16 +123,17 @@ class Added(NamedTuple):
         # The reference arm's rows are dealt anew for each pair, so no one column can hold their folds.
         names += [] if roles.folds or len(schemas) > 1 else ["fold"]
         check_free(names, taken)
+        source.kind.check_distinct([*names, carried.column_name(taken)], taken)
         return Added(schemas, names, carried.column_name(taken))
 
     def text(self, plan: Plan, fits: Iterable[Residuals]) -> str:
         """What the design column holds for one group."""
         roles = plan.roles
         call: dict[str, Any] = {
-            role: list(map(str, getattr(roles, role))) for role in ("by", "cluster", "weights", "absorb")
+            role: list(map(stored_name, getattr(roles, role))) for role in ("by", "cluster", "weights", "absorb")
         }
         call["cluster"] = call["cluster"] or (None if plan.infers else [])
-        call["folds"] = list(map(str, roles.folds)) or ["fold"] * ("fold" in self.numbers)
+        call["folds"] = list(map(stored_name, roles.folds)) or ["fold"] * ("fold" in self.numbers)
         call["learner"] = plan.requests[0].learner
         return carried.written(call, [each.description for each in fits])
 

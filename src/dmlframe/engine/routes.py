@@ -12,7 +12,7 @@ from dmlframe.design.columns import label_field
 from dmlframe.design.roles import Roles
 from dmlframe.engine.plan import Plan
 from dmlframe.sources.base import Source
-from dmlframe.sources.stream import BYTES_A_VALUE, StreamSource, Use
+from dmlframe.sources.stream import StreamSource, Use
 
 _WORTH_A_WARNING = 100e6  # bytes collected
 ADD_A_KEY = (
@@ -64,13 +64,7 @@ def used_for(source: StreamSource, use: Use) -> StreamSource:
 
 def admit(source: StreamSource, columns: int, reason: str, asked: bool) -> None:
     """Refuse to collect past the memory limit, and say so when collecting. `asked`: the caller set the limit."""
-    limit = source.use.memory_limit
-    most = int(limit / BYTES_A_VALUE / columns)
-    if (rows := source.backend.count(most)) > most:
-        raise DMLError(
-            f"This frame is too large to collect: the memory limit of {limit / 1e9:.3g} GB holds {most:,} rows of "
-            f"{columns:,} columns, and it has more. {reason}"
-        )
+    rows = source.backend.admit(columns, reason)
     message = f"Collecting {rows:,} rows of {columns:,} columns ({8 * rows * columns / 1e9:.3g} GB) into memory."
     logging.getLogger("dmlframe").info(message)
     if 8 * rows * columns > _WORTH_A_WARNING and not asked:

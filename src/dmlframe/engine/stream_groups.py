@@ -23,11 +23,10 @@ from dmlframe.engine.jobs import Job, Report, recorded_warnings, run_group, run_
 from dmlframe.engine.plan import Plan
 from dmlframe.engine.progress import Progress
 from dmlframe.engine.routes import why_not_streamable
-from dmlframe.sources.backend import named
 from dmlframe.sources.base import Groups
 from dmlframe.sources.checksum import changed
+from dmlframe.sources.collected import Held
 from dmlframe.sources.group_index import GroupIndex, rows_of_each
-from dmlframe.sources.polars_frame import PolarsSource
 from dmlframe.sources.stream import BYTES_A_VALUE, StreamGroups
 
 T = TypeVar("T")
@@ -131,13 +130,6 @@ def _deal(index: GroupIndex, bucket_of: Ints, batch: pl.DataFrame) -> dict[int, 
     return {bucket: rows for bucket, rows in rows_of_each(bucket_of[index.find(batch)]) if bucket >= 0}
 
 
-class _Rows(PolarsSource):
-    """A bucket's rows, after a first column of group numbers."""
-
-    def series(self, name: Any) -> pl.Series:
-        return self.frame.to_series() if name is _GROUP else self.frame.get_column(f"c{name}")
-
-
 _GROUP = object()
 
 
@@ -154,7 +146,9 @@ class _Bucket(Generic[T]):
 
     def __call__(self, rows: pl.DataFrame, progress: Progress | None = None) -> tuple[dict[int, Report[T]], list[Any]]:
         numbers = self.index.find(rows)
-        source = _Rows(named([pl.Series(numbers), *rows], ["group", *(f"c{name}" for name in rows.columns)]))
+        source = Held(
+            {_GROUP: pl.Series(numbers), **{name: rows.get_column(str(name)) for name in self.plan.roles.used}}
+        )
         local, present = source.groups((_GROUP,)), np.unique(numbers).tolist()
         if list(local.sizes) != [self.groups.sizes[group] for group in present]:
             raise changed()

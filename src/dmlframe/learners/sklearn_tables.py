@@ -14,6 +14,7 @@ import polars as pl
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Block, Features, Original
 from dmlframe.design.columns import label_of
+from dmlframe.design.computed import Computed
 from dmlframe.design.raw import MISSING_LEVEL
 
 Form = Literal["array", "named", "own"]
@@ -51,7 +52,10 @@ class Table:
         columns = {source: self._column(source, block) for source in self._places}
         columns |= {name: block.numbers[row] for name, row in self._added.items()}
         frame = pd.DataFrame(columns)
-        return frame.rename(columns=str) if self._added else frame  # scikit-learn refuses names of mixed types
+        computed = any(isinstance(name, Computed) for name in columns)
+        return (
+            frame.rename(columns=str) if self._added or computed else frame
+        )  # scikit-learn refuses names of mixed types
 
     @property
     def added(self) -> list[str]:

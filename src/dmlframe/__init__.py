@@ -3,6 +3,7 @@
 from dmlframe import accessor, datasets, estimands, learners
 from dmlframe.analysis import Analysis
 from dmlframe.core.errors import DMLError, DMLWarning
+from dmlframe.design.formulas import formula
 from dmlframe.effects.policy import Policy
 from dmlframe.report.curve import Cate
 from dmlframe.report.forest import plot
@@ -25,6 +26,7 @@ __all__ = [
     "estimate",
     "etable",
     "fit",
+    "formula",
     "learners",
     "plot",
     "table",

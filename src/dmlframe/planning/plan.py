@@ -176,8 +176,10 @@ def check_report(level: float, adjust: str | None) -> None:
         one_of("adjust=", adjust, get_args(Adjust))
 
 
-def check_keys(plan: Plan) -> None:
+def check_keys(source: Source, plan: Plan) -> None:
     """Refuse, before any work, a group's key that the result would have twice."""
+    columns = {*_RESULT_COLUMNS, *(name for request in plan.requests for name in request.estimand.columns)}
     for name in plan.roles.by:
-        if name in _RESULT_COLUMNS or any(name in request.estimand.columns for request in plan.requests):
+        if str(name) in columns:
             raise DMLError(f"The by= column {name!r} has the name of a column of the result. Rename it.")
+    source.kind.check_distinct(columns, plan.roles.by)

@@ -20,11 +20,10 @@ from dmlframe.design.raw import Schema
 from dmlframe.scheduling.jobs import Job, Report, run_group, run_resident
 from dmlframe.scheduling.progress import Progress
 from dmlframe.scheduling.routes import why_not_streamable
-from dmlframe.sources.backend import named
 from dmlframe.sources.base import Groups
 from dmlframe.sources.checksum import changed
+from dmlframe.sources.collected import Held
 from dmlframe.sources.group_index import GroupIndex, rows_of_each
-from dmlframe.sources.polars_frame import PolarsSource
 from dmlframe.sources.stream import BYTES_A_VALUE, StreamGroups
 
 T = TypeVar("T")
@@ -118,13 +117,6 @@ def _deal(index: GroupIndex, bucket_of: Ints, batch: pl.DataFrame) -> dict[int, 
     return {bucket: rows for bucket, rows in rows_of_each(bucket_of[index.find(batch)]) if bucket >= 0}
 
 
-class _Rows(PolarsSource):
-    """A bucket's rows, after a first column of group numbers."""
-
-    def series(self, name: Any) -> pl.Series:
-        return self.frame.to_series() if name is _GROUP else self.frame.get_column(f"c{name}")
-
-
 _GROUP = object()
 
 
@@ -133,7 +125,7 @@ def _fit_bucket(
 ) -> tuple[dict[int, Report[T]], list[Caught]]:
     """Fit the groups of one bucket as a frame in memory would, here or on a worker."""
     numbers = index.find(rows)
-    source = _Rows(named([pl.Series(numbers), *rows], ["group", *(f"c{name}" for name in rows.columns)]))
+    source = Held({_GROUP: pl.Series(numbers), **{name: rows.get_column(str(name)) for name in job.plan.roles.used}})
     local, present = source.groups((_GROUP,)), np.unique(numbers).tolist()
     if list(local.sizes) != [groups.sizes[group] for group in present]:
         raise changed()

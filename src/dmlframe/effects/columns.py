@@ -10,7 +10,7 @@ from dmlframe.design.roles import ROLES, Columns, Name, Roles
 from dmlframe.design.selection import Chooser, titled
 from dmlframe.effects.derived import check_not_derived
 from dmlframe.effects.questions import in_memory
-from dmlframe.engine.calls import Results
+from dmlframe.results.values import Results
 from dmlframe.sources.memory import MemorySource
 
 

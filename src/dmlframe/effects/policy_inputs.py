@@ -18,7 +18,7 @@ from dmlframe.design.expressions import is_pandas_expression
 from dmlframe.design.roles import Name
 from dmlframe.effects.columns import check_settled, one_column
 from dmlframe.effects.questions import in_memory
-from dmlframe.engine.calls import Results
+from dmlframe.results.values import Results
 from dmlframe.sources.memory import blank_to_null
 
 

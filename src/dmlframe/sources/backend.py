@@ -11,11 +11,11 @@ from contextlib import closing
 from typing import Any, TypeVar
 
 import polars as pl
-import psutil
 import pyarrow as pa
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.errors import DMLError
+from dmlframe.core.machine import usable_memory
 from dmlframe.core.samples import BATCH_ROWS
 from dmlframe.design.roles import Name
 from dmlframe.sources.base import Kind
@@ -44,7 +44,7 @@ class Backend(ABC):
         self.frame, self.kind = frame, kind
         pairs = list(schema)
         self.names, self.schema = [name for name, _ in pairs], dict(pairs)
-        self.memory_limit = psutil.virtual_memory().total / 2
+        self.memory_limit = usable_memory() / 2
 
     def admit(self, columns: int, reason: str) -> int:
         """Refuse to collect so many columns past the memory limit. Gives the number of rows."""

@@ -166,3 +166,7 @@ class Results:
     plan: Plan
     groups: Groups
     rows: tuple[Estimate, ...]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds only the columns that the call used."""
+        return vars(self) | {"source": self.source.narrowed(self.plan.roles.used), "groups": self.groups.detached()}

@@ -178,7 +178,9 @@ def resized(batches: Iterable[pl.DataFrame], most: int) -> Iterator[pl.DataFrame
 
 def named(columns: Iterable[pl.Series], names: Sequence[Name]) -> pl.DataFrame:
     """Engines read names as patterns or as SQL, so columns travel by their place and are named here."""
-    return pl.DataFrame([series.alias(str(name)) for series, name in zip(columns, names, strict=True)])
+    frame = pl.DataFrame({str(place): series for place, series in enumerate(columns)})
+    frame.columns = [str(name) for name in names]
+    return frame
 
 
 def from_arrow(columns: Iterable[pa.Array | pa.ChunkedArray], names: Sequence[Name]) -> pl.DataFrame:

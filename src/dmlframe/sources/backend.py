@@ -12,12 +12,12 @@ from contextvars import copy_context
 from typing import Any, TypeVar
 
 import polars as pl
-import psutil
 import pyarrow as pa
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.errors import DMLError
 from dmlframe.core.interrupts import stoppable
+from dmlframe.core.machine import usable_memory
 from dmlframe.core.samples import BATCH_ROWS
 from dmlframe.design.roles import Name
 from dmlframe.sources.base import Kind
@@ -46,7 +46,7 @@ class Backend(ABC):
         self.frame, self.kind = frame, kind
         pairs = list(schema)
         self.names, self.schema = [name for name, _ in pairs], dict(pairs)
-        self.memory_limit = psutil.virtual_memory().total / 2
+        self.memory_limit = usable_memory() / 2
 
     def admit(self, columns: int, reason: str) -> int:
         """Refuse to collect so many columns past the memory limit. Gives the number of rows."""
@@ -181,7 +181,9 @@ def resized(batches: Iterable[pl.DataFrame], most: int) -> Iterator[pl.DataFrame
 
 def named(columns: Iterable[pl.Series], names: Sequence[Name]) -> pl.DataFrame:
     """Engines read names as patterns or as SQL, so columns travel by their place and are named here."""
-    return pl.DataFrame([series.alias(str(name)) for series, name in zip(columns, names, strict=True)])
+    frame = pl.DataFrame({str(place): series for place, series in enumerate(columns)})
+    frame.columns = [str(name) for name in names]
+    return frame
 
 
 def from_arrow(columns: Iterable[pa.Array | pa.ChunkedArray], names: Sequence[Name]) -> pl.DataFrame:

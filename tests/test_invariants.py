@@ -143,20 +143,8 @@ def test_several_batches_equal_one(learner, problem):
         assert_same(frame.dml.fit(learner=learner, method="all", **options), whole)
 
 
-ROUNDING = pytest.mark.xfail(
-    run=False, reason="With about 20 events in an arm, rounding can choose the logistic spline lasso's penalty."
-)
-
-
-@pytest.mark.parametrize(
-    ("learner", "estimand"),
-    [
-        *(("lasso", estimand) for estimand in ("ate", "att", "late")),
-        ("auto", "ate"),
-        ("auto", "att"),
-        pytest.param("auto", "late", marks=ROUNDING),
-    ],
-)
+@pytest.mark.parametrize("estimand", ["ate", "att", "late"])
+@pytest.mark.parametrize("learner", ["lasso", "auto"])
 @settings(max_examples=3)
 @given(problem=problems(), absorbed=st.booleans())
 def test_the_statements_hold_for_average_effects(estimand, learner, problem, absorbed):

@@ -102,7 +102,8 @@ def follow(path: Path, gram: Gram, fresh: bool, penalties: Floats, mass: float, 
             loss = state[_LOSS]
             linear, quadratic = _travel(path, move)
             last = entering < 0 and leaving < 0
-            while done < len(penalties) and (last or mass * penalties[done] >= level - move):
+            # A penalty on a kink, as the first always is, comes before it. Rounding would otherwise decide its size.
+            while done < len(penalties) and (last or mass * penalties[done] >= level - move - _TIE * level):
                 t = max(level - mass * penalties[done], 0.0)
                 record[0, done] += loss + t * (linear + t * quadratic)
                 record[1, done] = k

@@ -89,6 +89,11 @@ def totals(gram: Gram, columns: Ints) -> Floats:
     return out
 
 
+def slopes_from(products: Floats, crossed: Floats) -> Floats:
+    """Least squares from the controls' products, and theirs with each target. A slight ridge allows collinear ones."""
+    return np.asarray(np.linalg.solve(products + np.diag(1e-9 * products.diagonal() + 1e-300), crossed), float)
+
+
 class _Cells:
     """Sums that merge in place, since each is made for the purpose and may be large."""
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Batch, Block, Features, Layout
+from dmlframe.core.moments import slopes_from
 from dmlframe.core.samples import Keyed
 from dmlframe.design.build import Design
 from dmlframe.design.roles import Name
@@ -108,9 +109,7 @@ def _unexplained(survey: Survey) -> Floats:
 
 def _less_a_line(values: Floats, controls: Floats) -> Floats:
     values, controls = (each - each.mean(axis=1, keepdims=True) for each in (values, controls))
-    products = controls @ controls.T
-    products += np.diag(1e-9 * products.diagonal() + 1e-300)
-    return values - np.linalg.solve(products, controls @ values.T).T @ controls
+    return values - slopes_from(controls @ controls.T, controls @ values.T).T @ controls
 
 
 def _confounding(column: Tied, values: Floats, design: Design, clusters: list[Ints]) -> float:

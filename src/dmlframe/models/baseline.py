@@ -14,7 +14,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch, Target
-from dmlframe.core.moments import totals
+from dmlframe.core.moments import slopes_from, totals
 from dmlframe.inference.scores import inverse, is_singular
 from dmlframe.learners.linear_model import LinearModel, Solution
 from dmlframe.learners.steadiness import as_steady_as, noise_share
@@ -79,8 +79,7 @@ def _lines(context: Context, targets: Sequence[Target]) -> tuple[list[Fitted], F
     columns = np.array([*range(1 + width), *(column for _, column in found)])
     products = totals(found[0][0].gram(whole.folds.training[0]), columns)[:, columns]
     controls, crossed = products[: 1 + width, : 1 + width], products[: 1 + width, 1 + width :]
-    # A slight ridge carries the solution through collinear controls.
-    coefs = np.linalg.solve(controls + np.diag(1e-9 * controls.diagonal() + 1e-300), crossed)
+    coefs = slopes_from(controls, crossed)
     left = products[1 + width :, 1 + width :] - crossed.T @ coefs
     coefs[0] += [target.centre for target in targets]
     return [LinearModel(task, [Solution(row)], False, False) for task, row in zip(tasks, coefs.T, strict=True)], left

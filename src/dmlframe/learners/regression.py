@@ -16,7 +16,9 @@ from dmlframe.learners.solver import UNPENALISED, Penalty, linear_fit
 from dmlframe.learners.task import Task
 
 _NEWTON_STEPS = 60
+_UNPENALISED_STEPS = 12  # where an optimum exists, Newton's method is there by then
 _TUNING_STEPS = 4
+_SLIGHT_RIDGE = 1e-3  # as a prior, a standard deviation of about 30 on each standardised coefficient
 
 
 class Regression:
@@ -53,8 +55,16 @@ class Regression:
         return max(loss, 0.0) / self.mass[-1]
 
     def refit(self, kept: np.ndarray) -> Solution:
-        """No penalty, on the columns kept and those that always are."""
-        return self.solve(np.where(kept | self.task.features.unpenalised, 0.0, np.inf), UNPENALISED)
+        """No penalty, on the columns kept and those that always are.
+
+        Where those separate a 0/1 target there is no optimum, and rounding would decide where the steps end. A very
+        slight ridge then gives it one.
+        """
+        used = kept | self.task.features.unpenalised
+        solution = self.solve(np.where(used, 0.0, np.inf), UNPENALISED)
+        if solution.converged or not self.logistic:
+            return solution
+        return self.solve(np.where(used, self.spread, np.inf), Penalty(_SLIGHT_RIDGE / self.mass[-1], share=0.0))
 
     def solve(self, loadings: Floats, penalty: Penalty) -> Solution:
         if self.target_spread == np.inf:
@@ -89,7 +99,7 @@ class Regression:
             scaled = np.abs(coefs[1:]) * sizes
             return value * (penalty.share * scaled.sum() + (1 - penalty.share) / penalty.unit / 2 * scaled @ scaled)
 
-        for _ in range(_NEWTON_STEPS):
+        for _ in range(_UNPENALISED_STEPS if penalty is UNPENALISED else _NEWTON_STEPS):
             gram = self._linearised(coefs, len(self.mass) - 1 if tunings else 1)
             loss = gram.sums[-1, 2 + self.width] / self.mass[-1]
             gain = base_loss + cost(base) - loss - cost(coefs)

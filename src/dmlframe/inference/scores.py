@@ -113,6 +113,7 @@ class Solution(NamedTuple):
     covariance: Floats
     dofs: Floats  # for each coefficient
     skews: Floats
+    bias: Floats | None = None  # that the learners may have left; the covariance holds its square
 
     @property
     def estimate(self) -> Floats:

@@ -169,6 +169,7 @@ class Fitted(ABC):
     kept: Mask | None = None  # (folds, columns), for a learner that selects
     members: tuple[Member, ...] = ()
     splits = 1  # how many splits its predictions are averaged over
+    widening = 1.0  # what choices that it made on all the rows multiply a variance by
     noise: float | None = None  # see `steadiness.noise_share`
 
     def __init__(self, task: Task) -> None:

@@ -70,7 +70,9 @@ def inflation(*roles: Sequence[Fitted]) -> float:
     """What the dependence between folds multiplies the variance by, given the fits on the two sides of a score.
 
     Row i's noise is in the models that predict row j, and j's in those that predict i. The sandwich leaves out that
-    covariance, which needs noise on both sides, and which averaging over splits lessens.
+    covariance, which needs noise on both sides, and which averaging over splits lessens. A fit's own
+    `widening` comes on top.
     """
     sides = [np.mean([noise_share(fit) * (0.8 + 1 / fit.splits) for fit in fits]) for fits in roles]
-    return round(1 / (1 - math.prod(sides) ** (1 / len(sides))), 3)
+    widening = max(fit.widening for fits in roles for fit in fits)
+    return round(widening / (1 - math.prod(sides) ** (1 / len(sides))), 3)

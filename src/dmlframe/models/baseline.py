@@ -20,6 +20,7 @@ from dmlframe.learners.linear_model import LinearModel, Solution
 from dmlframe.learners.steadiness import as_steady_as, noise_share
 from dmlframe.learners.task import Combination, Fitted, Known, Sum
 from dmlframe.models.base import Context
+from dmlframe.models.shrinkage import unshrunk
 
 _ROUNDS = 2
 _WIDEST = 500  # columns that the pilot's least squares takes
@@ -30,22 +31,30 @@ def outcome_fit(context: Context, outcome: Target, treatments: Sequence[Fitted])
     """Predict an outcome from the controls, given the fits of its treatments."""
     if context.score != "auto" or context.learners.y.classifies:
         return context.fit("y", outcome)
-    targets = [fit.task.target for fit in treatments]
     slopes, noise = _pilot(context, outcome, treatments), max(map(noise_share, treatments))
-
-    def remainder_at(slopes: Floats) -> Target:
-        return Combination.of(outcome.name, [(1.0, outcome), *zip(-slopes, targets, strict=True)])
-
-    remainder = remainder_at(slopes)
+    remainder = remainder_of(outcome, slopes, treatments)
     # A noisy m̂ lets more of the pilot's error through. Least squares on a linear learner's own columns has little.
     for _ in range(_ROUNDS if noise and not (context.learners.y.linear and _has_lines(context, [outcome])) else 0):
         step, std_errors = _regress(context, replace(context, refold=None).fit("y", remainder), treatments, treatments)
         if (np.abs(step) * (noise + _UNSEEN_ERROR) < _TOLERATED * std_errors).all():
             break
         slopes = slopes + step
-        remainder = remainder_at(slopes)
-    baseline = context.fit("y", remainder)
-    constant = float(outcome.centre - slopes @ [target.centre for target in targets])
+        remainder = remainder_of(outcome, slopes, treatments)
+    fit = restored(context, outcome, context.fit("y", remainder), slopes, treatments)
+    return fit if context.design.schema.roles.z else unshrunk(fit, treatments)
+
+
+def remainder_of(outcome: Target, slopes: Floats, treatments: Sequence[Fitted]) -> Target:
+    """Y − θ₀D."""
+    targets = [fit.task.target for fit in treatments]
+    return Combination.of(outcome.name, [(1.0, outcome), *zip(-slopes, targets, strict=True)])
+
+
+def restored(
+    context: Context, outcome: Target, baseline: Fitted, slopes: Floats, treatments: Sequence[Fitted]
+) -> Fitted:
+    """ĝ + θ₀·m̂, from the fit of the remainder."""
+    constant = float(outcome.centre - slopes @ [fit.task.target.centre for fit in treatments])
     fit = Sum(context.task("y", outcome), [(1.0, baseline), *zip(slopes, treatments, strict=True)], constant)
     return as_steady_as(baseline, fit)
 

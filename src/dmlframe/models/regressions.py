@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Batch, Block, Features, Layout, Target
-from dmlframe.core.moments import check_memory, totals
+from dmlframe.core.moments import check_memory, slopes_from, totals
 from dmlframe.inference.scores import Terms
 from dmlframe.learners.linear_model import LinearModel
-from dmlframe.learners.penalised import OLS
+from dmlframe.learners.penalised import OLS, Lasso
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.task import Fitted
 from dmlframe.models.base import Context, Equation, labels_of, treatment_targets
+from dmlframe.models.baseline import remainder_of, restored
 from dmlframe.models.instruments import residuals
 from dmlframe.models.partially_linear import partially_linear
 
+# A control that is picked for fitting the outcome's noise has a t² near 4, so it hides three more rows' error than
+# the final regression counts.
+_SEARCH_COST = 3
 _NO_CONTROLS = Features(Layout((), (), (), np.empty(0)), lambda batch: Block.of(np.empty((0, batch.size))))
 
 
@@ -45,12 +50,43 @@ def partialling_out(context: Context) -> list[Equation]:
 
 def double_selection(context: Context) -> list[Equation]:
     """Least squares on the controls that either lasso keeps."""
+    learner = context.learners.y
+    if context.score == "auto" and isinstance(learner, Lasso) and learner.penalty is None:
+        return _tuned_selection(_whole(context))
     context, equations = _whole(context), []
     for lassos in partially_linear(context):
-        kept = np.array([fit.kept for fit in (*lassos.fits["y"], *lassos.fits["d"])]).max(axis=(0, 1))
+        kept = _kept(context, [*lassos.fits["y"], *lassos.fits["d"]])
         alone = replace(context, design=replace(context.design, outcomes=(lassos.outcome,)))
-        equations.append(replace(ols(alone, kept | context.design.controls.unpenalised)[0], fits=lassos.fits))
+        equations.append(replace(ols(alone, kept)[0], fits=lassos.fits))
     return equations
+
+
+def _tuned_selection(context: Context) -> list[Equation]:
+    """Double selection whose second lasso sees Y − θ₀D, with θ₀ from least squares on what the first keeps.
+
+    A cross-validated lasso keeps controls for their noise too. On Y itself that noise holds θ times the treatment's,
+    so it would keep just those that shrink the estimate.
+    """
+    design, targets = context.design, treatment_targets(context.design)
+    treatments = context.together([partial(context.fit, "d", target) for target in targets])
+    first = _kept(context, treatments)
+
+    def equation(outcome: Target) -> Equation:
+        alone = replace(context, design=replace(design, outcomes=(outcome,)))
+        (pilot,) = ols(alone, first)
+        sums = context.work.sample.reduce(pilot.score.sums)
+        slopes = slopes_from(sums.jacobian, sums.moment) * [target.scale / outcome.scale for target in targets]
+        baseline = context.fit("y", remainder_of(outcome, slopes, treatments))
+        lasso, both = restored(context, outcome, baseline, slopes, treatments), first | _kept(context, [baseline])
+        added = int((both & ~first).sum()) / max(design.rows - int(both.sum()), 1)
+        lasso.widening = min(1 + _SEARCH_COST * added, 2.0)
+        return replace(ols(alone, both)[0], fits={"y": [lasso], "d": treatments, "z": []})
+
+    return [equation(outcome) for outcome in design.outcomes]
+
+
+def _kept(context: Context, lassos: Sequence[Fitted]) -> Mask:
+    return np.array([fit.kept for fit in lassos]).max(axis=(0, 1)) | context.design.controls.unpenalised
 
 
 def debiased_lasso(context: Context) -> list[Equation]:

@@ -1,0 +1,75 @@
+"""Taking the lassos' shrinkage out of a partially linear estimate.
+
+A lasso leaves a little of each control that it keeps in its residual. Where the same controls move the treatment and
+the outcome, the product of the two leftovers is a bias. Regressing one residual on the other *and on those controls*
+removes it: this is the second-order term of Robins, Li, Tchetgen Tchetgen and van der Vaart (2008), on the lassos'
+own columns. It is written as a change to the outcome's predictions, so that the residuals alone give the estimate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch, Block, Layout
+from dmlframe.core.moments import slopes_from, totals
+from dmlframe.inference.scores import inverse, is_singular
+from dmlframe.learners.linear_model import LinearModel, Solution
+from dmlframe.learners.steadiness import as_steady_as
+from dmlframe.learners.task import Fitted, Sum, Task
+
+_MOST_COLUMNS = 1000
+
+
+def is_crowded(task: Task) -> bool:
+    """Whether shrinkage can matter: its bias is of the order of columns/units, and a standard error 1/√units."""
+    return 2 * task.features.layout.width**2 >= _units(task)
+
+
+def unshrunk(outcome: Fitted, treatments: Sequence[Fitted]) -> Fitted:
+    """The outcome's fit, moved along the lines in the controls that are left in the treatments' residuals."""
+    task, fits = outcome.task, [outcome, *treatments]
+    # A column that only some folds keep was chosen for its noise.
+    agreed = [fit.kept.all(axis=0) for fit in fits if fit.kept is not None]
+    if len(agreed) < len(fits) or task.folds.count == 1 or not is_crowded(task):
+        return outcome
+    columns = np.flatnonzero(np.append(True, np.any(agreed, axis=0)))
+    if not 1 < len(columns) <= min(_units(task) / 2, _MOST_COLUMNS):
+        return outcome
+    features, whole = task.features, task.whole()
+
+    def summarise(batch: Batch) -> tuple[Floats, Floats]:
+        residuals = np.array([fit.task.observed(batch) - fit.held_out(batch) for fit in fits])
+        weighted = residuals * batch.weights
+        return weighted @ residuals.T, _column_sums(features.layout, features.block(batch), weighted)[columns]
+
+    products, crossed = task.sample.reduce(summarise)
+    lines = slopes_from(totals(task.moments()[0].gram(whole.folds.training[0]), columns)[:, columns], crossed)
+    explained = crossed.T @ lines
+    left = products - explained
+    # A treatment that the controls all but explain is refused later, and one that they do not touch needs nothing.
+    shares = explained.diagonal()[1:] / np.maximum(products.diagonal()[1:], 1e-300)
+    if not 1e-9 < shares.max() < 0.75 or is_singular(left[1:, 1:]):
+        return outcome
+    effects = inverse(left[1:, 1:]) @ left[1:, 0]
+    coefs = np.zeros(1 + features.layout.width)
+    coefs[columns] = lines[:, 1:] @ slopes_from(explained[1:, 1:], explained[1:, 0] - explained[1:, 1:] @ effects)
+    line = LinearModel(task, [Solution(coefs)] * task.folds.count, logistic=False, selects=False)
+    moved = Sum(task, [(1.0, outcome), (1.0, line)])
+    moved.widening = float(1 / (1 - shares.max()))  # that share of the treatment's residual no longer counts
+    return as_steady_as(outcome, moved)
+
+
+def _units(task: Task) -> int:
+    return min(task.rows, task.work.clusters or task.rows)
+
+
+def _column_sums(layout: Layout, block: Block, values: Floats) -> Floats:
+    """The products of the constant and each centred column with each row of `values`."""
+    levels = [
+        np.array([np.bincount(codes, row, size) for row in values]).T
+        for codes, size in zip(block.codes, layout.sizes, strict=True)
+    ]
+    return np.concatenate([values.sum(axis=1)[None], (block.numbers - layout.centre[:, None]) @ values.T, *levels])

@@ -1,0 +1,241 @@
+"""The confounding that the learners left, which `vcov="auto"` allows for.
+
+A partially linear estimate is biased by the mean of (m − m̂)(g − ĝ). One row's two residuals cannot show that product,
+since they also hold the effect. But if one row's treatment residual predicts the outcome residual of *other* rows
+like it, both learners missed the same thing there.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Batch, Target
+from dmlframe.core.samples import Keyed
+from dmlframe.inference.scores import Solution, inverse, is_singular
+from dmlframe.learners.rows import Rows, collect
+from dmlframe.learners.task import Fitted, Task
+from dmlframe.models.base import Context, Equation
+from dmlframe.models.shrinkage import is_crowded
+
+_FEWEST_ROWS, _MOST_ROWS, _MOST_VALUES = 150, 60_000, 2_000_000  # that are put in cells
+_CELL_ROWS = 20
+_COLUMNS, _SCREENING_ROWS = 6, 2000  # the controls that make the grids, and the rows that choose them
+_PARTS = 10  # `Rows.inner`
+# Evidence counts for nothing up to this z statistic. Its weight then rises to 2, since it sees about half of an error.
+_CHANCE, _MOST_WEIGHT = 2.2, 2.0
+_UNRELATED = 0.3  # predictions less correlated than this say little about each other's errors
+_WIDE = 0.1  # controls for each row
+_NOTED = 2.0  # standard errors
+_NOTE = (
+    "The learners missed some of what moves both the treatment and the outcome. The interval allows for that bias, "
+    "and is over twice as wide for it. A more flexible learner, or controls in a better form, would narrow it."
+)
+
+
+def error_correlations(context: Context, outcome: Fitted, treatments: Sequence[Fitted]) -> list[float]:
+    """For each treatment, the correlation between its residual and the model's error that the learners caused.
+
+    It has no units and is rounded, so that residuals can carry it as text.
+    """
+    fits = [outcome, *treatments]
+
+    def values(batch: Batch) -> Floats:
+        residuals = [fit.task.observed(batch) - fit.held_out(batch) for fit in fits]
+        return np.array([*residuals, *_predictions(fits, batch)])
+
+    return _correlations(context, values, len(treatments), holds_effects=True)
+
+
+def correlations_of(context: Context, equation: Equation) -> list[float]:
+    """The same for any equation. In an average effect, the weights of the arms stand for the treatment's residual."""
+    outcome, treatments, noise = equation.fits["y"][0], equation.fits["d"], equation.score.noise
+    if equation.folds.count == 1:
+        return []
+    if noise is None or equation.arms is None:
+        return error_correlations(context, outcome, treatments)
+    fits = [outcome, treatments[min(equation.arms[1], len(treatments) - 1)]]
+
+    def values(batch: Batch) -> Floats:
+        representer, residual = noise(batch)
+        return np.array([residual, *representer, *_predictions(fits, batch)])
+
+    # The residual is zero outside the arms that have a model, which dilutes its mean by their share.
+    share = sum(fit.task.rows for fit in equation.fits["y"]) / context.design.rows
+    return [each / share for each in _correlations(context, values, 1, holds_effects=False)]
+
+
+def widened(solution: Solution, squares: float, correlations: Sequence[float]) -> tuple[Solution, str | None]:
+    """With the squared bias added, and a note if that rules. `squares` sums the outcome's squared residuals."""
+    if not any(correlations):
+        return solution, None
+    root, sizes = solution.root, solution.root.sums.noise
+    if sizes is None:
+        sizes, squares = root.sums.squares, max(squares - float(root.estimate @ root.sums.moment), 0.0)
+    bias = root.bread @ (np.array(correlations) * np.sqrt(squares * sizes.diagonal()))
+    note = _NOTE if (np.abs(bias) > _NOTED * solution.std_error).any() else None
+    return solution._replace(covariance=solution.covariance + np.outer(bias, bias), bias=bias), note
+
+
+def _predictions(fits: Sequence[Fitted], batch: Batch) -> list[Floats]:
+    return [fit.held_out(batch) - fit.task.target.centre for fit in fits]
+
+
+def _correlations(context: Context, values: Callable[[Batch], Floats], count: int, holds_effects: bool) -> list[float]:
+    """`values` gives the residuals of the outcome and of `count` treatments, and then the predictions of each."""
+    task, nothing = context.task("y", Target("residuals", values, 0.0, count=2 + 2 * count)), [0.0] * count
+    width, linear = context.plain.controls.layout.width, context.learners.y.linear and context.learners.d.linear
+    learned = context.propensity is None and task.folds.count > 1 and width > 0
+    if not learned or context.design.schema.roles.z or context.score == "iv_type" or (linear and not is_crowded(task)):
+        return nothing
+    curved, wide = not linear, width >= _WIDE * task.rows
+
+    def summarise(batch: Batch) -> tuple[float, Floats, Floats]:
+        weighted = (found := values(batch)) * batch.weights
+        return float(batch.weights.sum()), weighted.sum(axis=1), weighted @ found.T
+
+    jobs: list[Any] = [partial(task.sample.reduce, summarise)]
+    if (curved or wide) and task.rows >= _FEWEST_ROWS:
+        jobs.append(partial(_sample, replace(task, features=context.plain.controls)))
+    (mass, sums, products), *sampled = task.sample.sharing_passes(*jobs)
+    own, less_effects = slice(1, 1 + count), np.eye(1 + count)
+    if is_singular(products[own, own]):
+        return nothing
+    if holds_effects:
+        less_effects[0, 1:] = -inverse(products[own, own]) @ products[own, 0]
+    change = np.kron(np.eye(2), less_effects)  # the outcome's residual becomes the model's error, and its fit ĝ
+    covariances = change @ (products / mass - np.outer(sums, sums) / mass**2) @ change.T
+    scales = products.diagonal().reshape(2, -1).sum(axis=0) / mass
+    if not (covariances.diagonal()[: 1 + count] > 1e-14 * scales).all():  # such residuals are only rounding
+        return nothing
+
+    def correlation(place: int) -> float:
+        four = [0, place, 1 + count, 1 + count + place]
+        shared = _from_shrinkage(covariances[np.ix_(four, four)])
+        for rows, found in sampled:
+            centred = change[four] @ found
+            centred -= np.average(centred, axis=1, weights=rows.weights)[:, None]
+            # A sample's noise is large beside the standard error of all the rows, so it must show more.
+            chance = _CHANCE + 0.6 * math.log(task.rows / len(rows.weights))
+            shared = max(shared, _from_lines(rows, centred, chance) if wide else 0.0, key=abs)
+            shared += _from_cells(rows, centred, chance) if curved else 0.0
+        return round(shared / math.sqrt(covariances[0, 0] * covariances[place, place]), 5) + 0.0
+
+    return [correlation(place) for place in range(1, 1 + count)]
+
+
+def _from_shrinkage(covariances: Floats) -> float:
+    """The errors' covariance, from the covariances of the two residuals and the two predictions.
+
+    If m̂ and ĝ hold the shares a and b of signals with covariance c, then each residual has (1 − a)·b·c or (1 − b)·a·c
+    with the other's prediction, and the predictions have a·b·c. The errors' (1 − a)(1 − b)·c follows.
+    """
+    both = covariances[2, 3]
+    floor = _UNRELATED**2 * covariances[2, 2] * covariances[3, 3] + 1e-20 * covariances[0, 0] * covariances[1, 1]
+    return float(covariances[1, 2] * covariances[0, 3] * both / max(both**2, floor))
+
+
+def _sample(task: Task) -> tuple[Rows, Floats]:
+    most = min(_MOST_VALUES, task.work.memory_limit / 50) / len(task.features.layout.sources)
+    # With a memo of its own, one outcome's sample is freed before the next is drawn.
+    alone = replace(task, work=replace(task.work, memo={}, max_train_rows=None))
+    return collect(alone, int(np.clip(most, _FEWEST_ROWS, _MOST_ROWS)))
+
+
+def _trusted(covariance: float, z: float, chance: float) -> float:
+    return covariance * min(max(z - chance, 0.0), _MOST_WEIGHT)
+
+
+def _from_lines(rows: Rows, values: Floats, chance: float) -> float:
+    """The errors' covariance along a sum of all the controls, each weighted by its slope on the treatment's residual.
+
+    It finds many weak controls, none of which a lasso would keep. The outcome has no say in the sum, so z is normal.
+    """
+    weights, numbers, (error, residual) = rows.weights, rows.block.numbers, values[:2]
+    numbers = numbers[np.ptp(numbers, axis=1) > 0]
+    numbers -= np.average(numbers, axis=1, weights=weights)[:, None]
+    line = (numbers @ (weights * residual) / (numbers**2 @ weights)) @ numbers
+    for codes in rows.block.codes:
+        line += np.bincount(codes, weights * residual)[codes] / np.bincount(codes, weights)[codes]
+    size, shared = weights @ residual**2, weights @ (line * residual)
+    line -= shared / size * residual
+    scores = np.bincount(np.unique(rows.clusters, return_inverse=True)[1], weights * line * error)
+    left = weights @ line**2
+    if not left > 1e-9 * size:
+        return 0.0
+    z = abs(scores.sum()) / math.sqrt(scores @ scores + 1e-300)
+    return _trusted(float(shared * scores.sum() / left / weights.sum()), z, chance)
+
+
+def _from_cells(rows: Rows, values: Floats, chance: float) -> float:
+    """The errors' covariance, summed over grids on one or two controls, of which no two share a control."""
+    count, columns = len(rows.weights), [*rows.block.numbers, *rows.block.codes]
+    ranks = [_ranks(columns[place]) for place in _confounders(columns, values[2:])]
+    side = math.sqrt(count / _CELL_ROWS)
+    coarse, fine = ([_bins(each, size) for each in ranks] for size in (side, min(4 * side, side**2)))
+    grids = {
+        (a, b): coarse[a] * (coarse[b].max() + 1) + coarse[b] for a, b in itertools.combinations(range(len(ranks)), 2)
+    }
+    weighted = np.array([rows.weights, *(values[:2] * rows.weights)])
+    cells: Mapping[tuple[int, int], Ints] = grids | {(a, a): each for a, each in enumerate(fine)}
+    found = {pair: _between_rows(each, rows, weighted) for pair, each in cells.items()}
+    total, used = 0.0, set[int]()
+    for pair, (covariance, z) in sorted(found.items(), key=lambda item: -round(item[1][1], 6)):
+        if z > chance and used.isdisjoint(pair):
+            total += _trusted(covariance, z, chance)
+            used.update(pair)
+    return total
+
+
+def _between_rows(cells: Ints, rows: Rows, weighted: Floats) -> tuple[float, float]:
+    """The mean product of one row's residual and another's in the same cell, and the size of its z statistic.
+
+    Only rows of different inner folds are paired, so never two of one cluster.
+    """
+    size = int(cells.max()) + 1
+    places = rows.inner * size + cells
+    mass, first, second = Keyed.of(np.arange(_PARTS * size, dtype=np.uint64), places, weighted).sums.reshape(
+        3, _PARTS, size
+    )
+
+    def apart(left: Floats, right: Floats) -> Floats:
+        return left.sum(axis=0) * right.sum(axis=0) - np.einsum("pc,pc->c", left, right)
+
+    whole, pairs, both = mass.sum(axis=0), apart(mass, mass), first * second
+    shares = np.divide(whole / whole.sum(), pairs, out=np.zeros(size), where=pairs > 1e-9 * whole**2)
+    covariance = float(shares @ apart(first, second))
+    variance = float(shares**2 @ (apart(first**2, second**2) + apart(both, both)))
+    return covariance, abs(covariance) / math.sqrt(variance) if variance > 0 else 0.0
+
+
+def _confounders(columns: Sequence[np.ndarray], predictions: Floats) -> Ints:
+    """The few controls on which both predictions depend most, in their level or, as in a product, their spread."""
+    if len(columns) <= _COLUMNS:
+        return np.arange(len(columns))
+    signals = np.concatenate([predictions[:, :_SCREENING_ROWS], np.abs(predictions[:, :_SCREENING_ROWS])])
+    signals -= signals.mean(axis=1, keepdims=True)
+    strengths = []
+    for column in columns:
+        bins = _bins(_ranks(column[:_SCREENING_ROWS]), 7)
+        sums = np.array([np.bincount(bins, signal) for signal in signals])
+        strengths.append((sums**2 @ (1 / np.maximum(np.bincount(bins), 1))).reshape(2, 2).sum(axis=0).prod())
+    return np.argsort(-np.round(np.array(strengths) / max(*strengths, 1e-300), 8), kind="stable")[:_COLUMNS]
+
+
+def _ranks(values: np.ndarray) -> Floats:
+    """Between −1/2 and 1/2, and the same for equal values."""
+    _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return ((2 * counts.cumsum() - counts - len(values)) / (2 * len(values)))[place]
+
+
+def _bins(ranks: Floats, about: float) -> Ints:
+    """An odd number of them, so that a change of the control's sign only mirrors them."""
+    half = max(round((about - 1) / 2), 1)
+    return np.rint(ranks * (2 * half + 1)).astype(np.int64) + half

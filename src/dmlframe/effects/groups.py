@@ -160,7 +160,8 @@ def _spread(evidence: Evidence, scored: Scored, trial: Trial) -> _Part:
         own = solution.root.influence(batch)
         influence = batch.by_every_cluster(batch.weights * own.loadings[j] * own.residual)
     test = None if instrument is None else scored.first_stage(solution, instrument)[j]
-    return _Part(float(solution.std_error[j]), solution.dofs[j], solution.skews[j], test, influence)
+    bias = 0.0 if trial.solution.bias is None else trial.solution.bias[j]
+    return _Part(math.hypot(solution.std_error[j], bias), solution.dofs[j], solution.skews[j], test, influence)
 
 
 def _compare(

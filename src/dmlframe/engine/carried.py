@@ -7,7 +7,8 @@ read `VERSION` 1:
      "learner": "...", "fits": [{"y": {residual: outcome}, "d": {residual: [term, contrast]}, "z": [residual],
                                  "inflation": {residual: factor}, "units": [...], "swept": [...], "withheld": ...}]}
 
-A treatment with several arms has a fit for each arm, and anything else has one.
+A treatment with several arms has a fit for each arm, and anything else has one. A fit may also have
+"leftovers": {outcome's residual: {treatment's residual: correlation}}, from `models/leftovers.py`.
 """
 
 from __future__ import annotations
@@ -51,6 +52,7 @@ class Facts:
     units: tuple[Name, ...] = ()
     swept: tuple[Name, ...] = ()
     withheld: str | None = None
+    leftovers: dict[Name, dict[str, float]] = field(default_factory=dict)  # by outcome, and then by treatment
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +122,7 @@ class Carried:
         return tuple(self.columns(sorted({name for fit in fits for name in (*fit["units"], *fit["swept"])}), "x"))
 
     def facts(self, counts: Ints, treatments: Sequence[Name]) -> Facts:
-        """For rows that hold each design so many times. Groups that are pooled share their mean inflation."""
+        """For rows that hold each design so many times. Groups that are pooled share their mean figures."""
         wanted, present = {str(name) for name in treatments}, []
         for place in np.flatnonzero(counts[: len(self.designs)]).tolist():
             fits = self.designs[place]["fits"]
@@ -134,8 +136,13 @@ class Carried:
             for name in first["inflation"]
             if name in self.names
         }
+        leftovers: dict[Name, dict[str, float]] = {}
+        for count, fit in present:
+            for name, found in fit.get("leftovers", {}).items():
+                mean = leftovers.setdefault(self.names.get(name, name), {})
+                mean |= {term: mean.get(term, 0) + value * count / sum(weights) for term, value in found.items()}
         units, swept = (tuple(self.columns(first[kind], "x")) for kind in ("units", "swept"))
-        return Facts(inflation, units, swept, first["withheld"] if len(present) == 1 else None)
+        return Facts(inflation, units, swept, first["withheld"] if len(present) == 1 else None, leftovers)
 
 
 def _parsed(column: Name, text: Any) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from dmlframe.engine.schemas import pairs_of, whole_schema
 from dmlframe.learners.steadiness import inflation
 from dmlframe.learners.task import Fitted
 from dmlframe.models.baseline import outcome_fit
+from dmlframe.models.leftovers import error_correlations
 from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource
 
@@ -75,6 +76,7 @@ class Residuals:
         self.originals = {target.name: target for target in prepared.design.targets}
         self.notes = prepared.design.notes + notes + tuple(note for fit in self.fits.values() for note in fit.notes)
         names, within = {fit: f"{stem}_resid" for stem, fit in self.fits.items()}, context.within
+        leftovers = context.work.sample.each(lambda fit: error_correlations(context, fit, treatments), outcomes)
         self.description = {
             "y": {names[fit]: str(fit.task.target.name) for fit in outcomes},
             "d": {
@@ -83,6 +85,10 @@ class Residuals:
             },
             "z": [names[fit] for fit in instruments],
             "inflation": {names[fit]: inflation([fit], instruments or treatments) for fit in outcomes},
+            "leftovers": {
+                names[fit]: {names[each]: value for each, value in zip(treatments, found, strict=True)}
+                for fit, found in zip(outcomes, leftovers, strict=True)
+            },
             "units": [str(name) for name in design.units],
             "swept": [
                 str(name) for name in (within.effects.names if within else ()) if name not in schema.roles.absorb

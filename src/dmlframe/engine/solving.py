@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from dmlframe.inference.scores import Root, Solution, Sums, fold_estimates, is_s
 from dmlframe.learners.steadiness import inflation
 from dmlframe.learners.task import Fitted
 from dmlframe.models.base import Context, Equation
+from dmlframe.models.leftovers import correlations_of, widened
 from dmlframe.models.overlap import Reach
 
 
@@ -55,7 +57,9 @@ def solve_all(prepared: Prepared, built: Sequence[tuple[Context, Equation]]) -> 
             for equation in equations
         ), tuple(_loss(fit, batch) for fit in fits)
 
-    summaries, fit_losses = sample.reduce(first_pass)
+    jobs: list[Any] = [partial(sample.reduce, first_pass), *(partial(_leftovers, prepared, *pair) for pair in built)]
+    (summaries, fit_losses), *correlations = sample.sharing_passes(*jobs)
+    leftovers = dict(zip(equations, correlations, strict=True))
     losses = dict(zip(fits, fit_losses, strict=True))
     roots: dict[Equation, Root] = {}
     causes: dict[Equation, InapplicableError] = {}
@@ -110,6 +114,7 @@ def solve_all(prepared: Prepared, built: Sequence[tuple[Context, Equation]]) -> 
                 return Unsolved(equation, error)
             if own.kind == "auto":
                 solution = solution._replace(covariance=solution.covariance + shift**2)
+        solution, missed = widened(solution, sum(losses[fit].errors for fit in equation.fits["y"]), leftovers[equation])
         found = {role: [losses[fit] for fit in role_fits] for role, role_fits in equation.fits.items()}
         estimates = None if summary.by_fold is None else fold_estimates(summary.by_fold)
         return Trial(
@@ -121,7 +126,7 @@ def solve_all(prepared: Prepared, built: Sequence[tuple[Context, Equation]]) -> 
             summary.clipped,
             tests,
             own,
-            (alert,) if alert else (),
+            tuple(filter(None, (alert, missed))),
             withheld,
         )
 
@@ -135,6 +140,15 @@ def _sandwich_of(prepared: Prepared, equation: Equation) -> Sandwich:
         return replace(prepared.sandwich, inflation=prepared.facts.inflation.get(equation.outcome.name, 1.0))
     fits = equation.fits
     return replace(prepared.sandwich, inflation=inflation(fits["y"], fits.get("z") or fits["d"]))
+
+
+def _leftovers(prepared: Prepared, context: Context, equation: Equation) -> list[float]:
+    if prepared.sandwich.kind != "auto":
+        return []
+    if prepared.plan.given:
+        carried = prepared.facts.leftovers.get(equation.outcome.name, {})
+        return [carried.get(str(term), 0.0) for term, _ in equation.labels]
+    return correlations_of(context, equation)
 
 
 def _loss(fit: Fitted, batch: Batch) -> Loss:

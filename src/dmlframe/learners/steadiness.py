@@ -66,6 +66,15 @@ def as_steady_as(part: Fitted, whole: Fitted) -> Fitted:
     return whole
 
 
+def _dependence(noise: float, splits: int) -> float:
+    return min(noise, _MOST_NOISE) * (0.8 + 1 / splits)
+
+
+def least_squares_inflation(fit: Fitted, columns: int) -> float:
+    """What `inflation` would be if both sides were least squares on so many columns, split as `fit` is."""
+    return 1 / (1 - _dependence(columns / (fit.task.rows * fit.task.folds.training.mean()), fit.splits))
+
+
 def inflation(*roles: Sequence[Fitted]) -> float:
     """What the dependence between folds multiplies the variance by, given the fits on the two sides of a score.
 
@@ -73,6 +82,6 @@ def inflation(*roles: Sequence[Fitted]) -> float:
     covariance, which needs noise on both sides, and which averaging over splits lessens. A fit's own
     `widening` comes on top.
     """
-    sides = [np.mean([noise_share(fit) * (0.8 + 1 / fit.splits) for fit in fits]) for fits in roles]
+    sides = [np.mean([_dependence(noise_share(fit), fit.splits) for fit in fits]) for fits in roles]
     widening = max(fit.widening for fits in roles for fit in fits)
     return round(widening / (1 - math.prod(sides) ** (1 / len(sides))), 3)

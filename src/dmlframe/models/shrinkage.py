@@ -17,7 +17,7 @@ from dmlframe.core.batches import Batch, Block, Layout
 from dmlframe.core.moments import slopes_from, totals
 from dmlframe.inference.scores import inverse, is_singular
 from dmlframe.learners.linear_model import LinearModel, Solution
-from dmlframe.learners.steadiness import as_steady_as
+from dmlframe.learners.steadiness import as_steady_as, inflation, least_squares_inflation
 from dmlframe.learners.task import Fitted, Sum, Task
 
 _MOST_COLUMNS = 1000
@@ -58,7 +58,9 @@ def unshrunk(outcome: Fitted, treatments: Sequence[Fitted]) -> Fitted:
     coefs[columns] = lines[:, 1:] @ slopes_from(explained[1:, 1:], explained[1:, 0] - explained[1:, 1:] @ effects)
     line = LinearModel(task, [Solution(coefs)] * task.folds.count, logistic=False, selects=False)
     moved = Sum(task, [(1.0, outcome), (1.0, line)])
-    moved.widening = float(1 / (1 - shares.max()))  # that share of the treatment's residual no longer counts
+    # That share of the treatment's residual no longer counts, and shrinkage no longer calms the columns' noise.
+    unpenalised = least_squares_inflation(outcome, len(columns)) / inflation([outcome], treatments)
+    moved.widening = float(max(1 / (1 - shares.max()), unpenalised))
     return as_steady_as(outcome, moved)
 
 

@@ -20,6 +20,7 @@ from dmlframe.design.roles import Name
 from dmlframe.engine.prepare import Prepared, prepare
 from dmlframe.learners.steadiness import inflation
 from dmlframe.models.baseline import outcome_fit
+from dmlframe.models.leftovers import error_correlations
 from dmlframe.planning import carried
 from dmlframe.planning.plan import Plan
 from dmlframe.planning.schemas import pairs_of, whole_schema
@@ -66,6 +67,7 @@ class Residuals:
         self.originals = {target.name: target for target in prepared.design.targets}
         self.notes = prepared.notes + notes + tuple(note for fit in self.fits.values() for note in fit.notes)
         names, within = {fit: f"{stem}_resid" for stem, fit in self.fits.items()}, context.within
+        leftovers = context.work.sample.each(lambda fit: error_correlations(context, fit, treatments), outcomes)
         self.description = {
             "y": {names[fit]: str(fit.task.target.name) for fit in outcomes},
             "d": {
@@ -74,6 +76,10 @@ class Residuals:
             },
             "z": [names[fit] for fit in instruments],
             "inflation": {names[fit]: inflation([fit], instruments or treatments) for fit in outcomes},
+            "leftovers": {
+                names[fit]: {names[each]: value for each, value in zip(treatments, found, strict=True)}
+                for fit, found in zip(outcomes, leftovers, strict=True)
+            },
             "units": [stored_name(name) for name in design.units],
             "swept": [
                 stored_name(name)

@@ -124,7 +124,7 @@ def _level(finding: Estimate, repeats: Sequence[Scored], j: int, level: float) -
         finding = replace(finding, estimate=median(estimates))
         if finding.notes:
             return finding, None
-        pairs = [(scored, scored.solve()) for scored in repeats]
+        pairs = [(scored, scored.solve_level()) for scored in repeats]
     except DMLError as error:
         return replace(finding, notes=(str(error),)), None
     tests = [test for scored, solution in pairs for test in scored.first_stage(solution)[j : j + 1]]

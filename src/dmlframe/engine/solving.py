@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Root, Solution, Sums, fold_estimates, is_singular, root_of
 from dmlframe.learners.steadiness import inflation
 from dmlframe.models.base import Equation, Nuisance
+from dmlframe.models.leftovers import widened
 from dmlframe.results.values import Repeat
 
 Solved = Repeat | InapplicableError | None  # None if its instruments predict nothing
@@ -39,15 +41,16 @@ def solve_all(prepared: Prepared, equations: Sequence[Equation], seed: int) -> d
             tuple(Nuisance.sums_of(fit, batch) for fit in fits),
         )
 
-    all_sums, fold_sums, losses = sample.reduce(first_pass)
+    jobs: list[Any] = [partial(sample.reduce, first_pass), *(partial(_leftovers, prepared, each) for each in equations)]
+    (all_sums, fold_sums, losses), *leftovers = sample.sharing_passes(*jobs)
     summaries, found = dict(zip(fits, map(Nuisance.of, fits, losses), strict=True)), {}
-    for equation, sums, of_folds in zip(equations, all_sums, fold_sums, strict=True):
+    for equation, sums, *rest in zip(equations, all_sums, fold_sums, leftovers, strict=True):
         nuisances = {role: [summaries[fit] for fit in own] for role, own in equation.fits.items()}
         try:
             if not prepared.plan.given:
                 equation.screen(nuisances)
             if not _is_void(equation, sums, nuisances):
-                found[equation] = root_of(equation.score, sums), nuisances, of_folds
+                found[equation] = root_of(equation.score, sums), nuisances, *rest
         except InapplicableError as error:
             solved[equation] = error
 
@@ -76,6 +79,7 @@ def _repeat(
     root: Root,
     nuisances: Mapping[str, Sequence[Nuisance]],
     fold_sums: Floats | None,
+    leftovers: list[float],
     second_pass: tuple[Any, ...],
 ) -> Repeat:
     """A root with its variance, the tests of its first stage, and the verdicts of its checks."""
@@ -93,6 +97,8 @@ def _repeat(
         alerts += [alert] if alert else []
         if sandwich.kind == "auto":
             solution = solution._replace(covariance=solution.covariance + shift**2)
+    solution, missed = widened(solution, sum(each.sums[3] for each in nuisances["y"]), leftovers)
+    alerts += [missed] if missed else []
     by_fold = None if fold_sums is None else fold_estimates(fold_sums)
     return Repeat(
         solution,
@@ -116,6 +122,16 @@ def _sandwich_of(prepared: Prepared, equation: Equation) -> Sandwich:
         return replace(prepared.sandwich, inflation=prepared.facts.get("inflation", {}).get(equation.outcome.name, 1.0))
     fits = equation.fits
     return replace(prepared.sandwich, inflation=inflation(fits["y"], fits.get("z") or fits["d"]))
+
+
+def _leftovers(prepared: Prepared, equation: Equation) -> list[float]:
+    """How far the learners' errors go together, which only the default variance allows for."""
+    if prepared.sandwich.kind != "auto":
+        return []
+    if not prepared.plan.given:
+        return equation.leftovers()
+    carried = prepared.facts.get("leftovers", {}).get(equation.outcome.name, {})
+    return [carried.get(str(labels["term"]), 0.0) for labels in equation.labels]
 
 
 def _is_void(equation: Equation, sums: Sums, nuisances: Mapping[str, Sequence[Nuisance]]) -> bool:

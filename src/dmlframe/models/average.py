@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from dmlframe.inference.scores import Noise, Root, Terms
 from dmlframe.learners.task import Fitted
 from dmlframe.models.base import Context, Equation, RowValues
 from dmlframe.models.contrasts import Contrast
+from dmlframe.models.leftovers import arm_correlations
 from dmlframe.models.overlap import overlap_checks
 
 
@@ -95,6 +97,9 @@ def equation(
         checks=()
         if context.census.shortfall(treatment.name, arms)
         else overlap_checks(context.plain, contrast, effects, residual, sides),
+        leftovers=partial(
+            arm_correlations, context, fits, propensity.fits[min(arms[-1], len(propensity.fits) - 1)], noise
+        ),
         offers=every_offer,
     )
 

@@ -7,7 +7,8 @@ read `VERSION` 1:
      "learner": "...", "fits": [{"y": {residual: outcome}, "d": {residual: [term, contrast]}, "z": [residual],
                                  "inflation": {residual: factor}, "units": [...], "swept": [...], "withheld": ...}]}
 
-A treatment with several arms has a fit for each arm, and anything else has one.
+A treatment with several arms has a fit for each arm, and anything else has one. A fit may also have
+"leftovers": {outcome's residual: {treatment's residual: correlation}}, from `models/leftovers.py`.
 """
 
 from __future__ import annotations
@@ -117,8 +118,8 @@ class Carried:
         return tuple(self.columns(sorted({name for fit in fits for name in (*fit["units"], *fit["swept"])}), "x"))
 
     def facts(self, counts: Ints, treatments: Sequence[Name]) -> dict[str, Any]:
-        """What `with_residuals` found, for rows that hold each design so many times: the `inflation` of each outcome,
-        the `units`, the `swept` levels, and why an interval was `withheld`. Pooled groups share their mean inflation.
+        """What `with_residuals` found, for rows that hold each design so many times: the `units`, the `swept` levels,
+        why an interval was `withheld`, and each outcome's `inflation` and `leftovers`, which pooled groups average.
         """
         wanted, present = {str(name) for name in treatments}, []
         for place in np.flatnonzero(counts[: len(self.designs)]).tolist():
@@ -133,8 +134,14 @@ class Carried:
             for name in first["inflation"]
             if name in self.names
         }
+        leftovers: dict[Name, dict[str, float]] = {}
+        for count, fit in present:
+            for name, found in fit.get("leftovers", {}).items():
+                mean = leftovers.setdefault(self.names.get(name, name), {})
+                mean |= {term: mean.get(term, 0) + value * count / sum(weights) for term, value in found.items()}
         marks = {kind: tuple(self.columns(first[kind], "x")) for kind in ("units", "swept")}
-        return {"inflation": inflation, **marks, "withheld": first["withheld"] if len(present) == 1 else None}
+        withheld = first["withheld"] if len(present) == 1 else None
+        return {"inflation": inflation, "leftovers": leftovers, "withheld": withheld, **marks}
 
 
 def _parsed(column: Name, text: Any) -> dict[str, Any]:

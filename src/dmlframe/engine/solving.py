@@ -43,14 +43,15 @@ def solve_all(prepared: Prepared, equations: Sequence[Equation], seed: int) -> d
 
     jobs: list[Any] = [partial(sample.reduce, first_pass), *(partial(_leftovers, prepared, each) for each in equations)]
     (all_sums, fold_sums, losses), *leftovers = sample.sharing_passes(*jobs)
-    summaries, found = dict(zip(fits, map(Nuisance.of, fits, losses), strict=True)), {}
-    for equation, sums, *rest in zip(equations, all_sums, fold_sums, leftovers, strict=True):
+    summaries = dict(zip(fits, map(Nuisance.of, fits, losses), strict=True))
+    found: dict[Equation, tuple[Root, Any, Any, Any]] = {}
+    for equation, sums, of_folds, missed in zip(equations, all_sums, fold_sums, leftovers, strict=True):
         nuisances = {role: [summaries[fit] for fit in own] for role, own in equation.fits.items()}
         try:
             if not prepared.plan.given:
                 equation.screen(nuisances)
             if not _is_void(equation, sums, nuisances):
-                found[equation] = root_of(equation.score, sums), nuisances, *rest
+                found[equation] = root_of(equation.score, sums), nuisances, of_folds, missed
         except InapplicableError as error:
             solved[equation] = error
 

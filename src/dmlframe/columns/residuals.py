@@ -142,7 +142,7 @@ class Added(NamedTuple):
 
 
 def warn_of_residuals(reports: Sequence[Report[Any]], schemas: list[Schema], fits: Iterable[Residuals]) -> None:
-    warn_about(reports, schemas)
+    warn_about(reports, schemas, len(reports))
     if note := next((note for each in fits for note in each.notes), None):
         warn(note)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,10 @@ class Moments:
     memory_limit: float
     entries: Entries | None = None  # in place of the source, where few products are not zero
 
+    @staticmethod
+    def of_cells(cells: Floats, features: int, memory_limit: float) -> Moments:
+        return Moments(_NOTHING._replace(cells=cells, squares=cells.diagonal(0, 2, 3).copy()), features, memory_limit)
+
     @property
     def summed(self) -> bool:
         return self.source.cells.shape[2] > 0
@@ -60,7 +64,7 @@ class Moments:
         cells[..., :first, :first] = old[..., :first, :first]
         cells[..., first, :first] = cells[..., :first, first] = column[..., :first]
         cells[..., first, first] = column[..., targets] @ weights
-        return replace(self, source=_NOTHING._replace(cells=cells, squares=cells.diagonal(0, 2, 3).copy()))
+        return Moments.of_cells(cells, self.features, self.memory_limit)
 
     def blank(self) -> Gram:
         """Room for one training set at a time, for one thread."""
@@ -86,8 +90,12 @@ def totals(gram: Gram, columns: Ints) -> Floats:
 
 
 def slopes_from(products: Floats, crossed: Floats) -> Floats:
-    """Least squares from the controls' products, and theirs with each target. A slight ridge allows collinear ones."""
-    return np.asarray(np.linalg.solve(products + np.diag(1e-9 * products.diagonal() + 1e-300), crossed), float)
+    """Least squares from the controls' products, and theirs with each target. A slight ridge allows collinear ones.
+
+    Any leading axes are separate problems.
+    """
+    unit = np.eye(products.shape[-1])
+    return np.asarray(np.linalg.solve(products * (1 + 1e-9 * unit) + 1e-300 * unit, crossed), float)
 
 
 class _Cells:
@@ -133,7 +141,7 @@ def measure(
         check_memory(2 * row_bytes, memory_limit, layout)
         return Moments(job.kept(sample.resident), layout.width, memory_limit)
     check_memory(3 * cell_bytes, memory_limit, layout)
-    return Moments(job.summed(), layout.width, memory_limit)
+    return Moments.of_cells(job.summed(), layout.width, memory_limit)
 
 
 @dataclass(frozen=True)
@@ -148,10 +156,9 @@ class _Pass:
     dense: Ints  # the columns of the constant, the numbers and the targets
     centre: Floats  # of those
 
-    def summed(self) -> Source:
+    def summed(self) -> Floats:
         cells = self.sample.reduce(lambda batch: self._add_up(batch, with_levels=True)[0]).symmetric()
-        cells = cells.reshape(*self.shape, self.size, self.size)
-        return _NOTHING._replace(cells=cells, squares=cells.diagonal(0, 2, 3).copy())
+        return cells.reshape(*self.shape, self.size, self.size)
 
     def nonzero(self) -> Entries:
         count = len(self.dense)

@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed
@@ -46,6 +46,13 @@ def check_wild(survey: Survey, profile: Profile) -> None:
             )
 
 
+def may_be_wild(ordered: Floats, span: Floats) -> Mask:
+    """Whether the bulk of some values, sorted along the last axis, covers little of their whole `span`."""
+    steps = np.diff(ordered[..., (_QUANTILES * ordered.shape[-1]).astype(int)])
+    bulk = steps.sum(axis=-1) - steps.max(axis=-1)  # the largest step may be the gap itself
+    return span > 2 * _GAP_TO_A_CODE * bulk
+
+
 def _suspects(survey: Survey, profile: Profile) -> Iterator[tuple[Name, Reader]]:
     """Columns whose bulk spans little of their range, or that have a wide gap, as far as the survey shows."""
     design, batch, ordered = survey.design, survey.batch, survey.ordered
@@ -59,10 +66,7 @@ def _suspects(survey: Survey, profile: Profile) -> Iterator[tuple[Name, Reader]]
     ]
     places = [design.schema.numbers.get(name, -1) for name in names[: len(ordered)]]
     low, high = profile.low[places], profile.high[places]
-    quantiles = ordered[:, (_QUANTILES * batch.size).astype(int)]
-    steps = quantiles[:, 1:] - quantiles[:, :-1]
-    bulk = steps.sum(axis=1) - steps.max(axis=1)  # the largest step may be the gap itself
-    for row in np.flatnonzero(high - low > 2 * _GAP_TO_A_CODE * bulk).tolist():
+    for row in np.flatnonzero(may_be_wild(ordered, high - low)).tolist():
         two_valued = ((ordered[row] == low[row]) | (ordered[row] == high[row])).all()
         if places[row] >= 0 and names.index(names[row]) == row and not two_valued:
             yield names[row], partial(_column, targets, row)

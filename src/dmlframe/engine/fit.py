@@ -12,6 +12,7 @@ from dmlframe.core.errors import DMLError, InapplicableError, warn
 from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.roles import Name
 from dmlframe.engine import rows
+from dmlframe.engine.bulk import fit_ordinary_groups
 from dmlframe.engine.evidence import evidence_of, kept
 from dmlframe.engine.prepare import Prepared, prepare
 from dmlframe.engine.solving import solve_all
@@ -32,11 +33,12 @@ def fit(source: Source, plan: Plan, keep: bool) -> Results:
     source = choose_route(source, plan, keep)
     job = _job(source, plan, keep)
     groups = source.groups(plan.roles.by)
-    reports = run_groups(groups, job)
-    found = rows.in_order(plan, [row for report in reports for row in report.results])
+    done = {} if keep else fit_ordinary_groups(source, groups, job)
+    reports = run_groups(groups, job, set(range(len(groups.sizes))) - done.keys())
+    found = rows.in_order(plan, [*done.values(), *(row for report in reports for row in report.results)])
     if not plan.roles.by and all(row.failed for row in found):
         raise DMLError(found[0].notes[0])
-    warn_about(reports, job.schemas)
+    warn_about(reports, job.schemas, len(groups.sizes))
     if alerted := [row.note for row in found if row.warns]:
         count = f"{len(alerted):,} of {len(found):,} rows of the result have a note. The first: "
         warn(f"{count if len(found) > 1 else ''}{alerted[0]}")

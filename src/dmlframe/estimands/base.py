@@ -32,6 +32,7 @@ class Estimand(ABC):
     treatment: ClassVar[Literal["arms", "regressors"]]
     instruments: ClassVar[Literal["unused", "optional", "required"]] = "unused"
     columns: ClassVar[tuple[str, ...]] = ()  # that its labels add to the result
+    in_bulk: ClassVar[bool] = False  # whether `equations/bulk_lasso.py` computes it for many groups at once
     answers: ClassVar[tuple[Question, ...]] = ()
 
     def __init_subclass__(cls) -> None:

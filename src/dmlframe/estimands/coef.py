@@ -36,6 +36,7 @@ class Coef(Estimand):
 
     name, title, treatment, instruments = "coef", "Coefficient", "regressors", "optional"
     answers = ("subsets", "signal", "sensitivity")
+    in_bulk = True
 
     def objection(self, method: str, roles: Roles) -> str | None:
         if roles.z and method in ("double_selection", "debiased_lasso"):

@@ -65,7 +65,7 @@ def solve(
         entry = state[0, LEVEL] / total
         for i in range(count):
             grid[i], losses[0, i], scout[0, i] = penalties[i] * (top if top > 0 else entry), 0.0, 0.0
-        best, scouted = 0, count > 1 and entry > 0 and total > 3 * size
+        best, scouted = 0, count > 1 and entry > 0 and total > 3 * most
         if count > 1 and entry > 0:
             until, horizon = 0, 0
             if scouted:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.memory import reserved
-from dmlframe.core.moments import check_memory
+from dmlframe.core.moments import Moments, check_memory
 from dmlframe.core.sparse import least_squares
 from dmlframe.kernels import lasso
 from dmlframe.kernels.descent import descend, tune_mixed
@@ -51,7 +51,9 @@ def linear_fit(
         gram = gram if sparse else _with_room_to_tune(task, gram, share)
         top = top or solve(Penalty(np.inf), 0.0)[1] / max(share, 1e-3)
         # Ridge never reaches zero, so it starts far higher, and must still end low.
-        grid = top * _falling(_span(task) * min(10 * max(share, 1e-3), 1), penalty.count)
+        grid = top * _falling(
+            _span(task.rows, task.features.layout.width) * min(10 * max(share, 1e-3), 1), penalty.count
+        )
         best = tune_mixed(gram, column, loadings, grid * share, grid * (1 - share) / penalty.unit, mass)
         penalty = replace(penalty, value=float(grid[best]))
     solution, entry = solve(penalty, top)
@@ -91,12 +93,31 @@ def plain_lasso(task: Task, penalty: Penalty, inner: int) -> list[Solution]:
     return solutions
 
 
+def tuned_lassos(cells: Floats, width: int, rows: int, training: Mask, wanted: Mask, count: int) -> Floats:
+    """`plain_lasso` for many small problems of one shape, given each one's `cells`, and which targets are `wanted`.
+
+    Gives (problems, targets, folds, 1 + width) coefficients, or NaN for a problem whose solver did not converge.
+    """
+    size, (problems, targets), folds = cells.shape[-1], wanted.shape, len(training)
+    gram, most = Moments.of_cells(cells[0].copy(), width, np.inf).blank(), padded(1 + min(width, rows))
+    fixed = _padded(np.ones(width), size), _falling(_span(rows, width), count), 0.0, 0.0, np.empty(len(gram.sums)), most
+    trainings, columns = np.tile(training, (targets, 1)), np.repeat(1 + width + np.arange(targets), folds)
+    out = np.zeros((problems, targets * folds, size + 3))
+    out[..., -1] = 1
+    firsts, lasts = wanted.argmax(axis=1) * folds, (targets - wanted[:, ::-1].argmax(axis=1)) * folds
+    for own, solved, first, last in zip(cells, out, firsts.tolist(), lasts.tolist(), strict=True):
+        gram.source.cells[:], gram.source.squares[:] = own, own.diagonal(0, 2, 3)
+        lasso.solve(gram, trainings[first:last], columns[first:last], *fixed, solved[first:last])
+    out[~out[..., -1].all(axis=1)] = np.nan
+    return out[..., : 1 + width].reshape(problems, targets, folds, -1)
+
+
 def _solve(
     task: Task, gram: Gram, trainings: Mask, columns: Ints, factors: Floats, penalty: Penalty, top: float, mass: Floats
 ) -> list[tuple[Solution, float]]:
     """Each solution, and the penalty at which its first column enters."""
     layout, value, size = task.features.layout, penalty.value, len(factors)
-    penalties, ridge = _falling(_span(task), penalty.count), 0.0
+    penalties, ridge = _falling(_span(task.rows, layout.width), penalty.count), 0.0
     if value is not None:
         penalties, top = np.array([float(value * penalty.share)]), 1.0
         ridge = mass[-1] * value * (1 - penalty.share) / penalty.unit if penalty.share < 1 else 0.0
@@ -141,9 +162,9 @@ def _padded(loadings: Floats, size: int) -> Floats:
     return out
 
 
-def _span(task: Task) -> float:
+def _span(rows: int, width: int) -> float:
     """The last penalty over the first, as in glmnet."""
-    return 1e-4 if 0.8 * task.rows > task.features.layout.width else 1e-2
+    return 1e-4 if 0.8 * rows > width else 1e-2
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dmlframe.core.arrays import Mask
 from dmlframe.core.batches import Batch
 from dmlframe.learners.task import Fitted, Sum
 
@@ -37,18 +38,26 @@ def _measured(fit: Fitted) -> float:
     squares, by_cluster = task.sample.reduce(summarise)
     if by_cluster is not None:
         squares = squares + np.square(by_cluster.sums).sum(axis=1)
-    first, second = task.folds.training[:2]
+    return float(share_from(squares[0], squares[1], task.folds.training))
+
+
+def share_from(disagreement: Any, errors: Any, training: Mask) -> Any:
+    """`noise_share` from the sums of squares of two folds' disagreement and of the held-out errors."""
+    first, second = training[:2]
     unshared = np.count_nonzero(first & ~second) / np.count_nonzero(first)
     # Two models differ by twice the variance of the rows that they do not share.
-    return min(float(squares[0] / (2 * unshared) / squares[1]), _MOST_NOISE) if squares[1] > 0 else 0.0
+    return np.minimum(disagreement / (2 * unshared) / np.where(errors > 0, errors, np.inf), _MOST_NOISE)
+
+
+def splits_for(noise: Any, rows: int, fewest: int = 1) -> Any:
+    """How many splits a fit with this `noise_share` is averaged over."""
+    return np.minimum(np.maximum(np.ceil(noise / _CALM), fewest), max(min(_MOST_SPLITS, 2 * MOST_ROWS // rows), 1))
 
 
 def steadied(first: Fitted, refit: Callable[[int], Fitted], fewest: int) -> Fitted:
     """`first`, or its average with `refit(1)`, `refit(2)` and so on, as far as that is needed and cheap."""
     task = first.task
-    wanted = max(math.ceil(noise_share(first) / _CALM), fewest)
-    count = min(wanted, _MOST_SPLITS, 2 * MOST_ROWS // task.work.rows)
-    if count < 2:
+    if (count := int(splits_for(noise_share(first), task.work.rows, fewest))) < 2:
         return first
 
     def average() -> Fitted:
@@ -66,13 +75,14 @@ def as_steady_as(part: Fitted, whole: Fitted) -> Fitted:
     return whole
 
 
-def _dependence(noise: float, splits: int) -> float:
-    return min(noise, _MOST_NOISE) * (0.8 + 1 / splits)
+def dependence(noise: Any, splits: Any) -> Any:
+    """The share of a score's variance that is lost if both of its sides are this noisy."""
+    return np.minimum(noise, _MOST_NOISE) * (0.8 + 1 / splits)
 
 
 def least_squares_inflation(fit: Fitted, columns: int) -> float:
     """What `inflation` would be if both sides were least squares on so many columns, split as `fit` is."""
-    return 1 / (1 - _dependence(columns / (fit.task.rows * fit.task.folds.training.mean()), fit.splits))
+    return 1 / float(1 - dependence(columns / (fit.task.rows * fit.task.folds.training.mean()), fit.splits))
 
 
 def inflation(*roles: Sequence[Fitted]) -> float:
@@ -82,6 +92,6 @@ def inflation(*roles: Sequence[Fitted]) -> float:
     covariance, which needs noise on both sides, and which averaging over splits lessens. A fit's own
     `widening` comes on top.
     """
-    sides = [np.mean([_dependence(noise_share(fit), fit.splits) for fit in fits]) for fits in roles]
+    sides = [np.mean([dependence(noise_share(fit), fit.splits) for fit in fits]) for fits in roles]
     widening = max(fit.widening for fits in roles for fit in fits)
     return round(widening / (1 - math.prod(sides) ** (1 / len(sides))), 3)

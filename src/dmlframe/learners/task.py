@@ -138,10 +138,14 @@ class Task:
         return self.keep_models or self.sample.resident is None
 
     @property
+    def units(self) -> int:
+        """The independent rows or clusters."""
+        return min(self.rows, self.work.clusters or self.rows)
+
+    @property
     def may_be_noisy(self) -> bool:
         """Whether the independent units are few enough that the learner's own noise is worth measuring."""
-        units = min(self.rows, self.work.clusters or self.rows)
-        return self.folds.count > 1 and units < max(5000, 100 * self.features.layout.width)
+        return self.folds.count > 1 and self.units < max(5000, 100 * self.features.layout.width)
 
     def weights(self, batch: Batch) -> Floats:
         return batch.weights if self.arm is None else batch.weights * self.arm.mask(batch)

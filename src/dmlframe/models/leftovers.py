@@ -33,7 +33,7 @@ _PARTS = 10  # `Rows.inner`
 _CHANCE, _MOST_WEIGHT = 2.2, 2.0
 _UNRELATED = 0.3  # predictions less correlated than this say little about each other's errors
 _WIDE = 0.1  # controls for each row
-_NOTED = 2.0  # standard errors
+NOTED = 2.0  # standard errors
 _NOTE = (
     "The learners missed some of what moves both the treatment and the outcome. The interval allows for that bias, "
     "and is over twice as wide for it. A more flexible learner, or controls in a better form, would narrow it."
@@ -77,7 +77,7 @@ def widened(solution: Solution, squares: float, correlations: Sequence[float]) -
     if sizes is None:
         sizes, squares = root.sums.squares, max(squares - float(root.estimate @ root.sums.moment), 0.0)
     bias = root.bread @ (np.array(correlations) * np.sqrt(squares * sizes.diagonal()))
-    note = _NOTE if (np.abs(bias) > _NOTED * solution.std_error).any() else None
+    note = _NOTE if (np.abs(bias) > NOTED * solution.std_error).any() else None
     return solution._replace(covariance=solution.covariance + np.outer(bias, bias), bias=bias), note
 
 
@@ -90,9 +90,14 @@ def _correlations(context: Context, values: Callable[[Batch], Floats], count: in
     task, nothing = context.task("y", Target("residuals", values, 0.0, count=2 + 2 * count)), [0.0] * count
     width, linear = context.plain.controls.layout.width, context.learners.y.linear and context.learners.d.linear
     learned = context.propensity is None and task.folds.count > 1 and width > 0
-    if not learned or context.design.schema.roles.z or context.score == "iv_type" or (linear and not is_crowded(task)):
+    if (
+        not learned
+        or context.design.schema.roles.z
+        or context.score == "iv_type"
+        or (linear and not is_crowded(task.features.layout.width, task.units))
+    ):
         return nothing
-    curved, wide = not linear, width >= _WIDE * task.rows
+    curved, wide = not linear, is_wide(width, task.rows)
 
     def summarise(batch: Batch) -> tuple[float, Floats, Floats]:
         weighted = (found := values(batch)) * batch.weights
@@ -115,7 +120,7 @@ def _correlations(context: Context, values: Callable[[Batch], Floats], count: in
 
     def correlation(place: int) -> float:
         four = [0, place, 1 + count, 1 + count + place]
-        shared = _from_shrinkage(covariances[np.ix_(four, four)])
+        shared = float(from_shrinkage(covariances[np.ix_(four, four)]))
         for rows, found in sampled:
             centred = change[four] @ found
             centred -= np.average(centred, axis=1, weights=rows.weights)[:, None]
@@ -128,7 +133,12 @@ def _correlations(context: Context, values: Callable[[Batch], Floats], count: in
     return [correlation(place) for place in range(1, 1 + count)]
 
 
-def _from_shrinkage(covariances: Floats) -> float:
+def is_wide(width: int, rows: int) -> bool:
+    """Whether to look for many weak controls."""
+    return width >= _WIDE * rows and rows >= _FEWEST_ROWS
+
+
+def from_shrinkage(covariances: Floats) -> Floats:
     """The errors' covariance, from the covariances of the two residuals and the two predictions.
 
     If m̂ and ĝ hold the shares a and b of signals with covariance c, then each residual has (1 − a)·b·c or (1 − b)·a·c
@@ -136,7 +146,7 @@ def _from_shrinkage(covariances: Floats) -> float:
     """
     both = covariances[2, 3]
     floor = _UNRELATED**2 * covariances[2, 2] * covariances[3, 3] + 1e-20 * covariances[0, 0] * covariances[1, 1]
-    return float(covariances[1, 2] * covariances[0, 3] * both / max(both**2, floor))
+    return covariances[1, 2] * covariances[0, 3] * both / np.maximum(both**2, floor)
 
 
 def _sample(task: Task) -> tuple[Rows, Floats]:

@@ -15,17 +15,16 @@ import numpy as np
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch, Block, Layout
 from dmlframe.core.moments import slopes_from, totals
-from dmlframe.inference.scores import inverse, is_singular
 from dmlframe.learners.linear_model import LinearModel, Solution
 from dmlframe.learners.steadiness import as_steady_as, inflation, least_squares_inflation
-from dmlframe.learners.task import Fitted, Sum, Task
+from dmlframe.learners.task import Fitted, Sum
 
 _MOST_COLUMNS = 1000
 
 
-def is_crowded(task: Task) -> bool:
+def is_crowded(width: int, units: int) -> bool:
     """Whether shrinkage can matter: its bias is of the order of columns/units, and a standard error 1/√units."""
-    return 2 * task.features.layout.width**2 >= _units(task)
+    return 2 * width**2 >= units
 
 
 def unshrunk(outcome: Fitted, treatments: Sequence[Fitted]) -> Fitted:
@@ -33,10 +32,10 @@ def unshrunk(outcome: Fitted, treatments: Sequence[Fitted]) -> Fitted:
     task, fits = outcome.task, [outcome, *treatments]
     # A column that only some folds keep was chosen for its noise.
     agreed = [fit.kept.all(axis=0) for fit in fits if fit.kept is not None]
-    if len(agreed) < len(fits) or task.folds.count == 1 or not is_crowded(task):
+    if len(agreed) < len(fits) or task.folds.count == 1 or not is_crowded(task.features.layout.width, task.units):
         return outcome
     columns = np.flatnonzero(np.append(True, np.any(agreed, axis=0)))
-    if not 1 < len(columns) <= min(_units(task) / 2, _MOST_COLUMNS):
+    if not 1 < len(columns) <= min(task.units / 2, _MOST_COLUMNS):
         return outcome
     features, whole = task.features, task.whole()
 
@@ -46,26 +45,34 @@ def unshrunk(outcome: Fitted, treatments: Sequence[Fitted]) -> Fitted:
         return weighted @ residuals.T, _column_sums(features.layout, features.block(batch), weighted)[columns]
 
     products, crossed = task.sample.reduce(summarise)
-    lines = slopes_from(totals(task.moments()[0].gram(whole.folds.training[0]), columns)[:, columns], crossed)
-    explained = crossed.T @ lines
-    left = products - explained
-    # A treatment that the controls all but explain is refused later, and one that they do not touch needs nothing.
-    shares = explained.diagonal()[1:] / np.maximum(products.diagonal()[1:], 1e-300)
-    if not 1e-9 < shares.max() < 0.75 or is_singular(left[1:, 1:]):
-        return outcome
-    effects = inverse(left[1:, 1:]) @ left[1:, 0]
     coefs = np.zeros(1 + features.layout.width)
-    coefs[columns] = lines[:, 1:] @ slopes_from(explained[1:, 1:], explained[1:, 0] - explained[1:, 1:] @ effects)
+    controls = totals(task.moments()[0].gram(whole.folds.training[0]), columns)[:, columns]
+    coefs[columns], share = correction(controls, crossed, products)
+    if not share:
+        return outcome
     line = LinearModel(task, [Solution(coefs)] * task.folds.count, logistic=False, selects=False)
     moved = Sum(task, [(1.0, outcome), (1.0, line)])
     # That share of the treatment's residual no longer counts, and shrinkage no longer calms the columns' noise.
     unpenalised = least_squares_inflation(outcome, len(columns)) / inflation([outcome], treatments)
-    moved.widening = float(max(1 / (1 - shares.max()), unpenalised))
+    moved.widening = max(1 / (1 - float(share)), unpenalised)
     return as_steady_as(outcome, moved)
 
 
-def _units(task: Task) -> int:
-    return min(task.rows, task.work.clusters or task.rows)
+def correction(controls: Floats, crossed: Floats, products: Floats) -> tuple[Floats, Floats]:
+    """The line to add to the outcome's fit, and the most of a treatment's residual that the controls explain.
+
+    It takes the controls' products with each other and with the residuals, and the residuals' own, the outcome's first.
+    Any leading axes are separate problems. Where nothing should be added, both are zero.
+    """
+    lines = slopes_from(controls, crossed)
+    explained = crossed.swapaxes(-1, -2) @ lines
+    left, own = products - explained, explained[..., 1:, 1:]
+    share = (own.diagonal(0, -1, -2) / np.maximum(products.diagonal(0, -1, -2)[..., 1:], 1e-300)).max(axis=-1)
+    # A treatment that the controls all but explain is refused later, and one that they do not touch needs nothing.
+    due = (share > 1e-9) & (share < 0.75)
+    effects = slopes_from(np.where(due[..., None, None], left, np.eye(left.shape[-1]))[..., 1:, 1:], left[..., 1:, :1])
+    line = lines[..., 1:] @ slopes_from(own, explained[..., 1:, :1] - own @ effects)
+    return np.where(due[..., None], line[..., 0], 0), share * due
 
 
 def _column_sums(layout: Layout, block: Block, values: Floats) -> Floats:

@@ -24,7 +24,7 @@ T = TypeVar("T")
 def run_groups(groups: Groups, job: Job[T], only: Collection[int] | None = None) -> list[Report[T]]:
     """Run a job on every group, or `only` some. A warning from another library's learner is passed on once."""
     plan, every = job.plan, range(len(groups.sizes)) if only is None else sorted(only)
-    progress = Progress(sum(groups.sizes), plan.progress)
+    progress = Progress(sum(groups.sizes[group] for group in every), plan.progress)
     with closing(progress), single_threaded_blas(), recorded_warnings() as caught:
         if isinstance(groups, StreamGroups):
             reports = run_stream(groups, every, job, progress)
@@ -35,7 +35,7 @@ def run_groups(groups: Groups, job: Job[T], only: Collection[int] | None = None)
     return [reports[group] for group in every]
 
 
-def warn_about(reports: Sequence[Report[T]], schemas: Sequence[Schema]) -> None:
+def warn_about(reports: Sequence[Report[T]], schemas: Sequence[Schema], groups: int) -> None:
     """One warning for each kind of trouble, however many groups have it."""
     fields = [field for schema in schemas for field in (*schema.values.values(), *schema.labels.values())]
     for warning in dict.fromkeys(field.warning for field in fields if field.warning):
@@ -48,5 +48,5 @@ def warn_about(reports: Sequence[Report[T]], schemas: Sequence[Schema]) -> None:
         dropped = sum(report.dropped for report in reports)
         warn(f"Dropped {dropped:,} rows with missing values ({describe_nulls(nulls)}).{own}")
     if failed := [report.causes[0] for report in reports if report.causes]:
-        which = f"{len(failed):,} of {len(reports):,} groups" if schemas[0].roles.by else "Some effects"
+        which = f"{len(failed):,} of {groups:,} groups" if schemas[0].roles.by else "Some effects"
         warn(f"{which} could not be estimated and have nulls. The first: {failed[0]}")

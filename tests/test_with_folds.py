@@ -111,7 +111,8 @@ def test_every_plain_type_hashes_alike_in_both_libraries():
         no_text=pl.lit(None, pl.String),
         id="id",
     )
-    assert data.to_pandas().dml.with_folds()["fold"].tolist() == folded(data)["fold"].to_list()
+    in_pandas = data.to_pandas().astype({"no_text": "string"})  # pandas 2 would not know that it is text
+    assert in_pandas.dml.with_folds()["fold"].tolist() == folded(data)["fold"].to_list()
 
 
 def test_equal_rows_are_spread_over_the_folds_whatever_their_order(kind):

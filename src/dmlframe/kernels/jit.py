@@ -20,9 +20,9 @@ _OPTIONS: dict[str, Any] = {"fastmath": _FAST_SUMS, "error_model": "numpy", "no_
 
 
 def _stamp() -> str:
-    """A hash of the source of every kernel and step."""
+    """A hash of the source of every kernel and step, and of the version of their compiler."""
     sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(b"\0".join(sources)).hexdigest()[:12]
+    return hashlib.sha256(b"\0".join([numba.__version__.encode(), *sources])).hexdigest()[:12]
 
 
 _STAMP = _stamp()

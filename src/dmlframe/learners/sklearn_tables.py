@@ -143,7 +143,7 @@ class Table:
         new_codes = np.array([*(-1 if label is None else place[label] for label in labels), -1])
         column = pd.Series(pd.Categorical.from_codes(new_codes[codes], categories, ordered))
         if self.form == "own" and original.dtype == pl.String:
-            return column.astype("str" if original.native is None else original.native)
+            return column.astype(pd.Series([""]).dtype if original.native is None else original.native)
         return column
 
 

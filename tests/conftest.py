@@ -2,6 +2,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from helpers import pandas_of
 from hypothesis import HealthCheck, settings
 
 import dmlframe  # noqa: F401
@@ -15,7 +16,7 @@ settings.load_profile("quick")
 @pytest.fixture(params=["polars", "pandas"])
 def kind(request):
     """Turns a Polars frame into each kind of frame."""
-    return (lambda frame: frame) if request.param == "polars" else (lambda frame: frame.to_pandas())
+    return (lambda frame: frame) if request.param == "polars" else pandas_of
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 import numpy as np
 import pandas as pd
 import polars as pl
+import polars.selectors as cs
 
 from dmlframe import DMLWarning
 
@@ -14,6 +15,14 @@ TEXTBOOK_RESIDUALS = {name: TEXTBOOK[name] for name in ("score", "repeats")}
 
 def polars_of(frame):
     return pl.from_pandas(frame) if isinstance(frame, pd.DataFrame) else frame
+
+
+def pandas_of(frame):
+    """An Enum becomes an ordered category, also in the older versions of Polars."""
+    result = frame.to_pandas()
+    for name in frame.select(cs.enum()).columns:
+        result[name] = result[name].cat.as_ordered()
+    return result
 
 
 def row(result):

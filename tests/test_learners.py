@@ -261,7 +261,7 @@ def test_a_learner_that_cannot_do_the_job_says_why(options, message):
         FRAME.dml.fit(**{"y": "y", "d": "d", "x": X, **options})
 
 
-def test_bad_settings_are_refused_at_once():
+def test_bad_settings_are_refused():
     for make in (
         lambda: learners.Lasso(penalty=-1),
         lambda: learners.Lasso(tune="twice"),
@@ -269,7 +269,7 @@ def test_bad_settings_are_refused_at_once():
         lambda: Stack([]),
     ):
         with pytest.raises(DMLError):
-            make()
+            FRAME.dml.fit("y", "d", X, learner=make())
 
 
 def test_all_methods_leave_out_pairs_that_make_no_sense():

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import TEXTBOOK, TEXTBOOK_RESIDUALS, assert_same, quiet, row
+from helpers import TEXTBOOK, TEXTBOOK_RESIDUALS, assert_same, pandas_of, quiet, row
 from polars import col
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.calibration import CalibratedClassifierCV
@@ -80,9 +80,7 @@ TYPED = DATA.with_columns(
 
 def test_a_column_transformer_gets_the_callers_own_table(kind):
     x = ["when", "region", "flag", "one", "b", "count", "same", "sex", "size", "day", "wait"]
-    expected = TYPED.select("id", *x).to_pandas()
-    expected["size"] = expected["size"].cat.as_ordered()  # as newer versions of Polars make an Enum
-    pd.testing.assert_frame_equal(handed(expected if kind(TYPED) is not TYPED else TYPED, x), expected)
+    pd.testing.assert_frame_equal(handed(kind(TYPED), x), pandas_of(TYPED.select("id", *x)))
 
 
 def test_pandas_objects_and_categories_of_numbers_stay_so():

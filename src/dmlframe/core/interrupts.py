@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextvars
 import ctypes
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ R = TypeVar("R")
 
 PATIENCE = 0.1  # seconds; once Polars is imported, Ctrl-C no longer ends a wait that has no time limit
 GRACE = 0.5  # seconds that stopped threads get to put back what they had changed, such as the warning filters
+_ASIDE = "dmlframe-aside"
 
 # For each block of `stoppable` around this code, a list that is filled when the block has failed.
 _blocks: contextvars.ContextVar[tuple[list[None], ...]] = contextvars.ContextVar("stoppable", default=())
@@ -56,7 +59,7 @@ def aside(work: Callable[[], R], grace: float = GRACE) -> R:
     """Run work that may not look up for a long time on a thread of its own, so that waiting for it can be stopped.
 
     Work that is stopped gets a KeyboardInterrupt, as it would on the main thread. Compiled code takes no notice of it
-    until it returns, so that runs to its end in the background, and does not keep the process from exiting.
+    until it returns, so that runs to its end in the background.
     """
     results: list[R] = []
     failures: list[BaseException] = []
@@ -74,7 +77,7 @@ def aside(work: Callable[[], R], grace: float = GRACE) -> R:
     thread = None
     try:
         with stoppable():
-            thread = threading.Thread(target=contextvars.copy_context().run, args=[run], name="dmlframe", daemon=True)
+            thread = threading.Thread(target=contextvars.copy_context().run, args=[run], name=_ASIDE, daemon=True)
             thread.start()
             while not running.acquire(timeout=PATIENCE):
                 checkpoint()
@@ -87,3 +90,12 @@ def aside(work: Callable[[], R], grace: float = GRACE) -> R:
     if failures:
         raise failures.pop()
     return results.pop()
+
+
+@atexit.register
+def _wait_for_stopped_work() -> None:
+    """An orderly exit unloads libraries, which would crash code that still runs. Death by Ctrl-C unloads none."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        for thread in threading.enumerate():
+            while thread.name == _ASIDE and thread.is_alive():
+                thread.join(PATIENCE)

@@ -14,7 +14,7 @@ from dmlframe.core.errors import DMLError, check_free, one_of
 from dmlframe.core.workers import threads_for
 from dmlframe.design.roles import Columns
 from dmlframe.effects.cate import default_estimand, held_out_columns
-from dmlframe.effects.questions import further_columns
+from dmlframe.effects.columns import further_columns
 from dmlframe.engine import fit as engine
 from dmlframe.learners.names import as_learner
 from dmlframe.planning.options import Adjust, EffectOptions, FitOptions, ResidualOptions, Vcov, takes
@@ -41,7 +41,7 @@ def fit(frame: Frame, options: FitOptions) -> Frame:
 @takes(FitOptions)
 def analyze(frame: Frame, options: FitOptions) -> Analysis[Frame]:
     """Fit as `fit` does, with the same options, and keep the fit for further questions."""
-    return Analysis(engine.fit(*plan_of(open_source(frame), options), keep=True))
+    return Analysis(engine.fit(*plan_of(open_source(frame, held=True), options), keep=True))
 
 
 def estimate(
@@ -83,7 +83,7 @@ def with_residuals(frame: Frame, options: ResidualOptions) -> Frame:
         raise DMLError("with_residuals takes one learner and one fold column. To combine learners, use Stack([...]).")
     one_of("score", plan.score, ("auto", "partialling_out"))
     if isinstance(source, StreamSource):
-        return with_lazy_residuals(source, plan)
+        return source.kind.returned(with_lazy_residuals(source, plan))
     return source.with_columns(residual_columns(source, plan))
 
 
@@ -142,7 +142,7 @@ def with_folds(
     """
     source, roles = open_source(frame).resolved({"stratify": stratify, "cluster": cluster, "key": key, "by": by})
     if isinstance(source, StreamSource):
-        return with_lazy_folds(source, roles, folds, repeats, seed, name, threads_for(n_jobs))
+        return source.kind.returned(with_lazy_folds(source, roles, folds, repeats, seed, name, threads_for(n_jobs)))
     return source.with_columns(fold_columns(source, roles, folds, repeats, seed, name, threads_for(n_jobs)))
 
 

@@ -13,12 +13,14 @@ from dmlframe.core.arrays import Ints
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import check_free, warn
 from dmlframe.design.build import Treatment
+from dmlframe.design.computed import stored_name
 from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name
 from dmlframe.engine.prepare import Prepared, prepare
 from dmlframe.learners.steadiness import inflation
 from dmlframe.models.baseline import outcome_fit
+from dmlframe.models.leftovers import error_correlations
 from dmlframe.planning import carried
 from dmlframe.planning.plan import Plan
 from dmlframe.planning.schemas import pairs_of, whole_schema
@@ -65,6 +67,7 @@ class Residuals:
         self.originals = {target.name: target for target in prepared.design.targets}
         self.notes = prepared.notes + notes + tuple(note for fit in self.fits.values() for note in fit.notes)
         names, within = {fit: f"{stem}_resid" for stem, fit in self.fits.items()}, context.within
+        leftovers = context.work.sample.each(lambda fit: error_correlations(context, fit, treatments), outcomes)
         self.description = {
             "y": {names[fit]: str(fit.task.target.name) for fit in outcomes},
             "d": {
@@ -73,9 +76,15 @@ class Residuals:
             },
             "z": [names[fit] for fit in instruments],
             "inflation": {names[fit]: inflation([fit], instruments or treatments) for fit in outcomes},
-            "units": [str(name) for name in design.units],
+            "leftovers": {
+                names[fit]: {names[each]: value for each, value in zip(treatments, found, strict=True)}
+                for fit, found in zip(outcomes, leftovers, strict=True)
+            },
+            "units": [stored_name(name) for name in design.units],
             "swept": [
-                str(name) for name in (within.effects.names if within else ()) if name not in schema.roles.absorb
+                stored_name(name)
+                for name in (within.effects.names if within else ())
+                if name not in schema.roles.absorb
             ],
             "withheld": prepared.shortfall(design.treatments[0].name) if len(treatments) == 1 else None,
         } | ({} if schema.pair is None else {"arm": schema.pair[1]})
@@ -106,16 +115,17 @@ class Added(NamedTuple):
         # The reference arm's rows are dealt anew for each pair, so no one column can hold their folds.
         names += [] if roles.folds or len(schemas) > 1 else ["fold"]
         check_free(names, taken)
+        source.kind.check_distinct([*names, carried.column_name(taken)], taken)
         return Added(schemas, names, carried.column_name(taken))
 
     def text(self, plan: Plan, fits: Iterable[Residuals]) -> str:
         """What the design column holds for one group."""
         roles = plan.roles
         call: dict[str, Any] = {
-            role: list(map(str, getattr(roles, role))) for role in ("by", "cluster", "weights", "absorb")
+            role: list(map(stored_name, getattr(roles, role))) for role in ("by", "cluster", "weights", "absorb")
         }
         call["cluster"] = call["cluster"] or (None if plan.infers else [])
-        call["folds"] = list(map(str, roles.folds)) or (["fold"] if "fold" in self.numbers else [])
+        call["folds"] = list(map(stored_name, roles.folds)) or (["fold"] if "fold" in self.numbers else [])
         call["learner"] = plan.requests[0].learner
         return carried.written(call, [each.description for each in fits])
 

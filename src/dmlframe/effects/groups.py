@@ -22,7 +22,14 @@ from dmlframe.design.columns import label_field
 from dmlframe.design.limits import FEWEST_ROWS
 from dmlframe.design.roles import Columns
 from dmlframe.effects import joint_tests
-from dmlframe.effects.questions import answer, answer_each, applicable, further_columns, in_memory, warn_of
+from dmlframe.effects.columns import further_columns
+from dmlframe.effects.questions import (
+    answer,
+    answer_each,
+    applicable,
+    in_memory,
+    warn_of,
+)
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import Support, absorbed_note
 from dmlframe.inference import multiple, weak
@@ -117,7 +124,7 @@ def _level(finding: Estimate, repeats: Sequence[Scored], j: int, level: float) -
         finding = replace(finding, estimate=median(estimates))
         if finding.notes:
             return finding, None
-        pairs = [(scored, scored.solve()) for scored in repeats]
+        pairs = [(scored, scored.solve_level()) for scored in repeats]
     except DMLError as error:
         return replace(finding, notes=(str(error),)), None
     tests = [test for scored, solution in pairs for test in scored.first_stage(solution)[j : j + 1]]

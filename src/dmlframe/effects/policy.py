@@ -14,10 +14,17 @@ from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.errors import DMLError, check_free, check_number, listed
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import policy_inputs, policy_tree
+from dmlframe.effects.columns import further_columns
 from dmlframe.effects.meta_learners import check_split
 from dmlframe.effects.modifiers import Modifiers, check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.policy_text import describe
-from dmlframe.effects.questions import answer, answer_each, applicable, further_columns, in_memory, level_of
+from dmlframe.effects.questions import (
+    answer,
+    answer_each,
+    applicable,
+    in_memory,
+    level_of,
+)
 from dmlframe.effects.scored import Scored
 from dmlframe.inference.summary import over_repeats
 from dmlframe.results.tidy import table
@@ -122,9 +129,9 @@ class Policy(Generic[Frame]):
         source = open_memory(frame)
         check_like_fit(self._results, source, self.on)
         stems = column_stems(self._rows, "treat")
-        columns = {stem: np.full(len(source.frame), None, object) for stem in dict.fromkeys(stems)}
+        columns = {stem: np.full(len(source), None, object) for stem in dict.fromkeys(stems)}
         check_free(columns, source.names)
-        given = None if self._rule is None else policy_inputs.rule_values(source, self._rule)
+        given = None if self._rule is None else source.series(self._rule)
         for stem, choice, rows in zip(stems, self._choices, matched(self._results, self._rows, source), strict=True):
             if isinstance(choice, str) or not len(rows):
                 continue
@@ -146,9 +153,11 @@ def policy(
         raise DMLError("Pass on= to learn a rule from some columns, or rule= to value one of your own, but not both.")
     check_number("depth", depth, 1, 4, whole=True)
     check_number("min_share", min_share, 0.001, 0.5)
-    names = further_columns(results, on, "on") if rule is None else policy_inputs.rule_columns(results, rule)
+    rule, names = (
+        (None, further_columns(results, on, "on")) if rule is None else policy_inputs.rule_column(results, rule)
+    )
     encode = encoder(results, names) if rule is None else None
-    given = None if rule is None else policy_inputs.rule_values(source, rule)
+    given = None if rule is None else source.series(rule)
 
     # The contrasts of one treatment are the arms of one choice.
     contrasts: dict[tuple[Any, ...], list[Estimate]] = defaultdict(list)

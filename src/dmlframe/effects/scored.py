@@ -99,6 +99,11 @@ class Scored:
     def solve(self) -> Solution:
         return solve(Resident([self.batch], SERIAL), self.score, self.sandwich)
 
+    def solve_level(self) -> Solution:
+        """The fit's own equation on these rows, with the whole fit's allowance for what the learners missed."""
+        solution, bias = self.solve(), self.repeat.solution.bias
+        return solution if bias is None else solution._replace(covariance=solution.covariance + np.outer(bias, bias))
+
     def first_stage(self, solution: Solution) -> list[weak.AndersonRubin]:
         """A test for each coefficient, if the fit has instruments."""
         if (instrument := self.repeat.instrument) is None:

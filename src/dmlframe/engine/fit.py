@@ -28,7 +28,7 @@ from dmlframe.sources.base import Source
 
 def fit(source: Source, plan: Plan, keep: bool) -> Results:
     """Estimate all that the plan asks for. With `keep`, each row holds the evidence that later questions need."""
-    check_keys(plan)
+    check_keys(plan, source.kind)
     source = choose_route(source, plan, keep)
     job = _job(source, plan, keep)
     groups = source.groups(plan.roles.by)

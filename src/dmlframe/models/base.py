@@ -182,6 +182,7 @@ class Equation:
     instrument: Instrument | None = None
     arms: tuple[int, ...] | None = None  # the arms that it compares; by default all
     screen: Callable[[Mapping[str, Sequence[Nuisance]]], None] = lambda nuisances: None  # may refuse before solving
+    leftovers: Callable[[], list[float]] = list  # what the learners missed, as `leftovers.py` measures it
     checks: Sequence[Check] = ()
     offers: Callable[[Root, int], dict[str, Any]] = lambda root, coefficient: {}
 

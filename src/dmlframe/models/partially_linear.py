@@ -16,6 +16,7 @@ from dmlframe.learners.task import Fitted
 from dmlframe.models.base import Context, Equation, labels_of
 from dmlframe.models.baseline import outcome_fit
 from dmlframe.models.instruments import FirstStage, first_stage, residuals
+from dmlframe.models.leftovers import error_correlations
 from dmlframe.models.propensity import assignment
 
 
@@ -42,7 +43,15 @@ def partially_linear(
 
         score = context.scored(terms, others, leverage)
         fits = {"y": [outcome], "d": stage.treatments, "z": stage.fits}
-        plain = Equation(outcome.task.target, labels_of(context), score, context.folds, fits, stage.instrument)
+        plain = Equation(
+            outcome.task.target,
+            labels_of(context),
+            score,
+            context.folds,
+            fits,
+            stage.instrument,
+            leftovers=partial(error_correlations, context, outcome, stage.treatments),
+        )
         return _iv_type(context, plain) if context.score == "iv_type" else plain
 
     return [equation(outcome) for outcome in done]

@@ -7,7 +7,8 @@ read `VERSION` 1:
      "learner": "...", "fits": [{"y": {residual: outcome}, "d": {residual: [term, contrast]}, "z": [residual],
                                  "inflation": {residual: factor}, "units": [...], "swept": [...], "withheld": ...}]}
 
-A treatment with several arms has a fit for each arm, and anything else has one.
+A treatment with several arms has a fit for each arm, and anything else has one. A fit may also have
+"leftovers": {outcome's residual: {treatment's residual: correlation}}, from `models/leftovers.py`.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ import numpy as np
 from dmlframe.core.arrays import Ints
 from dmlframe.core.errors import DMLError, listed
 from dmlframe.design.columns import observed_levels
+from dmlframe.design.computed import COMPUTED
 from dmlframe.design.roles import Name, as_list
 from dmlframe.sources.base import Source
 
@@ -54,7 +56,7 @@ class Carried:
     @staticmethod
     def find(source: Source, y: Any) -> Carried | None:
         """The frame's design, or of several, the latest that made the residual `y`."""
-        names = {str(name): name for name in source.names}
+        names = {str(name): name for name in (*source.index_names, *source.names)}
         found = []
         for text, name in names.items():
             if re.fullmatch(rf"{_COLUMN}(_\d+)?", text) and len(texts := observed_levels(source.column(name))):
@@ -75,7 +77,13 @@ class Carried:
         fits = {tuple(fit["d"]): fit for design in self.designs for fit in design["fits"]}
         return [fits[key] for key in sorted(fits, key=lambda key: fits[key].get("arm", 0))]
 
-    def columns(self, texts: Iterable[str], role: str) -> list[Name]:
+    def columns(self, texts: Sequence[str], role: str) -> list[Name]:
+        if made := [text.removesuffix(COMPUTED) for text in texts if text.endswith(COMPUTED)]:
+            raise DMLError(
+                f"These residuals were made with the expression {listed(made)} in {role}=, which is no column of the "
+                "frame. Add it as a column before with_residuals, and pass its name"
+                + ("." if role in ("x", "absorb") else f", or pass the expression again: estimate({role}=...).")
+            )
         if lost := [text for text in texts if text not in self.names]:
             raise DMLError(
                 f"These residuals were made with {listed(lost)} in {role}=, which the frame no longer has. "
@@ -110,8 +118,8 @@ class Carried:
         return tuple(self.columns(sorted({name for fit in fits for name in (*fit["units"], *fit["swept"])}), "x"))
 
     def facts(self, counts: Ints, treatments: Sequence[Name]) -> dict[str, Any]:
-        """What `with_residuals` found, for rows that hold each design so many times: the `inflation` of each outcome,
-        the `units`, the `swept` levels, and why an interval was `withheld`. Pooled groups share their mean inflation.
+        """What `with_residuals` found, for rows that hold each design so many times: the `units`, the `swept` levels,
+        why an interval was `withheld`, and each outcome's `inflation` and `leftovers`, which pooled groups average.
         """
         wanted, present = {str(name) for name in treatments}, []
         for place in np.flatnonzero(counts[: len(self.designs)]).tolist():
@@ -126,8 +134,14 @@ class Carried:
             for name in first["inflation"]
             if name in self.names
         }
+        leftovers: dict[Name, dict[str, float]] = {}
+        for count, fit in present:
+            for name, found in fit.get("leftovers", {}).items():
+                mean = leftovers.setdefault(self.names.get(name, name), {})
+                mean |= {term: mean.get(term, 0) + value * count / sum(weights) for term, value in found.items()}
         marks = {kind: tuple(self.columns(first[kind], "x")) for kind in ("units", "swept")}
-        return {"inflation": inflation, **marks, "withheld": first["withheld"] if len(present) == 1 else None}
+        withheld = first["withheld"] if len(present) == 1 else None
+        return {"inflation": inflation, "leftovers": leftovers, "withheld": withheld, **marks}
 
 
 def _parsed(column: Name, text: Any) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from dmlframe.models.base import Learners
 from dmlframe.planning.carried import Carried
 from dmlframe.planning.options import Adjust, FitOptions, Missing, Score, Vcov
 from dmlframe.planning.requests import Request, choices, estimands_of, requests_of
-from dmlframe.sources.base import Source
+from dmlframe.sources.base import Kind, Source
 
 S = TypeVar("S", bound=Source)
 _COLUMNS = ("y", "d", "x", "z", "by", "key", "cluster", "weights", "absorb", "always")
@@ -176,8 +176,11 @@ def check_report(level: float, adjust: str | None) -> None:
         one_of("adjust=", adjust, get_args(Adjust))
 
 
-def check_keys(plan: Plan) -> None:
+def check_keys(plan: Plan, kind: Kind) -> None:
     """Refuse, before any work, a group's key that the result would have twice."""
+    own = dict.fromkeys([*_RESULT_COLUMNS, *(name for request in plan.requests for name in request.estimand.columns)])
     for name in plan.roles.by:
-        if name in _RESULT_COLUMNS or any(name in request.estimand.columns for request in plan.requests):
+        if str(name) in own:
             raise DMLError(f"The by= column {name!r} has the name of a column of the result. Rename it.")
+    if plan.roles.by:
+        kind.check_distinct(own, plan.roles.by)

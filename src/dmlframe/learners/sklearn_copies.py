@@ -59,7 +59,7 @@ def pass_through(model: Any, added: list[str]) -> None:
             reader.transformers = [*reader.transformers, ("added by dmlframe", "passthrough", added)]
 
 
-def split_by_groups(model: Any, groups: Hashes, observed: Floats, clustered: bool, classifies: bool) -> None:
+def split_by_groups(model: Any, groups: Hashes, observed: Floats | Ints, clustered: bool, classifies: bool) -> None:
     """Give the model's own cross-validation folds that keep each group whole.
 
     A splitter that asks for groups gets them. Under clusters, folds that would ignore them are replaced by as many that
@@ -97,7 +97,7 @@ def _blind_folds(part: Any) -> int | None:
     return max(part.cv.get_n_splits(), 2) if type(part.cv).__name__ in _BLIND_SPLITTERS else None
 
 
-def _dealt(codes: Ints, classes: Floats, count: int) -> list[tuple[Ints, Ints]]:
+def _dealt(codes: Ints, classes: Floats | Ints, count: int) -> list[tuple[Ints, Ints]]:
     """Groups dealt to folds in turn, in the order of their share of ones, so that a rare class reaches every fold."""
     shares = np.bincount(codes, classes) / np.bincount(codes)
     fold = (shares.argsort(kind="stable").argsort() % count)[codes]

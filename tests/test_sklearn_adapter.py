@@ -37,6 +37,7 @@ from dmlframe.learners.sklearn_adapter import SklearnAdapter
 DATA = clean().with_columns(w=noise().exp().clip(0.3, 3))
 LARGE = clean(2000)
 SEEN = []
+UNDERFITTED = pytest.mark.filterwarnings("ignore:The learners missed")  # rightly said of few trees
 
 
 class Spy(TransformerMixin, BaseEstimator):
@@ -136,6 +137,7 @@ def test_a_function_that_needs_a_frame_gets_one(kind):
     ],
     ids=["categories", "monotonic", "search", "by place", "ridge", "forest"],
 )
+@UNDERFITTED
 def test_text_controls_work_whether_or_not_a_setting_names_a_column(kind, learner):
     assert_near(fit(kind(LARGE), learner=learner), 0.5)
 
@@ -164,8 +166,9 @@ def changed(learner, change):
 @pytest.mark.parametrize("learner", [by_name(), LinearRegression()], ids=["by name", "plain"])
 @pytest.mark.parametrize("left_out", ["b", "region"])
 def test_features_may_leave_a_column_out(learner, left_out):
-    found = fit(DATA, key="id", learner=changed(learner, lambda features: features.without([left_out])))
-    assert_same(found, fit(DATA, key="id", x=[n for n in ("a", "b", "region") if n != left_out], learner="ols"), 1e-6)
+    found = fit(DATA, key="id", learner=changed(learner, lambda features: features.without([left_out])), **TEXTBOOK)
+    rest = [name for name in ("a", "b", "region") if name != left_out]
+    assert_same(found, fit(DATA, key="id", x=rest, learner="ols", **TEXTBOOK), 1e-6)
 
 
 @pytest.mark.parametrize("learner", [by_name(), LinearRegression()], ids=["by name", "plain"])

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import TEXTBOOK, TEXTBOOK_RESIDUALS, assert_same, quiet, row
+from helpers import TEXTBOOK, TEXTBOOK_RESIDUALS, assert_same, pandas_of, quiet, row
 from polars import col
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.calibration import CalibratedClassifierCV
@@ -37,6 +37,7 @@ from dmlframe.learners.sklearn_adapter import SklearnAdapter
 DATA = clean().with_columns(w=noise().exp().clip(0.3, 3))
 LARGE = clean(2000)
 SEEN = []
+UNDERFITTED = pytest.mark.filterwarnings("ignore:The learners missed")  # rightly said of few trees
 
 
 class Spy(TransformerMixin, BaseEstimator):
@@ -80,7 +81,7 @@ TYPED = DATA.with_columns(
 
 def test_a_column_transformer_gets_the_callers_own_table(kind):
     x = ["when", "region", "flag", "one", "b", "count", "same", "sex", "size", "day", "wait"]
-    pd.testing.assert_frame_equal(handed(kind(TYPED), x), TYPED.select("id", *x).to_pandas())
+    pd.testing.assert_frame_equal(handed(kind(TYPED), x), pandas_of(TYPED.select("id", *x)))
 
 
 def test_pandas_objects_and_categories_of_numbers_stay_so():
@@ -92,7 +93,8 @@ def test_missing_values_reach_a_pipeline_that_takes_them(kind, monkeypatch):
     monkeypatch.setattr(SklearnAdapter, "takes_missing", True)  # the spy has no tags to say so
     x = ["a", "region", "sex", "when", "same"]
     frame = TYPED.with_columns(put(name, None, range(j, 60, 5)) for j, name in enumerate(x))
-    pd.testing.assert_frame_equal(handed(kind(frame), x, missing="indicator"), frame.select("id", *x).to_pandas())
+    expected = frame.select("id", *x).to_pandas()
+    pd.testing.assert_frame_equal(handed(kind(frame), x, missing="indicator"), expected.where(expected.notna()))
 
 
 def test_a_pipeline_that_picks_text_by_type_finds_it(kind):
@@ -135,6 +137,7 @@ def test_a_function_that_needs_a_frame_gets_one(kind):
     ],
     ids=["categories", "monotonic", "search", "by place", "ridge", "forest"],
 )
+@UNDERFITTED
 def test_text_controls_work_whether_or_not_a_setting_names_a_column(kind, learner):
     assert_near(fit(kind(LARGE), learner=learner), 0.5)
 
@@ -163,8 +166,9 @@ def changed(learner, change):
 @pytest.mark.parametrize("learner", [by_name(), LinearRegression()], ids=["by name", "plain"])
 @pytest.mark.parametrize("left_out", ["b", "region"])
 def test_features_may_leave_a_column_out(learner, left_out):
-    found = fit(DATA, key="id", learner=changed(learner, lambda features: features.without([left_out])))
-    assert_same(found, fit(DATA, key="id", x=[n for n in ("a", "b", "region") if n != left_out], learner="ols"), 1e-6)
+    found = fit(DATA, key="id", learner=changed(learner, lambda features: features.without([left_out])), **TEXTBOOK)
+    rest = [name for name in ("a", "b", "region") if name != left_out]
+    assert_same(found, fit(DATA, key="id", x=rest, learner="ols", **TEXTBOOK), 1e-6)
 
 
 @pytest.mark.parametrize("learner", [by_name(), LinearRegression()], ids=["by name", "plain"])
@@ -177,7 +181,7 @@ def test_derived_features_reach_the_model(learner):
 
 
 def lines():
-    return [("plain", LinearRegression()), ("scaled", make_pipeline(StandardScaler(), LinearRegression()))]
+    return [("plain", Ridge(1e-9)), ("scaled", make_pipeline(StandardScaler(), LinearRegression()))]
 
 
 @pytest.mark.parametrize("weights", [None, "w"])

@@ -27,6 +27,7 @@ from dmlframe.kernels.tree_vectors import (
     add_row,
     count_bits,
     lowest_bit,
+    nonzero_bits,
     rank_rows,
     signed,
     try_cuts,
@@ -236,6 +237,22 @@ def scan_category(
     for i in range(length):
         listed[i] = keys[start + i]
     return max(best - penalty, 0.0), length
+
+
+@step
+def store_levels(marks: Codes, levels: int, sets: Binned, used: int) -> int:
+    """Append the marked levels to `sets` and unmark them; return the length now used."""
+    end = used + 1
+    for block in range(0, levels, WORD):
+        bits = nonzero_bits(marks, block)
+        while bits:
+            level = block + lowest_bit(bits)
+            bits &= bits - 1
+            marks[level] = 0
+            sets[end] = level
+            end += 1
+    sets[used] = end - used - 1
+    return end
 
 
 @step

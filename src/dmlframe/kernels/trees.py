@@ -15,8 +15,18 @@ from numpy import uint64
 from dmlframe.core.arrays import Codes, Floats, Ints
 from dmlframe.kernels.jit import inlined, kernel, step
 from dmlframe.kernels.tree_rows import STRIDE, copy_bins, draw, mix, partition, sample, summarise
-from dmlframe.kernels.tree_splits import Binned, Indices, Pairs, Scan, place_cut, scan_category, scan_numbers, varies
-from dmlframe.kernels.tree_vectors import LANES, NO_SPLIT, WORD, lowest_bit, nonzero_bits, signed
+from dmlframe.kernels.tree_splits import (
+    Binned,
+    Indices,
+    Pairs,
+    Scan,
+    place_cut,
+    scan_category,
+    scan_numbers,
+    store_levels,
+    varies,
+)
+from dmlframe.kernels.tree_vectors import LANES, NO_SPLIT, WORD, signed
 
 COLUMN, CUT, CHILD = 0, 1, 2
 
@@ -61,22 +71,6 @@ class Space(NamedTuple):
             errors=np.empty(nodes),
             places=np.empty(nodes, np.int32),
         )
-
-
-@step
-def _store_levels(marks: Codes, levels: int, sets: Binned, used: int) -> int:
-    """Append the marked levels to `sets` and unmark them; return the length now used."""
-    end = used + 1
-    for block in range(0, levels, WORD):
-        bits = nonzero_bits(marks, block)
-        while bits:
-            level = block + lowest_bit(bits)
-            bits &= bits - 1
-            marks[level] = 0
-            sets[end] = level
-            end += 1
-    sets[used] = end - used - 1
-    return end
 
 
 @step
@@ -217,7 +211,7 @@ def _grow_tree(
         if cut >= 0:
             cut = place_cut(cut, source[column], new_members[left:], centres[column])
         else:
-            cut, used = used, _store_levels(space.counts, sizes[column], sets, used)
+            cut, used = used, store_levels(space.counts, sizes[column], sets, used)
             if used + len(space.counts) > len(sets):
                 return 0, used
         nodes[node, COLUMN], nodes[node, CUT], nodes[node, CHILD] = column, cut, count

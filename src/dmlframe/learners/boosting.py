@@ -1,33 +1,29 @@
-"""Gradient boosting on LightGBM, with the columns binned once for every fold and target."""
+"""Gradient boosting, with the columns binned once for every fold and target."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import special
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Block
 from dmlframe.core.errors import check_number
-from dmlframe.core.folds import salt
-from dmlframe.core.libraries import library
+from dmlframe.kernels.boosting import Space, boost
 from dmlframe.learners.base import Learner
+from dmlframe.learners.binning import Bins
 from dmlframe.learners.linear_model import expit
 from dmlframe.learners.rows import Predictor, RowModel, Rows, binned, collect, fit_rows
 from dmlframe.learners.task import Fitted, Task
+from dmlframe.learners.tree_ensemble import Grove
 
 _STRIDE = 5  # trees between two looks at the held-out loss
-_FIXED = {
-    "verbosity": -1,
-    "num_threads": 1,
-    "deterministic": True,
-    "min_data_in_bin": 1,
-    "feature_pre_filter": False,
-    "enable_bundle": False,
-    "use_missing": False,
-}
+_AT_ONCE = 2e8  # values that a kernel reads before it returns, so that Ctrl-C is heard
+_HISTOGRAMS = 1 << 25  # bytes that one booster may keep
 
 
 @dataclass(eq=False)
@@ -36,7 +32,7 @@ class Boosting(Learner):
 
     Attributes:
         trees: The most trees.
-        learning_rate: The share of each tree that is added.
+        learning_rate: The share of each tree that is added. By default 0.1 to 0.3, growing with the rows.
         leaves: In each tree. By default 4 to 31, growing with the rows.
         min_leaf: The fewest rows in a leaf.
         bins: The most for each column.
@@ -60,11 +56,11 @@ class Boosting(Learner):
     def cross_fit(self, task: Task) -> Fitted:
         def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
             held = rows.inner[training] % (10 if len(training) > 5000 else 5) == rows.inner[training[0]] % 5
-            run = Run(self, task, rows, training[~held | held.all()], training[held], target, fold)
+            run = Run(self, task, rows, training[~held | held.all()], training[held], target)
             losses = [run.loss()]
-            while gaining(losses, len(training)) and len(losses) <= self.trees / _STRIDE:
-                losses.append(run.advance())
-            return run.predictor(int(np.argmin(losses)))
+            while gaining(losses, len(training)) and run.trees < self.trees:
+                losses.append(run.advance(min(_STRIDE, self.trees - run.trees)))
+            return run.model(min(_STRIDE * int(np.argmin(losses)), run.trees))
 
         return fit_rows(task, train)
 
@@ -92,7 +88,7 @@ def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None
         if len(training) < 2 or np.ptp(targets[fold][training]) == 0:
             return None
         offsets = None if start is None else link(start.predict(rows.block, models))
-        return Run(settings, task, rows, training, held, targets[fold], fold, offsets)
+        return Run(settings, task, rows, training, held, targets[fold], offsets)
 
     runs = [run for run in task.each_fold(begin) if run is not None]
     if len(runs) < task.folds.count:
@@ -105,7 +101,7 @@ def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None
         return None
 
     def predictor(fold: int) -> Predictor:
-        trees = runs[fold].predictor(strides, link=False)
+        trees = runs[fold].model(_STRIDE * strides, link=False)
 
         def predict(block: Block) -> Floats:
             index = trees(block)
@@ -128,6 +124,21 @@ def gaining(losses: list[float], rows: int) -> bool:
     return len(losses) <= patience or min(losses[-patience:]) < min(losses[:-patience]) * (1 - 1e-3)
 
 
+@dataclass(frozen=True, eq=False)
+class Trees:
+    """A fitted booster, as plain arrays: `base` plus the sum of its trees, which are log odds if it is `logistic`."""
+
+    bins: Bins
+    grove: Grove
+    base: float
+    logistic: bool
+
+    def __call__(self, block: Block) -> Floats:
+        values = self.bins.apply(block.numbers, block.codes)
+        index = self.base + self.grove.total(values, np.arange(values.shape[1]))
+        return expit(index) if self.logistic else index
+
+
 class Run:
     """One booster in training, with the rows that it is measured on. `start` is where its predictions begin."""
 
@@ -139,79 +150,64 @@ class Run:
         training: Ints,
         held: Ints,
         target: Floats,
-        fold: int,
         start: Floats | None = None,
     ) -> None:
-        self.binary, self.bins = task.target.binary, binned(task, rows, settings.bins)[0]
-        weights = rows.weights / rows.weights[training].mean()
-        mean = np.average(target[training], weights=weights[training])
-        if self.binary:
-            self.base, self.unit = (0.0 if start is not None else float(np.log((mean + 1e-6) / (1 - mean + 1e-6)))), 1.0
-            labels, offsets = target, np.full(len(target), self.base) if start is None else start
-        else:
-            # LightGBM holds labels in single precision, so they are given on a standard scale.
-            left = target - (mean if start is None else start)
-            self.base, self.unit = (float(mean) if start is None else 0.0), float(left[training].std()) or 1.0
-            labels, offsets = left / self.unit, np.zeros(len(target))
-        whole = task.work.once(("lightgbm", rows, settings.bins), lambda: _dataset(task, rows, settings.bins))
-
-        def part(index: Ints) -> Any:
-            data = whole.subset(index).construct()
-            return (
-                data.set_label(labels[index])
-                .set_init_score(offsets[index])
-                .set_weight(weights[index] if rows.weighted else None)
-            )
-
-        count = len(training)
-        parameters = {
-            **whole.params,
-            "objective": "binary" if self.binary else "regression",
-            "metric": "binary_logloss" if self.binary else "l2",
-            "boost_from_average": False,
-            "learning_rate": settings.learning_rate or (0.1 if count < 20_000 else 0.2),
-            "num_leaves": settings.leaves or int(np.clip(count**0.5 / 5, 4, 31)),
-            "min_data_in_leaf": min(settings.min_leaf, max(count // 10, 2)),
-            "lambda_l2": 1.0,
-            "min_data_per_group": 20,
-            "force_row_wise": True,
-            "seed": salt(task.seed, fold) % 2**31,
-        }
-        self.booster = library("lightgbm").Booster(parameters, part(training))
-        self.mass = float(weights[held].sum())
-        if len(held):
-            self.booster.add_valid(part(held), "held")
+        self.binary, (self.bins, self.values) = task.target.binary, binned(task, rows, settings.bins)
+        self.weights, self.held, count = rows.weights / rows.weights[training].mean(), held, len(training)
+        mean = float(self.weights[training] @ target[training]) / count
+        self.base = 0.0 if start is not None else math.log((mean + 1e-6) / (1 - mean + 1e-6)) if self.binary else mean
+        offsets = np.full(len(target), self.base) if start is None else start
+        self.target = np.array(target) if self.binary else target - offsets
+        self.scores = np.exp(offsets) if self.binary else np.zeros(len(target))
+        # Far below any real gain, and far above rounding.
+        least_gain = 1e-11 * float(self.weights[training] @ self.target[training] ** 2)
+        rate = settings.learning_rate or min(max(count**0.5 / 900, 0.1), 0.3)
+        self.settings = self.binary, float(rate), int(min(settings.min_leaf, max(count // 10, 2))), least_gain
+        self.leaves = max(min(settings.leaves or int(min(max(count**0.5 / 5, 4), 31)), count), 2)
+        self.rows = np.concatenate([training, held]).astype(np.uint32), count, _searched(count)
+        room = min(_HISTOGRAMS, task.work.memory_limit / (4 * task.folds.count))
+        self.space = Space.of(len(target), self.bins.sizes, len(self.bins.edges), self.leaves, room)
+        self.trees, self.used = 0, 0
+        self.roots, self.nodes, self.means = np.zeros(1, np.int64), np.empty((0, 3), np.int32), np.empty(0)
+        self.sets = np.empty(0, np.uint16)
 
     def loss(self) -> float:
-        """Summed over the held-out rows."""
-        return sum(self.mass * self.unit**2 * result[2] for result in self.booster.eval_valid())
+        """Summed over the held-out rows: the squared error, or for a 0/1 target the log loss."""
+        target, scores = self.target[self.held], self.scores[self.held]
+        losses = np.log1p(np.where(target > 0, 1 / scores, scores)) if self.binary else (target - scores) ** 2
+        return float(self.weights[self.held] @ losses)
 
-    def advance(self) -> float:
-        for _ in range(_STRIDE):
-            self.booster.update()
+    def advance(self, trees: int = _STRIDE) -> float:
+        """Grow more trees, and return the loss."""
+        end, batch = self.trees + trees, max(int(_AT_ONCE / (3 * self.values.size)), 1)
+        nodes, self.roots = self.roots[self.trees] + 2 * self.leaves * trees, _with_room(self.roots, end + 1)
+        self.nodes, self.means = _with_room(self.nodes, nodes), _with_room(self.means, nodes)
+        levels = min(len(self.space.listed), len(self.target) + 1)
+        self.sets = _with_room(self.sets, self.used + trees * self.leaves * levels)
+        for first in range(self.trees, end, batch):
+            self.used = boost(
+                self.values, self.bins.sizes, *self.rows, self.target, self.weights, self.scores, *self.settings,
+                first, min(first + batch, end), self.space, self.roots, self.nodes, self.means, self.sets, self.used,
+            )  # fmt: skip
+        self.trees = end
         return self.loss()
 
-    def predictor(self, strides: int, link: bool = True) -> Predictor:
-        booster, bins, base, unit, logistic = (
-            self.booster.free_dataset(),
-            self.bins,
-            self.base,
-            self.unit,
-            self.binary and link,
-        )
-
-        def predict(block: Block) -> Floats:
-            index = np.full(block.numbers.shape[1], base)
-            if strides:
-                values = bins.apply(block.numbers, block.codes).T.astype(np.float32, order="C")
-                index += unit * booster.predict(values, num_iteration=strides * _STRIDE, raw_score=True, num_threads=1)
-            return expit(index) if logistic else index
-
-        return predict
+    def model(self, trees: int, link: bool = True) -> Trees:
+        """Its first `trees` trees."""
+        end = self.roots[trees]
+        arrays = self.roots[: trees + 1], self.nodes[:end], self.means[:end], self.sets[: self.used]
+        grove = Grove(len(self.bins.edges), len(self.values), *(array.copy() for array in arrays))
+        return Trees(self.bins, grove, self.base, self.binary and link)
 
 
-def _dataset(task: Task, rows: Rows, bins: int) -> Any:
-    values = binned(task, rows, bins)[1]
-    categories, parameters = list(range(len(rows.block.numbers), len(values))), {**_FIXED, "max_bin": bins + 1}
-    table, labels = values.T.astype(np.float32), np.zeros(values.shape[1])
-    return library("lightgbm").Dataset(table, labels, categorical_feature=categories, params=parameters).construct()
+def _searched(rows: int) -> int:
+    """How many rows a tree searches for its splits. Its leaves' values come from all of them."""
+    return min(max(math.isqrt(1500 * rows), rows // 5), rows)
+
+
+def _with_room(array: NDArray[Any], length: int) -> NDArray[Any]:
+    if len(array) >= length:
+        return array
+    longer = np.empty((2 * length, *array.shape[1:]), array.dtype)
+    longer[: len(array)] = array
+    return longer

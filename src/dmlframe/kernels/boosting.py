@@ -67,14 +67,12 @@ class Space(NamedTuple):
 
 @step
 def _choose_numbers(tree: int, last_used: Ints, sizes: Ints, tried: Ints) -> int:
-    """List the numbers that a tree tries, and fill the last lanes with the first column; return how many are real."""
+    """List the numbers that a tree tries, and count them."""
     count = 0
     for column in range(len(last_used)):
         tried[0, count] = column
         count += tree < 2 or tree - last_used[column] <= _REMEMBERED or (tree + column) % _RESTING == 0
-    for place in range(count + LANES - 1):
-        tried[0, place] *= place < count
-        tried[1, place + 1] = tried[1, place] + sizes[tried[0, place]]
+    lay_out(tried, count, sizes)
     return count
 
 
@@ -90,7 +88,16 @@ def _gather(members: Indices, by_row: Pairs, pairs: Pairs) -> tuple[float, float
 
 
 @step
-def _sum_up(binned: Binned, members: Indices, pairs: Pairs, tried: Ints, count: int, histogram: Floats) -> None:
+def lay_out(tried: Ints, count: int, sizes: Ints) -> None:
+    """Give each of `count` columns its first slot in a histogram, and fill the last lanes with column 0."""
+    for place in range(count + LANES - 1):
+        tried[0, place] *= place < count
+        tried[1, place + 1] = tried[1, place] + sizes[tried[0, place]]
+
+
+@step
+def sum_up(binned: Binned, members: Indices, pairs: Pairs, tried: Ints, count: int, histogram: Floats) -> None:
+    """Write the histogram of some rows' pairs, for the first `count` columns that are `tried`."""
     for lead in range(0, count, LANES):
         a, b, c, d = tried[1, lead], tried[1, lead + 1], tried[1, lead + 2], tried[1, lead + 3]
         for i in range(SLOT * a, SLOT * tried[1, lead + LANES]):
@@ -184,7 +191,7 @@ def boost(
                     for i in range(SLOT * tried[1, count]):
                         histogram[i] -= sibling[i]
                 else:
-                    _sum_up(binned, own, pairs, tried, count, histogram)
+                    sum_up(binned, own, pairs, tried, count, histogram)
                 if len(own) >= 2 * min_leaf:
                     gain, column, cut = _best_cut(histogram, tried, count, len(own), total, curvature, min_leaf, gain)
                     for category in range(numbers, len(sizes)):

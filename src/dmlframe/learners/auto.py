@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from dmlframe.learners.adaptive import AdaptiveSplines, takes
 from dmlframe.learners.base import Learner
+from dmlframe.learners.bends import Bend, bend
 from dmlframe.learners.boosting import Boosted, Boosting, across_folds
+from dmlframe.learners.kernel_ridge import KernelRidge
 from dmlframe.learners.linear_model import LinearModel
 from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.plugin import PluginLasso
@@ -17,12 +20,13 @@ from dmlframe.learners.task import CrossFitter, Fitted, Member, Task
 
 FEWEST_FOR_CURVES = 50
 FEWEST_FOR_TREES = 200
-MOST_FOR_TREES = 50_000
+SAMPLE = 50_000  # rows for the members that need rows
+_AMPLE = 100_000  # rows on which, at 1,000 to a column, a lasso shrinks too little for a refit to gain
 
 
 @dataclass(eq=False)
 class Auto(Learner):
-    """A stack of lassos, a lasso on splines and products, and boosted trees, as far as the rows can support them."""
+    """A stack of lassos, splines and boosted trees, as far as the rows call for them and can support them."""
 
     name = "auto"
 
@@ -32,27 +36,41 @@ class Auto(Learner):
 
     def cross_fit(self, task: Task) -> Fitted:
         smooth = task.fit(_Smooth())
-        if task.rows < FEWEST_FOR_TREES or not task.features.layout.width:
+        # Trees may find something in a category's rare levels, which the test for curves does not see.
+        if task.rows < FEWEST_FOR_TREES or not (task.features.layout.levels or _bend(task) == Bend.CLEAR):
             return smooth
-        # Trees first try what the lassos left. Alone they cost far more, so they grow only if that finds much.
+        # Trees first try what the others left. Alone they cost far more, so they grow only if that finds much.
         crossed, on_residuals = with_held_out_rows(task), _Trees(on_residuals=True)
         probe = crossed.fit(on_residuals)
         if not isinstance(probe, Boosted):
             assert isinstance(smooth, Blend)
             smooth.members += (Member("boosted_residuals", smooth.loss, 0.0),)
             return smooth
-        members = {**_lassos(task), "boosted_residuals": on_residuals}
+        members = {**_smooth_members(task), "boosted_residuals": on_residuals}
         if probe.gain > 0.01 + 20 / task.rows:
             members["boosting"] = _Trees(on_residuals=False)
         return stack(task, members)
 
 
-def _lassos(task: Task) -> dict[str, CrossFitter]:
+def _bend(task: Task) -> Bend:
+    """How far lines fall short. Where the controls are too many to test, the members screen for themselves."""
+    if task.rows < FEWEST_FOR_CURVES or not task.features.layout.width:
+        return Bend.NONE
+    lasso = with_held_out_rows(task).fit(Lasso())
+    return task.work.once(("bend", lasso), lambda: bend(lasso, SAMPLE)) if takes(task) else Bend.CLEAR
+
+
+def _smooth_members(task: Task) -> dict[str, CrossFitter]:
     members: dict[str, CrossFitter] = {"lasso": Lasso()}
-    if task.features.layout.width:
-        members["plugin_lasso"] = _Refitted() if task.target.binary else PluginLasso()
-        if task.rows >= FEWEST_FOR_CURVES:
-            members["spline_lasso"] = GuardedSplineLasso()
+    width, binary = task.features.layout.width, task.target.binary
+    if width and not (binary and task.rows > max(_AMPLE, 1000 * width)):
+        members["plugin_lasso"] = _Refitted() if binary else PluginLasso()
+    if bent := _bend(task):
+        members["spline_lasso"] = GuardedSplineLasso()
+        if bent == Bend.CLEAR and task.rows >= FEWEST_FOR_TREES and takes(task):
+            members["adaptive_splines"] = splines = AdaptiveSplines(SAMPLE)
+            if not binary:
+                members["kernel_ridge"] = KernelRidge(splines)
     return members
 
 
@@ -77,12 +95,12 @@ class _Refitted(_Member):
 @dataclass(frozen=True)
 class _Smooth(_Member):
     def cross_fit(self, task: Task) -> Fitted:
-        return stack(task, _lassos(task))
+        return stack(task, _smooth_members(task))
 
 
 @dataclass(frozen=True)
 class _Trees(_Member):
-    """Boosting on a bounded sample, tuned on the outer folds. Where it adds nothing, it is the stack of lassos."""
+    """Boosting on a sample, tuned on the outer folds. Where it adds nothing, it is the stack of the others."""
 
     on_residuals: bool
 
@@ -91,4 +109,7 @@ class _Trees(_Member):
         # Fine bins place a jump exactly, which matters where the trees do all the work.
         bins = 63 if self.on_residuals else min(max(20_000 // len(task.features.layout.sources), 63), 1023)
         settings, start = Boosting(bins=bins), smooth if self.on_residuals else None
-        return across_folds(task, settings, MOST_FOR_TREES, start) or smooth
+        # A fixed sample would leave a fixed bias, however many rows there were.
+        affordable = int(task.work.memory_limit / (4 * (24 * len(task.features.layout.sources) + 500)))
+        most = max(min(task.rows // 5, affordable), SAMPLE) if _bend(task) == Bend.CLEAR else SAMPLE
+        return across_folds(task, settings, most, start) or smooth

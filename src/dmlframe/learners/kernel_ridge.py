@@ -1,0 +1,111 @@
+"""A smooth surface in the few variables that adaptive splines found to be curved, where their corners fit badly."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Block
+from dmlframe.learners.adaptive import FINE, AdaptiveSplines, Spline
+from dmlframe.learners.rows import Predictor, RowModel, Rows, fit_rows
+from dmlframe.learners.task import Fitted, Task
+from dmlframe.learners.terms import LINE, Factor, Table, Term
+
+_VARIABLES, _CENTRES, _ROWS = 4, 80, 8000  # at most
+_LENGTH = 1.2  # of the kernel, in standard deviations, for each root of a variable
+_RIDGES = np.geomspace(1e-4, 1e3, 29)
+
+
+@dataclass(frozen=True, eq=False)
+class Smoothed:
+    """One fold's model: some of a spline's terms, and a kernel at each centre."""
+
+    spline: Spline
+    terms: list[Term]
+    columns: list[int]
+    centres: Floats
+    coefs: Floats
+
+    def design(self, table: Table) -> Floats:
+        return np.vstack([table.of(self.terms), _kernel(self.centres, table.columns[self.columns])])
+
+    def __call__(self, block: Block) -> Floats:
+        return (self.coefs @ self.design(self.spline.table(block))).clip(*self.spline.reach)
+
+
+@dataclass(frozen=True)
+class KernelRidge:
+    """Ridge regression on a Matérn kernel, tuned by marginal likelihood. With no curves, or many, it is the splines."""
+
+    splines: AdaptiveSplines
+
+    @property
+    def identity(self) -> Hashable:
+        return self
+
+    def cross_fit(self, task: Task) -> Fitted:
+        splines = task.fit(self.splines)
+        assert isinstance(splines, RowModel)
+
+        def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
+            spline, training = splines.predictors[fold], training[:_ROWS]
+            assert isinstance(spline, Spline)
+            table = spline.table(rows.block.take(training))
+            curved = _curved(spline, table)
+            if not 0 < len(curved) <= _VARIABLES:
+                return spline
+            return _fit(spline, table, curved, target[training], rows.weights[training])
+
+        return fit_rows(replace(task, keep_models=True), train, self.splines.most)
+
+
+def _variables(spline: Spline, term: Term) -> set[int]:
+    origin, columns = spline.bases.origin, [factor.column for factor in term]
+    mixed = [side for column in columns if column >= len(origin) for side in spline.mixes[column - len(origin)][:2]]
+    return {int(origin[column]) for column in columns + mixed if column < len(origin)}
+
+
+def _curved(spline: Spline, table: Table) -> set[int]:
+    """The continuous variables in terms that are more than a line."""
+    count = len(spline.bases.mean)
+    bent = [
+        term for term in spline.surface.terms[1:] if len(term) > 1 or term[0].shape != LINE or term[0].column >= count
+    ]
+    found = {variable for term in bent for variable in _variables(spline, term) if variable < count}
+    return {variable for variable in found if len(np.unique(table.columns[variable, :500])) > FINE}
+
+
+def _kernel(centres: Floats, points: Floats) -> Floats:
+    squares = sum(np.subtract.outer(centre, point) ** 2 for centre, point in zip(centres, points, strict=True))
+    distances = np.sqrt(squares * (3 / (len(centres) * _LENGTH**2)))
+    return (1 + distances) * np.exp(-distances)
+
+
+def _fit(spline: Spline, table: Table, curved: set[int], target: Floats, weights: Floats) -> Smoothed:
+    """The terms in other variables, and a line in each of these, have no penalty."""
+    columns = [int(np.flatnonzero(spline.bases.origin == variable)[-1]) for variable in sorted(curved)]
+    others = [term for term in spline.surface.terms if not term or _variables(spline, term) - curved]
+    terms = others + [(Factor(column),) for column in columns]
+    model, root = (
+        Smoothed(spline, terms, columns, table.columns[columns, :_CENTRES], np.empty(0)),
+        np.sqrt(weights / weights.mean()),
+    )
+    design, count, level = model.design(table) * root, len(terms), target.mean()
+    own = _kernel(model.centres, model.centres)
+    whitener = np.linalg.inv(np.linalg.cholesky(own + 1e-5 * np.eye(len(own))))
+    free, rest = design[:count], np.vstack([whitener @ design[count:], (target - level) * root])
+    gram = free @ free.T
+    lines = np.linalg.solve(gram + np.diag(1e-9 * gram.diagonal() + 1e-12), free @ rest.T)
+    rest -= lines.T @ free
+    products = rest @ rest.T
+    sizes, axes = np.linalg.eigh(products[:-1, :-1])
+    along, shrunk = products[-1, :-1] @ axes, sizes.clip(0) + _RIDGES[:, None]
+    left = np.maximum(products[-1, -1] - (along**2 / shrunk).sum(axis=1), 1e-12 * products[-1, -1] + 1e-300)
+    best = ((len(target) - count) * np.log(left) + np.log(shrunk / _RIDGES[:, None]).sum(axis=1)).argmin()
+    slopes = axes @ (along / shrunk[best])
+    coefs = np.concatenate([lines[:, -1] - lines[:, :-1] @ slopes, slopes @ whitener])
+    coefs[0] += level
+    return replace(model, coefs=coefs)

@@ -1,0 +1,252 @@
+"""The search for a surface's terms: add those that pay their price, move their steps, and drop those that do not.
+
+It follows Friedman's (1991) adaptive regression splines, with steps and lines beside the hinges.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.kernels.knots import HINGE_BIN, HINGE_GAIN, LINE_GAIN, STEP_BIN, STEP_GAIN, scan
+from dmlframe.kernels.tree_splits import Binned
+from dmlframe.learners.binning import Bins
+from dmlframe.learners.linear_model import expit
+from dmlframe.learners.terms import ABOVE, BELOW, LINE, RISE, Factor, Surface, Table, Term, times, without
+
+_FACTORS, _TERMS, _SWEEPS = 4, 100, 20  # the most in a term, in a surface and in a search
+_BINS, _BINNED_ROWS = 32, 5000
+_OFFERS = 14  # pairs of a term and a column whose shapes are weighed exactly in one sweep
+_PARTNERS = 4  # columns that are tried in products although they have no effect alone
+_NEW = 1e-6  # the least share of a term's norm that the others may leave
+FEW = 6  # rows on each side of a knot
+_EAGER = 0.8  # the share of its price at which a term is let in, since it may lead to a better one
+_PER_FACTOR, _PER_KNOT = 4.0, 3.0  # added to a term's price
+
+
+class Fit(NamedTuple):
+    """A surface, and the least squares problem around it. The arrays over rows are multiplied by `root`."""
+
+    surface: Surface
+    root: Floats  # of the working weights
+    residual: Floats
+    design: Floats
+    whitener: Floats  # makes the design's rows orthonormal
+    loss: float  # the squared error, or the deviance
+    noise: float  # the variance of a working residual
+
+
+class Search:
+    """One training set. Its columns are on a standard scale, as is a target that is not `binary`."""
+
+    def __init__(self, columns: Floats, target: Floats, weights: Floats, binary: bool) -> None:
+        self.columns, self.table, (self.bins, self.binned) = columns, Table(columns), coarsely(columns)
+        self.target, self.weights, self.binary = target, weights / weights.mean(), binary
+        self.least_price, self.knotted = 2 * math.log(len(columns) + 3) - 2, (self.bins.sizes > 2).tolist()
+        self.orders: dict[int, tuple[Ints, Ints]] = {}
+        self.scans: dict[Term, tuple[float, Floats]] = {}  # the loss at a parent's last full scan, and its gains
+        self.partners: tuple[float, list[Term]] = np.inf, []
+
+    def price(self, term: Term) -> float:
+        """The fall in loss, in units of the noise's variance, that chance could give among all the terms like it."""
+        knots = sum([factor.shape != LINE and self.knotted[factor.column] for factor in term])
+        return self.least_price + _PER_FACTOR * (len(term) - 1) + _PER_KNOT * min(knots, 2)
+
+    def cost(self, fit: Fit) -> float:
+        """Twice the negative log likelihood, plus the terms' prices."""
+        deviance = fit.loss if self.binary else len(self.target) * math.log(fit.loss + 1e-9 * len(self.target))
+        return deviance + sum(map(self.price, fit.surface.terms))
+
+    def run(self, start: Surface) -> tuple[Fit, float]:
+        """The fit of least cost that is found from a start, and that cost."""
+        best = fit = self._solve(start)
+        least, stalled = self.cost(fit), 0
+        for _ in range(_SWEEPS):
+            terms, coefs = fit.surface
+            if chosen := self._admit(fit, self._offers(fit), min(_TERMS - len(terms), 3 + len(terms))):
+                fit = self._solve(Surface((*terms, *chosen), np.append(coefs, np.zeros(len(chosen)))))
+            fit = self._prune(self._move_steps(fit))
+            cost = self.cost(fit)
+            stalled = stalled + 1 if cost > least - 3 else 0
+            if cost < least - 1e-4:
+                best, least = fit, cost
+            if stalled > bool(chosen):
+                break
+        return best, least
+
+    def _solve(self, surface: Surface) -> Fit:
+        """Least squares or, for a 0/1 target, Newton steps from the surface's coefficients."""
+        values, coefs, rows = self.table.of(surface.terms), surface.coefs, len(self.target)
+        root, residual, loss = self._errors(coefs @ values)
+        for _ in range(8):
+            design = values * root
+            gram = design @ design.T
+            # For a 0/1 target the ridge keeps a term that separates the classes finite.
+            ridge = 1e-10 * gram.diagonal() + (0.02 if self.binary else 1e-12)
+            whitener = np.linalg.inv(np.linalg.cholesky(gram + np.diag(ridge)))
+            change, before = whitener @ (design @ residual - ridge * coefs) @ whitener, loss
+            for _ in range(6):
+                after, residual, loss = self._errors((coefs + change) @ values)
+                if loss < before + 0.1 or not self.binary:
+                    break
+                change /= 2
+            coefs = coefs + change
+            if not self.binary or before - loss < 1.0:
+                break
+            root = after
+        noise = 1.0 if self.binary else max(loss / max(rows - 2 * len(coefs), 1), 1e-9)
+        return Fit(Surface(surface.terms, coefs), root, residual * after / root, design, whitener, loss, noise)
+
+    def _errors(self, index: Floats) -> tuple[Floats, Floats, float]:
+        """The root of the working weights, the working residual times that, and the loss."""
+        if not self.binary:
+            root = np.sqrt(self.weights)
+            residual = root * (self.target - index)
+            return root, residual, float(residual @ residual)
+        miss = self.target - (chance := expit(index))
+        root = np.sqrt(self.weights * np.maximum(chance * (1 - chance), 1e-4))
+        return root, self.weights * miss / root, float(-2 * self.weights @ np.log1p(-np.abs(miss)))
+
+    def _offers(self, fit: Fit) -> list[Term]:
+        """The products of a term and one more factor that look best when they are freed only of that term."""
+        pull, weights, noise = fit.root * fit.residual, fit.root**2, fit.noise
+        parents, everything = _parents([*fit.surface.terms, *self._partners(fit)]), np.ones(len(self.columns), bool)
+        binned = self.binned, self.bins.sizes, self.bins.centres
+        tables, worth = [], np.zeros((len(parents), len(self.columns)))
+        for row, parent in zip(worth, parents, strict=True):
+            # A column that showed nothing is tried again once the loss has fallen enough to uncover it.
+            then, gains = self.scans.get(parent, (np.inf, row))
+            fresh = not parent or fit.loss < then * (0.9 if self.binary else 0.6)
+            wanted = everything if fresh else gains > (0.5 * self.least_price + 1) * noise
+            found = scan(*binned, self.table[parent], pull, weights, wanted, FEW)
+            beyond = np.maximum(found[:, STEP_GAIN], found[:, HINGE_GAIN]) - _PER_KNOT * noise
+            gains = found[:, LINE_GAIN] + np.maximum(beyond, 0)
+            self.scans[parent] = fit.loss if fresh else then, gains
+            row[:] = gains / noise - 0.6 * _EAGER * (self.price(parent) + _PER_FACTOR)
+            tables.append(found)
+        offers: dict[Term, None] = {}
+        taken: list[int] = []
+        ranks = worth.round(5).ravel()
+        for place in sorted(np.flatnonzero(ranks > 0).tolist(), key=lambda place: -ranks[place]):
+            index, column = divmod(place, len(self.columns))
+            if taken.count(column) < 3 or not parents[index]:
+                taken.append(column)
+                products = (times(parents[index], each) for each in self._shapes(column, tables[index][column]))
+                offers.update(dict.fromkeys([parents[index], *products]))
+            if len(taken) == _OFFERS:
+                break
+        return [term for term in offers if term not in fit.surface.terms]
+
+    @cached_property
+    def _product_norms(self) -> Floats:
+        squares = self.columns**2
+        return np.sqrt(squares @ squares.T + 0.1 * len(self.target))
+
+    def _partners(self, fit: Fit) -> list[Term]:
+        """The columns in the products of two that fit the residual best."""
+        if fit.loss < self.partners[0] / 1.3:
+            products = np.abs((self.columns * (fit.root * fit.residual)) @ self.columns.T) / self._product_norms
+            best = np.argsort(-products.max(axis=1).round(7), kind="stable")[:_PARTNERS]
+            self.partners = fit.loss, [(Factor(column),) for column in best.tolist()]
+        return self.partners[1]
+
+    def _shapes(self, column: int, found: Floats) -> list[Factor]:
+        """A column's factors, given its row of a scan. Of two sides that fit alike, the outer comes first."""
+        step = Factor(column, ABOVE, float(self.bins.edges[column, int(found[STEP_BIN])]))
+        if not self.knotted[column]:
+            return [step, step.mirrored]
+        shapes = [Factor(column)]
+        hinge = Factor(column, RISE, float(self.bins.centres[column, int(found[HINGE_BIN]) + 1]))
+        for factor, gain in (hinge, found[HINGE_GAIN]), (step, found[STEP_GAIN]):
+            if gain > 0:
+                shapes += [factor, factor.mirrored] if factor.knot > -1e-9 else [factor.mirrored, factor]
+        return shapes
+
+    def _admit(self, fit: Fit, offers: list[Term], room: int) -> list[Term]:
+        """Forward selection among the offers, each freed exactly of the terms before it."""
+        if not offers:
+            return []
+        pool, basis = self.table.of(offers) * fit.root, fit.whitener @ fit.design
+        sizes, leverage = np.einsum("ti,ti->t", pool, pool), np.einsum("ti,ti->i", basis, basis)
+        pool -= (pool @ basis.T) @ basis
+        gram, residual = pool @ pool.T, fit.residual - (basis @ fit.residual) @ basis
+        slopes, mixes, later = pool @ residual, np.eye(len(pool)), np.arange(len(pool))
+        prices, first = _EAGER * np.array([self.price(term) for term in offers]) + 1e-3 * later, 0.0
+        chosen: list[Term] = []
+        while len(chosen) < room:
+            norms = gram.diagonal()
+            gains = np.where(norms > _NEW * sizes, slopes**2 / np.maximum(norms, 1e-100), 0)
+            best = int((gains * (1 - 1e-7 * later) - prices * fit.noise).argmax())
+            # Far weaker offers wait for the next sweep, which may find better ones.
+            if gains[best] <= max(prices[best] * fit.noise, 0.1 * first):
+                break
+            unit = mixes[best] @ pool / math.sqrt(norms[best])
+            left, reach = residual - (unit @ residual) * unit, leverage + unit**2
+            # The noise where the term lives, from errors that leave each row out: a few wild rows make no term.
+            local = float(np.square(unit * left / np.maximum(1 - reach, 1e-3)).sum())
+            if gains[best] > 0.7 * prices[best] * local:
+                chosen.append(offers[best])
+                shares, first = gram[best] / norms[best], first or gains[best]
+                slopes, mixes = slopes - shares * slopes[best], mixes - np.outer(shares, mixes[best])
+                gram, residual, leverage = gram - np.outer(shares, gram[best]), left, reach
+            prices[best] = np.inf
+        return chosen
+
+    def _move_steps(self, fit: Fit) -> Fit:
+        """Put each step between the two rows where it fits best, since bins place it only roughly."""
+        residual, terms = fit.residual, list(fit.surface.terms)
+        for index, coef in enumerate(fit.surface.coefs.tolist()):
+            for place, factor in enumerate(terms[index]):
+                if factor.shape >= ABOVE and self.knotted[factor.column]:
+                    term, height = terms[index], coef * fit.root * self.table[without(terms[index], place)]
+                    free = residual + height * self.table[(factor,)]
+                    moved = self._moved(factor, height * (height - 2 * free) / fit.noise)
+                    terms[index] = (*term[:place], moved, *term[place + 1 :])
+                    residual = free - height * self.table[(moved,)]
+        if tuple(terms) == fit.surface.terms:
+            return fit
+        return self._solve(Surface(tuple(tuple(sorted(term)) for term in terms), fit.surface.coefs))
+
+    def _moved(self, step: Factor, losses: Floats) -> Factor:
+        """The step at its best knot, given what each row adds to the loss where the step is 1."""
+        x = self.columns[step.column]
+        if step.column not in self.orders:
+            order = x.argsort()
+            self.orders[step.column] = order, np.flatnonzero(np.diff(x[order]) > 1e-9)
+        (order, gaps), losses = self.orders[step.column], losses if step.shape == BELOW else -losses
+        totals = losses[order].cumsum()[gaps]
+        if totals.min() > losses @ (x <= step.knot) - 0.5:
+            return step
+        tied = gaps[totals < totals.min() + 1e-4]
+        low, high = x[order[tied[len(tied) // 2] + np.arange(2)]]
+        return step._replace(knot=float(low + 0.500001 * (high - low)))
+
+    def _prune(self, fit: Fit) -> Fit:
+        """Backward elimination."""
+        (terms, coefs), inverse = fit.surface, fit.whitener.T @ fit.whitener
+        prices = fit.noise * np.array([self.price(term) for term in terms]) * (1 + 1e-5 * np.arange(len(terms)))
+        kept, prices[0] = np.ones(len(terms), bool), -np.inf
+        while True:
+            surplus = np.where(kept, coefs**2 / np.maximum(inverse.diagonal(), 1e-100) - prices, np.inf)
+            if surplus[worst := int(surplus.argmin())] >= 0:
+                return fit if kept.all() else self._solve(Surface(terms, coefs).only(kept))
+            shares, kept[worst] = inverse[worst] / inverse[worst, worst], False
+            coefs, inverse = coefs - shares * coefs[worst], inverse - np.outer(shares, inverse[worst])
+
+
+def coarsely(columns: Floats) -> tuple[Bins, Binned]:
+    """The columns in the few bins that a scan for knots takes."""
+    none = np.empty((0, columns.shape[1]), np.int32)
+    bins = Bins.of(columns[:, :_BINNED_ROWS], none, [], _BINS)
+    return bins, bins.apply(columns, none)
+
+
+def _parents(terms: list[Term]) -> list[Term]:
+    """The terms that may take one more factor: these, each less a factor, and the other side of a lone knot."""
+    shorter = [without(term, place) for term in terms for place in range(len(term))]
+    mirrored = [(term[0].mirrored,) for term in terms if len(term) == 1]
+    return [term for term in dict.fromkeys([*terms, *shorter, *mirrored]) if len(term) < _FACTORS]

@@ -110,6 +110,6 @@ class _Trees(_Member):
         bins = 63 if self.on_residuals else min(max(20_000 // len(task.features.layout.sources), 63), 1023)
         settings, start = Boosting(bins=bins), smooth if self.on_residuals else None
         # A fixed sample would leave a fixed bias, however many rows there were.
-        affordable = int(task.work.memory_limit / (4 * (24 * len(task.features.layout.sources) + 500)))
-        most = max(min(task.rows // 5, affordable), SAMPLE) if _bend(task) == Bend.CLEAR else SAMPLE
+        affordable = task.work.memory_limit / (4 * (24 * len(task.features.layout.sources) + 500))
+        most = max(int(min(task.rows / 5, affordable)), SAMPLE) if _bend(task) == Bend.CLEAR else SAMPLE
         return across_folds(task, settings, most, start) or smooth

@@ -16,6 +16,7 @@ from dmlframe.learners.terms import LINE, Factor, Table, Term
 
 _VARIABLES, _CENTRES, _ROWS = 4, 80, 8000  # at most
 _LENGTH = 1.2  # of the kernel, in standard deviations, for each root of a variable
+_LOOSER = 0.4  # what a ridge shrinks it shrinks in both targets, which confounds; its noise does not
 _RIDGES = np.geomspace(1e-4, 1e3, 29)
 
 
@@ -105,7 +106,7 @@ def _fit(spline: Spline, table: Table, curved: set[int], target: Floats, weights
     along, shrunk = products[-1, :-1] @ axes, sizes.clip(0) + _RIDGES[:, None]
     left = np.maximum(products[-1, -1] - (along**2 / shrunk).sum(axis=1), 1e-12 * products[-1, -1] + 1e-300)
     best = ((len(target) - count) * np.log(left) + np.log(shrunk / _RIDGES[:, None]).sum(axis=1)).argmin()
-    slopes = axes @ (along / shrunk[best])
+    slopes = axes @ (along / (sizes.clip(0) + _LOOSER * _RIDGES[best]))
     coefs = np.concatenate([lines[:, -1] - lines[:, :-1] @ slopes, slopes @ whitener])
     coefs[0] += level
     return replace(model, coefs=coefs)

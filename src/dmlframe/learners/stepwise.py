@@ -24,8 +24,8 @@ _OFFERS = 14  # pairs of a term and a column whose shapes are weighed exactly in
 _PARTNERS = 4  # columns that are tried in products although they have no effect alone
 _NEW = 1e-6  # the least share of a term's norm that the others may leave
 FEW = 6  # rows on each side of a knot
-_EAGER = 0.8  # the share of its price at which a term is let in, since it may lead to a better one
-_PER_FACTOR, _PER_KNOT = 4.0, 3.0  # added to a term's price
+_EAGER = 0.7  # the share of its price at which a term is let in, since it may lead to a better one
+_PER_FACTOR, _PER_KNOT = 7.5, 5.5  # added to a term's price
 
 
 class Fit(NamedTuple):

@@ -1,0 +1,78 @@
+"""The default's adaptive splines and kernel ridge, and the test for curves that calls on them."""
+
+import numpy as np
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose
+
+from dmlframe.kernels import knots
+from dmlframe.learners import Auto
+from dmlframe.learners.stepwise import coarsely
+
+SHAPES = {
+    "corner": (lambda x: 2.0 * (x[0] > 0.37) * (x[1] < 0.6) + x[2], 0.012),
+    "hyperbola": (lambda x: 1.5 * (x[0] * x[1] > 0.3), 0.04),
+    "wave": (lambda x: np.sin(1.3 * x[0] - 2 * x[1]), 0.015),
+    "bump": (lambda x: 2 * np.exp(-((x[0] - 0.4) ** 2) - x[1] ** 2) + x[3], 0.01),
+}
+
+
+def test_a_scan_gives_the_gains_of_least_squares():
+    rng = np.random.default_rng(0)
+    x, parent, weights = rng.integers(9, size=300) / 3, rng.standard_normal(300).clip(0), rng.uniform(1, 2, 300)
+    y, root = parent * (x > 1) + rng.standard_normal(300), weights**0.5
+
+    def loss(*shapes):
+        return np.linalg.lstsq((np.array([x**0, *shapes]) * parent * root).T, y * root, rcond=None)[1][0]
+
+    bins, binned = coarsely(x[None])
+    (found,) = knots.scan(binned, bins.sizes, bins.centres, parent, weights * y, weights, np.ones(1, bool), 1)
+    steps = [loss(x) - loss(x, x > knot) for knot in np.unique(x)[:-1]]
+    hinges = [loss(x) - loss(x, np.maximum(x, knot)) for knot in np.unique(x)[1:-1]]
+    assert_allclose(found, [loss() - loss(x), max(steps), max(hinges), np.argmax(steps), np.argmax(hinges)])
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_sharp_and_smooth_shapes_are_learned(name):
+    """Each bound is at most a twentieth or so of its shape's variance."""
+    (shape, bound), rng = SHAPES[name], np.random.default_rng(0)
+    x, new = rng.standard_normal((2, 4, 2500))
+    found = Auto().fit(x.T, shape(x) + 0.5 * rng.standard_normal(2500)).predict(new.T)
+    assert np.mean((found - shape(new)) ** 2) < bound
+
+
+def members(x, y, d):
+    frame = pl.DataFrame({"y": y, "d": d, **{f"x{j}": column for j, column in enumerate(x)}})
+    return set(frame.dml.analyze("y", "d", pl.all(), n_jobs=1).learners().filter(target="y")["member"])
+
+
+def test_linear_data_seldom_pay_for_curves():
+    rng, curved = np.random.default_rng(0), 0
+    for _ in range(30):
+        *x, d, noise = rng.standard_normal((12, 600))
+        curved += "spline_lasso" in members(x, x[0] + x[1] + noise, d)
+    assert curved <= 6
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [lambda x: x[3] * x[4], lambda x: x[2] * x[3] * x[4], lambda x: 3 * (x[5] > 1.6), lambda x: abs(sum(x)) / 2],
+)
+def test_a_curve_with_no_line_in_it_is_noticed(shape):
+    *x, d, noise = np.random.default_rng(0).standard_normal((10, 600))
+    assert "adaptive_splines" in members(x, x[0] + 0.6 * shape(x) + noise, d)
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_units_and_order_change_no_curved_prediction(binary):
+    rng = np.random.default_rng(1)
+    x = np.vstack([rng.standard_normal((2, 900)), rng.lognormal(size=900), rng.integers(12, size=900)])
+    signal = 2 * np.sin(x[0] + x[1]) + 2 * (x[3] > 4) * np.log(x[2]) + rng.standard_normal(900)
+    frame = pl.DataFrame(
+        {"id": range(900), "y": rng.standard_normal(900), "d": 1.0 * (signal > 0) if binary else signal}
+    )
+    frame = frame.hstack(pl.DataFrame(x.T, ["a", "b", "c", "e"]))
+    other = frame.with_columns(pl.col("a", "c", "e") * 37.1 - 500).reverse()
+    first, second = (each.dml.with_residuals("y", "d", ["a", "b", "c", "e"], key="id") for each in (frame, other))
+    assert first["d_resid"].var() < 0.6 * frame["d"].var()
+    assert_allclose(first["d_hat"], second["d_hat"].reverse(), atol=1e-5)

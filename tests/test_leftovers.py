@@ -56,7 +56,7 @@ def test_the_estimate_is_least_squares_of_the_residuals_beside_the_kept_controls
     frame = frame.with_columns(pl.col("y", "d") + 3 * shop, e=pl.col("x1") + rng.standard_normal(400))
     options = {"y": "y", "d": ["d", "e"], "x": [*names(15), "shop"], "weights": "w", "learner": learners.Lasso(0.1)}
     estimates = frame.dml.fit(**options)["estimate"]
-    monkeypatch.setattr("dmlframe.models.baseline.unshrunk", lambda fit, _: fit)
+    monkeypatch.setattr("dmlframe.equations.baseline.unshrunk", lambda fit, _: fit)
     plain = frame.dml.with_residuals(**options)
     columns = np.column_stack([plain.select("d_resid", "e_resid", *names(15)), np.eye(3)[shop, :]])
     expected = sm.WLS(plain["y_resid"].to_numpy(), columns, frame["w"].to_numpy()).fit().params[:2]

@@ -18,9 +18,9 @@ from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name
 from dmlframe.engine.prepare import Prepared, prepare
+from dmlframe.equations.baseline import outcome_fit
+from dmlframe.equations.leftovers import error_correlations
 from dmlframe.learners.steadiness import inflation
-from dmlframe.models.baseline import outcome_fit
-from dmlframe.models.leftovers import error_correlations
 from dmlframe.planning import carried
 from dmlframe.planning.plan import Plan
 from dmlframe.planning.schemas import pairs_of, whole_schema

@@ -15,9 +15,9 @@ from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.raw import Schema
 from dmlframe.design.wild import may_be_wild
 from dmlframe.engine.prepare import prepare
+from dmlframe.equations import bulk_lasso
 from dmlframe.kernels.hashing import hash_rows
 from dmlframe.learners import Lasso
-from dmlframe.models import bulk_lasso
 from dmlframe.planning.plan import Plan
 from dmlframe.results.values import Estimate
 from dmlframe.scheduling.jobs import Job

@@ -12,7 +12,7 @@ from dmlframe.core.batches import bare_batch
 from dmlframe.core.samples import Resident
 from dmlframe.engine.prepare import Prepared
 from dmlframe.engine.solving import Solved
-from dmlframe.models.base import Equation
+from dmlframe.equations.base import Equation
 from dmlframe.results.values import Evidence, Repeat
 
 

@@ -16,7 +16,7 @@ from dmlframe.engine.bulk import fit_ordinary_groups
 from dmlframe.engine.evidence import evidence_of, kept
 from dmlframe.engine.prepare import Prepared, prepare
 from dmlframe.engine.solving import solve_all
-from dmlframe.models.base import Context, Equation
+from dmlframe.equations.base import Context, Equation
 from dmlframe.planning.plan import Plan, check_keys
 from dmlframe.planning.requests import Request
 from dmlframe.planning.schemas import schemas_of, whole_schema

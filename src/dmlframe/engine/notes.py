@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from dmlframe.engine.prepare import Prepared
-from dmlframe.models.base import Nuisance
+from dmlframe.equations.base import Nuisance
 from dmlframe.planning.plan import Plan
 from dmlframe.results.details import sparsity
 from dmlframe.results.values import Repeat

@@ -26,9 +26,9 @@ from dmlframe.design.survey import Survey, in_one_batch
 from dmlframe.design.units import cluster_on_an_effect, cluster_on_levels, cluster_on_units, with_units
 from dmlframe.design.wild import check_wild
 from dmlframe.engine.identification import check_identified
+from dmlframe.equations.base import Context
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.learners.task import Task, Workspace
-from dmlframe.models.base import Context
 from dmlframe.planning.plan import Plan
 from dmlframe.planning.requests import Request
 

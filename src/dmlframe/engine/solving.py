@@ -14,12 +14,12 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import InapplicableError
 from dmlframe.engine.prepare import Prepared
+from dmlframe.equations.base import Equation, Nuisance
+from dmlframe.equations.leftovers import widened
 from dmlframe.inference import weak
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Root, Solution, Sums, fold_estimates, is_singular, root_of
 from dmlframe.learners.steadiness import inflation
-from dmlframe.models.base import Equation, Nuisance
-from dmlframe.models.leftovers import widened
 from dmlframe.results.values import Repeat
 
 Solved = Repeat | InapplicableError | None  # None if its instruments predict nothing

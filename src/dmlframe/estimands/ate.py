@@ -9,14 +9,14 @@ from typing import Any
 
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import check_flag
+from dmlframe.equations import average
+from dmlframe.equations.arms import Arms
+from dmlframe.equations.base import Context, Equation
+from dmlframe.equations.contrasts import Contrast
+from dmlframe.equations.experiments import adjusted
 from dmlframe.estimands.base import Estimand, Question
 from dmlframe.inference.scores import Root, Terms
 from dmlframe.learners.task import Fitted
-from dmlframe.models import average
-from dmlframe.models.arms import Arms
-from dmlframe.models.base import Context, Equation
-from dmlframe.models.contrasts import Contrast
-from dmlframe.models.experiments import adjusted
 
 
 @dataclass(frozen=True)

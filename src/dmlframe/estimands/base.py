@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from dmlframe.core.errors import DMLError, one_of
 from dmlframe.design.roles import Roles
-from dmlframe.models.base import Context, Equation
+from dmlframe.equations.base import Context, Equation
 
 CROSS_FITTED = ("dml1", "dml2")
 NAMED: dict[str, type[Estimand]] = {}

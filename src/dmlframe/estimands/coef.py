@@ -13,13 +13,13 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.roles import Roles
+from dmlframe.equations import regressions
+from dmlframe.equations.base import Context, Equation, Nuisance
+from dmlframe.equations.doses import curvature_checks
+from dmlframe.equations.instruments import residuals
+from dmlframe.equations.partially_linear import partially_linear
 from dmlframe.estimands.base import Estimand
 from dmlframe.inference.scores import Root, inverse
-from dmlframe.models import regressions
-from dmlframe.models.base import Context, Equation, Nuisance
-from dmlframe.models.doses import curvature_checks
-from dmlframe.models.instruments import residuals
-from dmlframe.models.partially_linear import partially_linear
 
 _UNSPLIT: dict[str, Any] = {
     "unadjusted": regressions.unadjusted,

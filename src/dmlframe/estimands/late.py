@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import DMLError
+from dmlframe.equations import average
+from dmlframe.equations.arms import Arms, arms_of
+from dmlframe.equations.base import Context, Equation
 from dmlframe.estimands.base import Estimand
 from dmlframe.inference.scores import Terms
 from dmlframe.inference.weak import Instrument
 from dmlframe.learners.task import Fitted, Known
-from dmlframe.models import average
-from dmlframe.models.arms import Arms, arms_of
-from dmlframe.models.base import Context, Equation
 
 
 @dataclass(frozen=True)

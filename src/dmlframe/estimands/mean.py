@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from dmlframe.core.batches import Batch
+from dmlframe.equations import average
+from dmlframe.equations.arms import Arms
+from dmlframe.equations.base import Context, Equation
 from dmlframe.estimands.base import Estimand
 from dmlframe.inference.scores import Terms
 from dmlframe.learners.task import Fitted
-from dmlframe.models import average
-from dmlframe.models.arms import Arms
-from dmlframe.models.base import Context, Equation
 
 
 @dataclass(frozen=True)

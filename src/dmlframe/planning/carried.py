@@ -8,7 +8,7 @@ read `VERSION` 1:
                                  "inflation": {residual: factor}, "units": [...], "swept": [...], "withheld": ...}]}
 
 A treatment with several arms has a fit for each arm, and anything else has one. A fit may also have
-"leftovers": {outcome's residual: {treatment's residual: correlation}}, from `models/leftovers.py`.
+"leftovers": {outcome's residual: {treatment's residual: correlation}}, from `equations/leftovers.py`.
 """
 
 from __future__ import annotations

@@ -12,10 +12,10 @@ from dmlframe.core.workers import threads_for
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.splitting import MOST_FOLDS
+from dmlframe.equations.base import Learners
 from dmlframe.estimands import Coef
 from dmlframe.estimands.base import CROSS_FITTED
 from dmlframe.learners.given import Given
-from dmlframe.models.base import Learners
 from dmlframe.planning.carried import Carried
 from dmlframe.planning.options import Adjust, FitOptions, Missing, Score, Vcov
 from dmlframe.planning.requests import Request, choices, estimands_of, requests_of

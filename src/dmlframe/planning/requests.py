@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from dmlframe.core.errors import DMLError, one_of
 from dmlframe.design.roles import Roles, as_list
+from dmlframe.equations.base import Learners
 from dmlframe.estimands import Estimand
 from dmlframe.estimands.base import CROSS_FITTED, as_estimand
 from dmlframe.learners import OLS, Learner, PluginLasso
 from dmlframe.learners.names import as_learner, labelled
-from dmlframe.models.base import Learners
 from dmlframe.planning.options import FitOptions
 
 _UNLEARNED, _SELECTING = ("unadjusted", "ols"), ("partialling_out", "double_selection", "debiased_lasso")

@@ -13,10 +13,10 @@ import numpy as np
 import polars as pl
 
 from dmlframe.core.batches import Batch
+from dmlframe.equations.base import Nuisance, RowValues
 from dmlframe.inference.delta import combine
 from dmlframe.inference.scores import Root, Terms, fold_estimates, root_of, solve
 from dmlframe.inference.summary import over_repeats, t_columns
-from dmlframe.models.base import Nuisance, RowValues
 from dmlframe.results.tidy import table
 from dmlframe.results.values import Estimate, Evidence, Repeat, Results
 

@@ -17,11 +17,11 @@ from dmlframe.core.samples import Sample
 from dmlframe.design.absorb import Effects
 from dmlframe.design.census import Census
 from dmlframe.design.roles import Roles
+from dmlframe.equations.base import Nuisance, RowValues
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Solution
 from dmlframe.inference.summary import over_repeats
 from dmlframe.inference.weak import AndersonRubin, Instrument, is_weak
-from dmlframe.models.base import Nuisance, RowValues
 from dmlframe.planning.plan import Plan
 from dmlframe.planning.requests import Request
 from dmlframe.sources.base import Groups, Source

@@ -14,13 +14,13 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Arm, Batch, Block, Features, Layout, Target
 from dmlframe.design.absorb import Effects, Within
 from dmlframe.design.build import Treatment
+from dmlframe.equations.base import Context
+from dmlframe.equations.contrasts import Contrast
+from dmlframe.equations.propensity import propensity_of
 from dmlframe.learners.auto import Auto
 from dmlframe.learners.borrowing import Borrowing
 from dmlframe.learners.steadiness import MOST_ROWS, as_steady_as
 from dmlframe.learners.task import Fitted, Known, Sum
-from dmlframe.models.base import Context
-from dmlframe.models.contrasts import Contrast
-from dmlframe.models.propensity import propensity_of
 
 _AMPLE = 5000  # rows in an arm that has no need to borrow
 _STEADY = 80  # effective rows in an arm, below which one split leaves too much to the seed

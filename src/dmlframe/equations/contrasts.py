@@ -12,7 +12,7 @@ from dmlframe.core.batches import Batch
 from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.absorb import Effects
 from dmlframe.design.survey import constant_within
-from dmlframe.models.propensity import Propensity
+from dmlframe.equations.propensity import Propensity
 
 _RAKINGS = 20
 _MOST_ONE_ARMED = 0.6  # of the rows; in levels of two rows, chance alone makes it a half

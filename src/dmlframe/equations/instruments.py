@@ -14,6 +14,8 @@ import numpy as np
 from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Batch, Block, Target
 from dmlframe.core.errors import InapplicableError
+from dmlframe.equations.base import Context, treatment_targets
+from dmlframe.equations.propensity import assignment
 from dmlframe.inference.weak import Instrument
 from dmlframe.learners.base import Learner
 from dmlframe.learners.given import Given
@@ -22,8 +24,6 @@ from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.plugin import PluginLasso
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.task import Fitted, Known
-from dmlframe.models.base import Context, treatment_targets
-from dmlframe.models.propensity import assignment
 
 
 class FirstStage(NamedTuple):

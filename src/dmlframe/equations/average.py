@@ -13,12 +13,12 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError
 from dmlframe.design.build import Treatment
+from dmlframe.equations.base import Context, Equation, RowValues
+from dmlframe.equations.contrasts import Contrast
+from dmlframe.equations.leftovers import arm_correlations
+from dmlframe.equations.overlap import overlap_checks
 from dmlframe.inference.scores import Noise, Root, Terms
 from dmlframe.learners.task import Fitted
-from dmlframe.models.base import Context, Equation, RowValues
-from dmlframe.models.contrasts import Contrast
-from dmlframe.models.leftovers import arm_correlations
-from dmlframe.models.overlap import overlap_checks
 
 
 def treatment_with_arms(context: Context, estimand: str) -> Treatment:

@@ -18,9 +18,9 @@ from dmlframe.core.batches import Batch, Block
 from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.build import Design
 from dmlframe.design.survey import drawn
+from dmlframe.equations.base import Check, RowValues
+from dmlframe.equations.contrasts import Contrast
 from dmlframe.inference.scores import Root
-from dmlframe.models.base import Check, RowValues
-from dmlframe.models.contrasts import Contrast
 
 _EVERYWHERE, _HOPELESS, _SLIGHT = 0.9, 0.5, 0.02  # shares of the weight
 _NOTED_ONE_ARMED = 0.25

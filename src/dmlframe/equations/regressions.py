@@ -11,15 +11,15 @@ import numpy as np
 from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Batch, Block, Features, Layout, Target
 from dmlframe.core.moments import check_memory, slopes_from, totals
+from dmlframe.equations.base import Context, Equation, labels_of, treatment_targets
+from dmlframe.equations.baseline import remainder_of, restored
+from dmlframe.equations.instruments import residuals
+from dmlframe.equations.partially_linear import partially_linear
 from dmlframe.inference.scores import Terms
 from dmlframe.learners.linear_model import LinearModel
 from dmlframe.learners.penalised import OLS, Lasso
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.task import Fitted
-from dmlframe.models.base import Context, Equation, labels_of, treatment_targets
-from dmlframe.models.baseline import remainder_of, restored
-from dmlframe.models.instruments import residuals
-from dmlframe.models.partially_linear import partially_linear
 
 # A control that is picked for fitting the outcome's noise has a t² near 4, so it hides three more rows' error than
 # the final regression counts.

@@ -15,12 +15,12 @@ import numpy as np
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.moments import slopes_from, totals
+from dmlframe.equations.base import Context
+from dmlframe.equations.shrinkage import unshrunk
 from dmlframe.inference.scores import inverse, is_singular
 from dmlframe.learners.linear_model import LinearModel, Solution
 from dmlframe.learners.steadiness import as_steady_as, noise_share
 from dmlframe.learners.task import Combination, Fitted, Known, Sum
-from dmlframe.models.base import Context
-from dmlframe.models.shrinkage import unshrunk
 
 _ROUNDS = 2
 _WIDEST = 500  # columns that the pilot's least squares takes

@@ -11,13 +11,13 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch, Target
+from dmlframe.equations.base import Context, Equation, labels_of
+from dmlframe.equations.baseline import outcome_fit
+from dmlframe.equations.instruments import FirstStage, first_stage, residuals
+from dmlframe.equations.leftovers import error_correlations
+from dmlframe.equations.propensity import assignment
 from dmlframe.inference.scores import Terms, root_of
 from dmlframe.learners.task import Fitted
-from dmlframe.models.base import Context, Equation, labels_of
-from dmlframe.models.baseline import outcome_fit
-from dmlframe.models.instruments import FirstStage, first_stage, residuals
-from dmlframe.models.leftovers import error_correlations
-from dmlframe.models.propensity import assignment
 
 
 def partially_linear(

@@ -19,11 +19,11 @@ import numpy as np
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.samples import Keyed
+from dmlframe.equations.base import Context
+from dmlframe.equations.shrinkage import is_crowded
 from dmlframe.inference.scores import Noise, Solution, inverse, is_singular
 from dmlframe.learners.rows import Rows, collect
 from dmlframe.learners.task import Fitted, Task
-from dmlframe.models.base import Context
-from dmlframe.models.shrinkage import is_crowded
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_VALUES = 150, 60_000, 2_000_000  # that are put in cells
 _CELL_ROWS = 20

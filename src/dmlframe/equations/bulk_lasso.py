@@ -15,6 +15,7 @@ from dmlframe.core import folds
 from dmlframe.core.arrays import Floats, Hashes, Mask
 from dmlframe.core.batches import bare_batch
 from dmlframe.core.moments import slopes_from
+from dmlframe.equations import leftovers, shrinkage
 from dmlframe.inference.sandwich import Influence, Sandwich
 from dmlframe.kernels import products
 from dmlframe.kernels.hashing import scramble
@@ -22,7 +23,6 @@ from dmlframe.kernels.lanes import padded
 from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.solver import tuned_lassos
 from dmlframe.learners.steadiness import dependence, share_from, splits_for
-from dmlframe.models import leftovers, shrinkage
 
 _LEAST_LEFT, _MOST_ERROR, _FEWEST_EFFECTIVE = 1e-3, 1.25, 2  # on the safe side of every check and note
 

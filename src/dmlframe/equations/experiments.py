@@ -13,11 +13,11 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
+from dmlframe.equations.base import Context, RowValues
+from dmlframe.equations.contrasts import Contrast
 from dmlframe.learners.auto import Auto
 from dmlframe.learners.steadiness import as_steady_as
 from dmlframe.learners.task import Fitted, Known, Sum
-from dmlframe.models.base import Context, RowValues
-from dmlframe.models.contrasts import Contrast
 
 _ROWS_FOR_EACH, _MOST_CONTROLS = 50, 20
 

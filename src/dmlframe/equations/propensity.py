@@ -13,8 +13,8 @@ from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import DMLError, InapplicableError, listed
 from dmlframe.core.samples import Keyed
 from dmlframe.design.build import Treatment
+from dmlframe.equations.base import Context
 from dmlframe.learners.task import Fitted, Known
-from dmlframe.models.base import Context
 
 _RARE = 0.05  # an arm with a smaller share of the rows has bounds smaller in proportion
 _MISMATCH = 3.5  # a z statistic

@@ -10,8 +10,8 @@ from dmlframe.core.batches import Batch
 from dmlframe.core.samples import Keyed
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.design.roles import Name
+from dmlframe.equations.base import Check, Context, Equation
 from dmlframe.inference.scores import Root
-from dmlframe.models.base import Check, Context, Equation
 
 _REJECTED = 0.001
 

@@ -12,6 +12,7 @@ from dmlframe.engine.prepare import Prepared
 from dmlframe.engine.rows import Loss, Trial
 from dmlframe.learners.task import Fitted, Known
 from dmlframe.models.base import Context, Equation
+from dmlframe.models.experiments import Adjusted
 
 VOID = "Weak instruments: they do not predict the treatment at all (first-stage F = 0), so no effect can be ruled out."
 _WORSE_THAN_MEAN = -0.25  # out-of-fold R²
@@ -59,7 +60,7 @@ def alerts(trials: Sequence[Trial], given: bool) -> tuple[str, ...]:
                 found.extend(_thin_levels(fit))
             r2 = sum(trial.losses[role][index].r2 for trial in trials) / len(trials)
             # With few rows, even the mean of the other folds misses by a good deal.
-            if r2 < _WORSE_THAN_MEAN - 10 / fit.task.rows and not given and not isinstance(fit, Known):
+            if r2 < _WORSE_THAN_MEAN - 10 / fit.task.rows and not given and not isinstance(fit, (Known, Adjusted)):
                 found.append(
                     f"The learner predicts {fit.task.target.name!r} much worse than its mean does (R² = {r2:.2f})."
                 )

@@ -21,6 +21,10 @@ from dmlframe.models.contrasts import Contrast
 _ROWS_FOR_EACH, _MOST_CONTROLS = 50, 20
 
 
+class Adjusted(Sum):
+    """An arm's fit with the adjustment, which serves the two arms' mixture and may predict one arm badly."""
+
+
 def adjusted(
     context: Context, contrast: Contrast, fits: Sequence[Fitted]
 ) -> tuple[list[Fitted], Callable[[Batch], Floats]]:
@@ -57,5 +61,5 @@ def adjusted(
         return weights * (np.einsum("ki,ki->i", inverse @ regressors, regressors) - of_arms)
 
     return [
-        as_steady_as(fit, Sum(fit.task, [(1.0, fit), (1.0, Known(fit.task, adjustment))])) for fit in fits
+        as_steady_as(fit, Adjusted(fit.task, [(1.0, fit), (1.0, Known(fit.task, adjustment))])) for fit in fits
     ], leverage

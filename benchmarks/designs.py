@@ -121,19 +121,40 @@ def friedman(rng):
     return continuous(rng, x, shape, shape)
 
 
-TUNING = [linear, dense_weak, dense_wide, sparse_wide, smooth, curves, interactions, friedman, thresholds]
-TUNING += [natural_units, many_levels, discrete, heavy_tails, rare_treatment, binary_outcome]
-
-
-# The designs below were not used to choose anything about `auto`.
-
-
 def kang_schafer(rng):
     """Kang and Schafer (2007): the causes are seen only through nonlinear transforms. The outcome is in tens."""
     z = rng.standard_normal((4, 1000))
     x = [np.exp(z[0] / 2), z[1] / (1 + np.exp(z[0])) + 10, (z[0] * z[2] / 25 + 0.6) ** 3, (z[1] + z[3] + 20) ** 2]
     d = (rng.random(1000) < expit([-1, 0.5, -0.25, -0.1] @ z)).astype(float)
     return frame(EFFECT * d + 21 + [2.74, 1.37, 1.37, 1.37] @ z + rng.standard_normal(1000), d, x)
+
+
+def ratios(rng):
+    n = 1000
+    debt, income, tenure = rng.lognormal(9, 0.8, n), rng.lognormal(10.5, 0.6, n), rng.exponential(6, n)
+    burden = np.minimum(debt / income, 1.5)
+    return continuous(rng, [debt, income, tenure], 2 * burden + 0.3 * np.sqrt(tenure), 2 * burden - 0.1 * tenure)
+
+
+def distance(rng):
+    x = rng.uniform(-2, 2, (5, 1000))
+    nearness = 2 * np.exp(-np.hypot(x[0] - 0.5, x[1] + 0.3))
+    return continuous(rng, x, nearness + 0.3 * x[2], 1.5 * nearness + 0.3 * x[3])
+
+
+def jumps(rng, rows):
+    """Two jumps and a wave, at any size, to see whether the bias keeps falling."""
+    x = rng.standard_normal((6, rows))
+    shape = 2 * (x[0] > 0) * (x[1] > 0) + 1.5 * (x[2] * x[3] > 0.3) + np.sin(2 * x[4] + x[5])
+    return continuous(rng, x, shape, shape)
+
+
+TUNING = [linear, dense_weak, dense_wide, sparse_wide, smooth, curves, interactions, friedman, thresholds]
+TUNING += [natural_units, many_levels, discrete, heavy_tails, rare_treatment, binary_outcome]
+TUNING += [kang_schafer, ratios, distance]
+
+
+# The designs below were not used to choose anything about `auto`.
 
 
 def softplus(rng):
@@ -148,19 +169,6 @@ def sigmoid_steps(rng):
     x = rng.random((5, 1000))
     shape = (1 + expit(20 * (x[0] - 1 / 3))) * (1 + expit(20 * (x[1] - 1 / 3)))
     return continuous(rng, x, shape, shape)
-
-
-def ratios(rng):
-    n = 1000
-    debt, income, tenure = rng.lognormal(9, 0.8, n), rng.lognormal(10.5, 0.6, n), rng.exponential(6, n)
-    burden = np.minimum(debt / income, 1.5)
-    return continuous(rng, [debt, income, tenure], 2 * burden + 0.3 * np.sqrt(tenure), 2 * burden - 0.1 * tenure)
-
-
-def distance(rng):
-    x = rng.uniform(-2, 2, (5, 1000))
-    nearness = 2 * np.exp(-np.hypot(x[0] - 0.5, x[1] + 0.3))
-    return continuous(rng, x, nearness + 0.3 * x[2], 1.5 * nearness + 0.3 * x[3])
 
 
 def factors(rng):
@@ -183,4 +191,4 @@ def few_rows(rng):
     return continuous(rng, x, 0.6 * x[0] + 0.4 * x[1] ** 2, x[0] + 0.4 * x[1] ** 2 + 0.5 * x[2])
 
 
-UNSEEN = [kang_schafer, softplus, sigmoid_steps, ratios, distance, factors, segments, few_rows]
+UNSEEN = [softplus, sigmoid_steps, factors, segments, few_rows]

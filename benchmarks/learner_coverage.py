@@ -1,6 +1,7 @@
 """Bias, RMSE, coverage and time of `auto` and of single learners: python benchmarks/learner_coverage.py [design ...]
 
-With --auto, only the default learner runs, which takes a fraction of the time.
+With --auto, only the default learner runs, which takes a fraction of the time. With --rows, it runs on one design at
+growing sizes.
 """
 
 import sys
@@ -8,12 +9,12 @@ import time
 
 import numpy as np
 import polars as pl
-from designs import EFFECT, TUNING, UNSEEN
+from designs import EFFECT, TUNING, UNSEEN, jumps
 from simulation import draws, markdown, records, summary
 
 import dmlframe
 
-# The last three are auto's own members, and cost nothing more.
+# The last three are auto's own members, and cost little more.
 SHARED = ["auto", "lasso", "plugin_lasso", "spline_lasso"]
 ORDER = [*SHARED, "boosting", "forest", "EconML"]
 DRAWS = {"shared": 500, "trees": 40, "econml": 5, "time": 2}
@@ -112,5 +113,18 @@ def auto_alone():
     markdown(["Design", "Size", "Coverage", "Bias", "RMSE", "Refused"], table)
 
 
+def by_rows():
+    found = [(rows, fit(jumps(np.random.default_rng(0), rows), "auto")) for rows in (50_000, 1_000_000)]
+    markdown(
+        ["Rows", "Error", "Standard error"],
+        [[f"{rows:,}", f"{row['estimate'][0] - EFFECT:+.4f}", f"{row['std_error'][0]:.4f}"] for rows, row in found],
+    )
+
+
 if __name__ == "__main__":
-    auto_alone() if "--auto" in sys.argv else main(sys.argv[1:])
+    if "--rows" in sys.argv:
+        by_rows()
+    elif "--auto" in sys.argv:
+        auto_alone()
+    else:
+        main(sys.argv[1:])

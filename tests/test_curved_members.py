@@ -76,3 +76,17 @@ def test_units_and_order_change_no_curved_prediction(binary):
     first, second = (each.dml.with_residuals("y", "d", ["a", "b", "c", "e"], key="id") for each in (frame, other))
     assert first["d_resid"].var() < 0.6 * frame["d"].var()
     assert_allclose(first["d_hat"], second["d_hat"].reverse(), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["exact square", "exact step", "one odd row", "separated", "copies", "wide weights"])
+def test_degenerate_targets_are_fitted(name):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((400, 3))
+    y = {
+        "exact step": 3.0 * (x[:, 0] > 0.2) + 1,
+        "one odd row": x[:, 0] ** 2 + 30 * (np.arange(400) == 7),
+        "separated": 1.0 * (x[:, 0] ** 2 > 1),
+    }.get(name, x[:, 0] ** 2)
+    x = np.c_[x, x, x[:, 0] > 0] if name == "copies" else x
+    found = Auto().fit(x, y, np.exp(4 * rng.standard_normal(400)) if name == "wide weights" else None).predict(x)
+    assert np.median(np.abs(found - y)) < 0.15 * y.std()

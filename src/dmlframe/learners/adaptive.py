@@ -18,7 +18,7 @@ from dmlframe.learners.task import Task
 from dmlframe.learners.terms import Surface, Table
 
 _WIDEST = 300  # variables
-_ROWS, _VALUES = 16_000, 1_500_000  # searched at first, and at most
+_ROWS, _VALUES = 16_000, 1_500_000  # a search takes so many rows, or a twentieth of all, within so many values
 _BYTES = 8000  # for a row in a search: some copies of a hundred terms, and their factors
 _PAST_COLUMNS, _PAST_FITTED = 0.25, 0.75  # how far a surface is followed past its training rows, as shares of a range
 FINE = 8  # a variable with more values than this is continuous
@@ -65,8 +65,9 @@ class AdaptiveSplines:
     def cross_fit(self, task: Task) -> RowModel:
         def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
             bases = bases_of(task, rows)
-            if task.work.clustered:  # a cluster's equal rows, counted one by one, would let every term in
-                training = training[rows.independent(target)[training]]
+            if task.work.clustered and not rows.independent(target).all():
+                # A cluster's equal rows, counted one by one, would let every term in.
+                training = training[np.sort(np.unique(rows.clusters[training], return_index=True)[1])]
             room = min(_VALUES / len(bases.origin), max(task.work.memory_limit / (task.folds.count * _BYTES), 500))
             training = training[: int(min(max(_ROWS, task.rows // 20), room))]
             columns = bases.values(rows.block.take(training))

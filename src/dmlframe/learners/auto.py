@@ -1,4 +1,4 @@
-"""The default learner: a stack whose members depend on the size of the problem."""
+"""The default learner: a stack whose members depend on the size of the problem, and on whether lines will do."""
 
 from __future__ import annotations
 

@@ -184,10 +184,12 @@ class Run:
         self.nodes, self.means = _with_room(self.nodes, nodes), _with_room(self.means, nodes)
         levels = min(len(self.space.listed), len(self.target) + 1)
         self.sets = _with_room(self.sets, self.used + trees * self.leaves * levels)
+        (rows, trained, searched), (logistic, rate, min_leaf, least_gain) = self.rows, self.settings
         for first in range(self.trees, end, batch):
             self.used = boost(
-                self.values, self.bins.sizes, *self.rows, self.target, self.weights, self.scores, *self.settings,
-                first, min(first + batch, end), self.space, self.roots, self.nodes, self.means, self.sets, self.used,
+                self.values, self.bins.sizes, rows, trained, searched, self.target, self.weights, self.scores, logistic,
+                rate, min_leaf, least_gain, first, min(first + batch, end), self.space, self.roots, self.nodes,
+                self.means, self.sets, self.used,
             )  # fmt: skip
         self.trees = end
         return self.loss()
@@ -195,8 +197,8 @@ class Run:
     def model(self, trees: int, link: bool = True) -> Trees:
         """Its first `trees` trees."""
         end = self.roots[trees]
-        arrays = self.roots[: trees + 1], self.nodes[:end], self.means[:end], self.sets[: self.used]
-        grove = Grove(len(self.bins.edges), len(self.values), *(array.copy() for array in arrays))
+        roots, nodes, means = self.roots[: trees + 1].copy(), self.nodes[:end].copy(), self.means[:end].copy()
+        grove = Grove(len(self.bins.edges), len(self.values), roots, nodes, means, self.sets[: self.used].copy())
         return Trees(self.bins, grove, self.base, self.binary and link)
 
 

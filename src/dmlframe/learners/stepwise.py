@@ -81,9 +81,9 @@ class Search:
     def _solve(self, surface: Surface) -> Fit:
         """Least squares or, for a 0/1 target, Newton steps from the surface's coefficients."""
         values, coefs, rows = self.table.of(surface.terms), surface.coefs, len(self.target)
-        root, residual, loss = self._errors(coefs @ values)
+        after, residual, loss = self._errors(coefs @ values)
         for _ in range(8):
-            design = values * root
+            root, design = after, values * after
             gram = design @ design.T
             # For a 0/1 target the ridge keeps a term that separates the classes finite.
             ridge = 1e-10 * gram.diagonal() + (0.02 if self.binary else 1e-12)
@@ -97,7 +97,6 @@ class Search:
             coefs = coefs + change
             if not self.binary or before - loss < 1.0:
                 break
-            root = after
         noise = 1.0 if self.binary else max(loss / max(rows - 2 * len(coefs), 1), 1e-9)
         return Fit(Surface(surface.terms, coefs), root, residual * after / root, design, whitener, loss, noise)
 

@@ -20,7 +20,7 @@ from dmlframe.inference.weak import Instrument
 from dmlframe.learners.base import Learner
 from dmlframe.learners.panel import Panel
 from dmlframe.learners.steadiness import steadied
-from dmlframe.learners.task import CrossFitter, Fitted, Known, Member, Task, Workspace
+from dmlframe.learners.task import CrossFitter, Fitted, Member, Task, Workspace
 
 RowValues = Callable[[Batch], Any]  # arrays whose last axis is the batch's rows
 
@@ -116,7 +116,7 @@ class Nuisance(NamedTuple):
     members: tuple[Member, ...]
     splits: int
     notes: tuple[str, ...]
-    learned_from: int  # rows, or 0 if it was known
+    learned_from: int  # rows, or 0 if its R² is not to be judged
     layout: Layout
     order: tuple[Hashable, ...]  # the controls as the caller listed them
 
@@ -132,7 +132,7 @@ class Nuisance(NamedTuple):
     @staticmethod
     def of(fit: Fitted, sums: Floats) -> Nuisance:
         task = fit.task
-        chosen = fit.kept, fit.members, fit.splits, fit.notes, 0 if isinstance(fit, Known) else task.rows
+        chosen = fit.kept, fit.members, fit.splits, fit.notes, task.rows if fit.judged else 0
         arm = task.arm.label if task.arm else None
         return Nuisance(task.target.name, arm, sums, *chosen, task.features.layout, task.features.order)
 

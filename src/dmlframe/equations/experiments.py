@@ -61,6 +61,7 @@ def adjusted(context: Context, contrast: Contrast, fits: Sequence[Fitted]) -> tu
         of_arms = (regressors[:2] / products.diagonal()[:2, None]).sum(axis=0)  # which the score counts itself
         return weights * (np.einsum("ki,ki->i", inverse @ regressors, regressors) - of_arms)
 
-    return [
-        as_steady_as(fit, Sum(fit.task, [(1.0, fit), (1.0, Known(fit.task, adjustment))])) for fit in fits
-    ], leverage
+    finished = [as_steady_as(fit, Sum(fit.task, [(1.0, fit), (1.0, Known(fit.task, adjustment))])) for fit in fits]
+    for fit in finished:
+        fit.judged = False  # the adjustment serves the two arms' mixture, and may predict one arm badly
+    return finished, leverage

@@ -240,6 +240,7 @@ class Fitted(ABC):
     notes: tuple[str, ...] = ()
     kept: Mask | None = None  # (folds, columns), for a learner that selects
     members: tuple[Member, ...] = ()
+    judged = True  # whether a poor out-of-fold R² calls for a warning
     splits = 1  # how many splits its predictions are averaged over
     widening = 1.0  # what choices that it made on all the rows multiply a variance by
     noise: float | None = None  # see `steadiness.noise_share`
@@ -280,6 +281,8 @@ class Fitted(ABC):
 
 class Known(Fitted):
     """Predictions that need no learning."""
+
+    judged = False
 
     def __init__(self, task: Task, values: float | Callable[[Batch], Floats]) -> None:
         super().__init__(task)

@@ -347,6 +347,33 @@ def test_the_r_learner_holds_the_other_arms_fixed():
     assert [*found["effect_a"], *found["effect_b"]] == approx([0, 2, 4, 4], abs=0.15)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_learner_is_tested_only_on_folds_with_enough_rows_before_them(data):
+    """With two-way clusters, the first block of folds may hold a single row."""
+    answered = 0
+    for seed in range(8):
+        first, second = np.random.default_rng(seed).integers(0, 9, (2, 60))
+        with quiet():
+            cate = analyze(data[:60].with_columns(a=first, b=second), x="x1", cluster=["a", "b"]).cate(
+                "x2", learner="auto"
+            )
+            assert 0 <= row(cate.test())["p_value"] <= 1
+            answered += cate.tidy()["n_obs"].sum() > 0
+    assert answered == 8
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("estimand", ["coef", "ate"])
+def test_a_learner_is_tested_where_the_outcome_has_no_noise(data, estimand):
+    def p_value(effect):
+        with quiet():
+            frame = data[:300].with_columns(y=effect * pl.col("d") + (pl.col("tier") == "b"))
+            return row(analyze(frame, x="tier", estimand=estimand).cate("tier", learner="auto").test())["p_value"]
+
+    assert p_value(2) > 0.05
+    assert p_value(pl.col("tier") == "a") < 1e-6
+
+
 def test_messages_leave_the_names_of_columns_alone(data):
     fit = analyze(data.with_columns(pl.concat_list("x1").alias("sex=male")))
     with pytest.raises(DMLError, match="'sex=male' in on= has type"):

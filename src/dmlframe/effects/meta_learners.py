@@ -93,7 +93,14 @@ class MetaLearner:
 
     def _forward(self, scored: Scored) -> Floats:
         block, out = self.modifiers.block, np.full(scored.batch.size, np.nan)
-        for fold, training, test in scored.forward_steps():
+        # With two-way clusters, the first folds may hold a row or two, and a learner's own folds would then be empty.
+        steps = [step for step in scored.forward_steps() if len(step[1]) >= 2 * _STEP_FOLDS]
+        if not steps:
+            raise DMLError(
+                f"No fold has {2 * _STEP_FOLDS} rows before it to learn from, so the learner cannot be tested. "
+                "Use cate(on) without learner=."
+            )
+        for fold, training, test in steps:
             part, seed = scored.take(training), salt(scored.repeat.seed, _PURPOSE, fold)
             task = _task(self.plan, part, _fresh_folds(part, seed), self.modifiers.layout, block.take(training), seed)
             out[test] = task.fit(self.learner).predict(block.take(test), np.zeros(len(test), np.int32))

@@ -76,7 +76,7 @@ def with_residuals(frame: Frame, options: ResidualOptions) -> Frame:
     """The frame plus `<column>_hat` and `<column>_resid` for each of `y`, `d` and `z`, cross-fitted on `x`.
 
     It also adds `dml_design`, from which `estimate` learns the clusters, weights and the rest, and `fold` when it makes
-    the folds. Rows that are left out get nulls.
+    the folds. An expression that `estimate` will need gets a column too. Rows that are left out get nulls.
     """
     source, plan = plan_of(open_source(frame), FitOptions(**vars(options)))
     if len(plan.requests) > 1 or plan.repeats > 1:

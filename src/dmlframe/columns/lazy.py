@@ -9,12 +9,13 @@ from typing import Any
 import polars as pl
 
 from dmlframe.columns.folds import fold_columns, fold_names, keyed_folds
-from dmlframe.columns.residuals import Added, Piece, Residuals, residual_columns, warn_of_residuals
+from dmlframe.columns.residuals import Added, Piece, Residuals, computed_design, residual_columns, warn_of_residuals
 from dmlframe.core.errors import DMLError
 from dmlframe.core.machine import usable_memory
 from dmlframe.core.samples import Replayable
 from dmlframe.design.columns import hash_labels, is_number, is_text
 from dmlframe.design.computed import Computed
+from dmlframe.design.expressions import as_text
 from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.raw import Raw
 from dmlframe.design.roles import Roles
@@ -89,7 +90,11 @@ def _fit(group: int, first: FirstPass, plan: Plan, tick: Tick) -> list[_Model]:
 
 
 def _columns(
-    index: GroupIndex, added: Added, models: list[tuple[str, list[_Model]]], batch: pl.DataFrame
+    index: GroupIndex,
+    added: Added,
+    computed: Mapping[str, Computed],
+    models: list[tuple[str, list[_Model]]],
+    batch: pl.DataFrame,
 ) -> pl.DataFrame:
     """One batch's new columns. `models` has each group's design, and its model for each schema."""
     raw_of, groups = raws_of(batch), []
@@ -97,7 +102,16 @@ def _columns(
         text, own = models[group]
         raws = [(piece, raw_of(residuals.schema, rows)) for residuals, piece in own]
         groups.append((text, [piece(raw) for piece, raw in raws if len(raw.positions)]))
-    return _frame(added.columns(groups, len(batch)))
+    values = {text: _portable(batch.get_column(str(name))) for text, name in computed.items()}
+    return _frame(added.columns(groups, len(batch)) | values)
+
+
+def _portable(series: pl.Series) -> pl.Series:
+    """The values in a type that every engine has."""
+    dtype = series.dtype
+    if dtype == pl.UInt64 or not (dtype.is_numeric() or dtype == pl.Boolean):
+        return as_text(series)
+    return series if dtype == pl.Boolean else series.cast(pl.Int64 if dtype.is_integer() else pl.Float64)
 
 
 def with_lazy_residuals(source: StreamSource, plan: Plan) -> Any:
@@ -117,7 +131,10 @@ def with_lazy_residuals(source: StreamSource, plan: Plan) -> Any:
     assert isinstance(stream, StreamSource)
     added, groups = Added.of(stream, plan, backend.names), stream.groups(plan.roles.by)
     reports = run_groups(groups, Job(plan, added.schemas, _fit, keeps="models"))
-    warn_of_residuals(reports, added.schemas, (each for report in reports for each, _ in report.results))
+    fits = [each for report in reports for each, _ in report.results]
+    warn_of_residuals(reports, added.schemas, fits)
     models = [(added.text(plan, (each for each, _ in report.results)), report.results) for report in reports]
     types = {name: column.dtype for name, column in added.columns([], 0).items()}
-    return backend.extend(used, partial(_columns, groups.index, added, models), types)
+    computed = computed_design(plan, fits, backend.names)
+    types |= {text: _portable(pl.Series(dtype=name.dtype)).dtype for text, name in computed.items()}
+    return backend.extend(used, partial(_columns, groups.index, added, computed, models), types)

@@ -13,7 +13,7 @@ from dmlframe.core.arrays import Ints
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import check_free, warn
 from dmlframe.design.build import Treatment
-from dmlframe.design.computed import stored_name
+from dmlframe.design.computed import Computed, stored_name
 from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name
@@ -68,6 +68,8 @@ class Residuals:
         self.notes = prepared.notes + notes + tuple(note for fit in self.fits.values() for note in fit.notes)
         names, within = {fit: f"{stem}_resid" for stem, fit in self.fits.items()}, context.within
         leftovers = context.work.sample.each(lambda fit: error_correlations(context, fit, treatments), outcomes)
+        swept = [name for name in (within.effects.names if within else ()) if name not in schema.roles.absorb]
+        self.marks = (*design.units, *swept)
         self.description = {
             "y": {names[fit]: str(fit.task.target.name) for fit in outcomes},
             "d": {
@@ -80,12 +82,8 @@ class Residuals:
                 names[fit]: {names[each]: value for each, value in zip(treatments, found, strict=True)}
                 for fit, found in zip(outcomes, leftovers, strict=True)
             },
-            "units": [stored_name(name) for name in design.units],
-            "swept": [
-                stored_name(name)
-                for name in (within.effects.names if within else ())
-                if name not in schema.roles.absorb
-            ],
+            "units": list(map(stored_name, design.units)),
+            "swept": list(map(stored_name, swept)),
             "withheld": prepared.shortfall(design.treatments[0].name) if len(treatments) == 1 else None,
         } | ({} if schema.pair is None else {"arm": schema.pair[1]})
         prepared.work.memo.clear()
@@ -141,6 +139,22 @@ class Added(NamedTuple):
         return columns | {self.design: texts.gather(places)}
 
 
+def computed_design(plan: Plan, fits: Iterable[Residuals], taken: Sequence[object]) -> dict[str, Computed]:
+    """The expressions whose values `estimate` will need, by the names of the columns that are to hold them."""
+    roles = plan.roles
+    names = [
+        *roles.by,
+        *roles.cluster,
+        *roles.weights,
+        *roles.absorb,
+        *roles.folds,
+        *(name for fit in fits for name in fit.marks),
+    ]
+    found = {stored_name(name): name for name in names if isinstance(name, Computed) and not name.recipe.relabels}
+    check_free(found, taken)
+    return found
+
+
 def warn_of_residuals(reports: Sequence[Report[Any]], schemas: list[Schema], fits: Iterable[Residuals]) -> None:
     warn_about(reports, schemas, len(reports))
     if note := next((note for each in fits for note in each.notes), None):
@@ -148,8 +162,9 @@ def warn_of_residuals(reports: Sequence[Report[Any]], schemas: list[Schema], fit
 
 
 def residual_columns(source: MemorySource, plan: Plan, taken: Iterable[object] = ()) -> dict[str, pl.Series]:
-    """`taken` names the frame's other columns, where the source holds only some."""
-    added = Added.of(source, plan, [*source.names, *taken])
+    """The columns of `with_residuals`. `taken` names the frame's other columns, where the source holds only some."""
+    taken = [*source.names, *taken]
+    added = Added.of(source, plan, taken)
 
     def work(group: int, first: FirstPass, plan: Plan, tick: Tick) -> list[tuple[Residuals, list[Piece]]]:
         (prepared,) = prepare(first, plan)
@@ -160,12 +175,14 @@ def residual_columns(source: MemorySource, plan: Plan, taken: Iterable[object] =
         return [(residuals, pieces)]
 
     reports = run_groups(source.groups(plan.roles.by), Job(plan, added.schemas, work))
-    warn_of_residuals(reports, added.schemas, (each for report in reports for each, _ in report.results))
+    fits = [each for report in reports for each, _ in report.results]
+    warn_of_residuals(reports, added.schemas, fits)
     groups = [
         (added.text(plan, (each for each, _ in report.results)), [piece for _, own in report.results for piece in own])
         for report in reports
     ]
-    return added.columns(groups, source.height)
+    computed = {text: source.series(name).alias(text) for text, name in computed_design(plan, fits, taken).items()}
+    return added.columns(groups, source.height) | computed
 
 
 def _assembled(name: str, pieces: list[Piece], height: int) -> pl.Series:

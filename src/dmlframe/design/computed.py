@@ -13,7 +13,7 @@ import polars as pl
 from dmlframe.core.errors import DMLError
 from dmlframe.design.roles import Name
 
-COMPUTED = " (computed)"  # marks a stored name that is no column of the frame
+COMPUTED = " (computed)"  # ends the name of a column in which `with_residuals` leaves an expression's values
 
 
 @dataclass(frozen=True, eq=False)

@@ -121,14 +121,14 @@ def _evaluate(expression: pl.Expr, frame: pl.DataFrame) -> pl.DataFrame:
 
 def _cells(struct: pl.Series) -> pl.Series:
     """A label for each combination of a struct's fields, which is missing where any of them is."""
-    parts = [_labels(blank_to_null(series.alias(""))) for series in struct.struct.unnest().get_columns()]
+    parts = [as_text(blank_to_null(series.alias(""))) for series in struct.struct.unnest().get_columns()]
     if len(parts) > 1:
         parts = [part.str.replace_all(r"([\\,])", r"\$1") for part in parts]
     frame = pl.DataFrame({str(place): part for place, part in enumerate(parts)})
     return frame.select(pl.concat_str(pl.all(), separator=", ").cast(pl.Categorical)).to_series().alias(struct.name)
 
 
-def _labels(series: pl.Series) -> pl.Series:
+def as_text(series: pl.Series) -> pl.Series:
     """Values as text. A whole number reads the same in every numeric type, and a moment in every unit."""
     dtype = series.dtype
     if dtype.is_nested() or dtype in (pl.Binary, pl.Object):

@@ -7,6 +7,7 @@ read `VERSION` 1:
      "learner": "...", "fits": [{"y": {residual: outcome}, "d": {residual: [term, contrast]}, "z": [residual],
                                  "inflation": {residual: factor}, "units": [...], "swept": [...], "withheld": ...}]}
 
+A name that ends in " (computed)" is of a column that `with_residuals` added, with the values of an expression.
 A treatment with several arms has a fit for each arm, and anything else has one. A fit may also have
 "leftovers": {outcome's residual: {treatment's residual: correlation}}, from `equations/leftovers.py`.
 """
@@ -20,6 +21,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.errors import DMLError, listed
@@ -77,18 +79,18 @@ class Carried:
         fits = {tuple(fit["d"]): fit for design in self.designs for fit in design["fits"]}
         return [fits[key] for key in sorted(fits, key=lambda key: fits[key].get("arm", 0))]
 
-    def columns(self, texts: Sequence[str], role: str) -> list[Name]:
-        if made := [text.removesuffix(COMPUTED) for text in texts if text.endswith(COMPUTED)]:
-            raise DMLError(
-                f"These residuals were made with the expression {listed(made)} in {role}=, which is no column of the "
-                "frame. Add it as a column before with_residuals, and pass its name"
-                + ("." if role in ("x", "absorb") else f", or pass the expression again: estimate({role}=...).")
-            )
+    def columns(self, texts: Sequence[str], role: str) -> list[Any]:
+        """The frame's columns that the design names for a role."""
         if lost := [text for text in texts if text not in self.names]:
             raise DMLError(
                 f"These residuals were made with {listed(lost)} in {role}=, which the frame no longer has. "
                 f"Keep that column, or drop {self.column!r} to estimate without the design."
             )
+        if role == "by":  # a computed key has its own title in the result, as in `fit`
+            return [
+                pl.col(text).alias(text.removesuffix(COMPUTED)) if COMPUTED in text else self.names[text]
+                for text in texts
+            ]
         return [self.names[text] for text in texts]
 
     def completed(self, options: dict[str, Any]) -> dict[str, Any]:

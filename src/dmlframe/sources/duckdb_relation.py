@@ -18,6 +18,8 @@ from dmlframe.sources.backend import LocalBackend, Make, batch_rows, from_arrow,
 from dmlframe.sources.base import Kind
 from dmlframe.sources.conversion import dtype_of, to_arrow
 
+_ADDED_TYPES: dict[Any, str] = {pl.Int64(): "BIGINT", pl.Float64(): "DOUBLE", pl.Boolean(): "BOOLEAN"}
+
 
 class DuckDBBackend(LocalBackend):
     def __init__(self, frame: duckdb.DuckDBPyRelation, kind: Kind) -> None:
@@ -75,10 +77,7 @@ class DuckDBBackend(LocalBackend):
         if self._connection is None:
             return super().extend(names, make, added)
         function = f"dmlframe_{uuid.uuid4().hex}"
-        types = {
-            f"c{place}": "BIGINT" if dtype.is_integer() else "DOUBLE" if dtype.is_float() else "VARCHAR"
-            for place, dtype in enumerate(added.values())
-        }
+        types = {f"c{place}": _ADDED_TYPES.get(dtype, "VARCHAR") for place, dtype in enumerate(added.values())}
         # The connection holds the function, which must not hold the relation and with it the connection.
         durations = [self.schema[name] == pl.Duration for name in names]
 

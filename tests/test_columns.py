@@ -248,12 +248,78 @@ def test_verbs_add_no_computed_column_and_the_chain_equals_fit(kind):
     assert_same(result.dml.estimate(), fit(frame, **options))
 
 
-def test_the_chain_never_takes_a_column_for_the_expression_named_after_it():
-    cluster = col("age") // 2
-    residuals = DATA.dml.with_residuals(**BASE | {"x": "educ"}, cluster=cluster)
-    with pytest.raises(DMLError, match=r"expression 'age' in cluster=.*estimate\(cluster="):
-        residuals.dml.estimate()
-    assert_same(residuals.dml.estimate(cluster=cluster), fit(DATA, x="educ", cluster=cluster))
+@pytest.mark.parametrize("source", ["polars", "pandas", "lazy", "duckdb"])
+def test_the_chain_carries_expressions_and_never_takes_the_column_named_like_one(source):
+    options = {"x": "educ", "cluster": col("age") // 2, "weights": col("w") ** 2, "by": (col("occ") > 20).alias("high")}
+    if source == "duckdb":
+        frame = pytest.importorskip("duckdb").from_arrow(DATA.to_arrow())
+    else:
+        frame = {"polars": DATA.clone, "pandas": DATA.to_pandas, "lazy": DATA.lazy}[source]()
+    found = nw.from_native(dmlframe.estimate(dmlframe.with_residuals(frame, **BASE | options))).lazy().collect("polars")
+    assert found["high"].to_list() == [False, True]
+    assert_same(found.to_native(), fit(DATA, **options))
+
+
+@pytest.mark.parametrize("options", [{"absorb": pl.struct("state", "year")}, {"x": formula("educ + C(state):C(age)")}])
+def test_the_chain_carries_computed_levels_that_were_absorbed(options):
+    with quiet():
+        assert_same(DATA.dml.with_residuals(**BASE | options).dml.estimate(), fit(DATA, **options))
+
+
+def test_a_benchmark_leaves_out_every_term_of_its_column():
+    terms = {"square": col("age").cast(float) ** 2, "product": col("age") * col("educ")}
+    by_hand = DATA.with_columns(**terms).dml.analyze(**BASE | {"x": ["age", "educ", *terms]})
+    analysis = DATA.dml.analyze(**BASE | {"x": formula("age*educ + I(age**2)")})
+    for given, names in [
+        ("age", ["age", *terms]),
+        (formula("I(age**2)"), ["square"]),
+        (nw.col("educ"), ["educ", "product"]),
+    ]:
+        found, expected = analysis.sensitivity(benchmark=given), by_hand.sensitivity(benchmark=[names])
+        np.testing.assert_allclose(
+            found[1, ["cf_y", "cf_d", "shift"]], expected[1, ["cf_y", "cf_d", "shift"]], rtol=1e-5
+        )
+
+
+@pytest.mark.parametrize("on", ["educ + I(educ**2)", "bs(educ, df=4)"])
+def test_a_curve_moves_every_term_of_its_column(on):
+    cate = DATA.dml.analyze(**BASE).cate(formula(on))
+    curve = pickle.loads(pickle.dumps(cate)).curve(points=7)
+    np.testing.assert_allclose(curve["estimate"], cate.predict(curve.select("educ"))["effect"])
+    assert cate.curve("educ", points=7).equals(curve)
+
+
+def test_a_computed_modifier_is_drawn_and_an_interaction_has_no_one_curve():
+    pytest.importorskip("altair")
+    analysis = DATA.dml.analyze(**BASE)
+    assert analysis.cate(col("educ").log().alias("log educ")).plot().to_dict()["title"]["text"].endswith("by log educ")
+    with pytest.raises(DMLError, match="no single curve"):
+        analysis.cate(formula("age*educ")).curve("age")
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda analysis: analysis.cate(["w", "sex"]),
+        lambda analysis: analysis.cate([col("w").log(), "sex"], learner="lasso"),
+        lambda analysis: analysis.policy(["w", "sex"], cost=0.5),
+        lambda analysis: analysis.policy(rule=col("w") > 1),
+    ],
+)
+def test_a_pickled_cate_or_policy_predicts_and_holds_no_other_column(kind, ask):
+    secret = pl.format("secret {}", "id").cast(pl.Categorical)
+    frame = kind(DATA.with_columns(col("d") > 1, col("sex").cast(pl.Categorical), email=secret))
+    model = ask(frame.dml.analyze(**BASE, estimand="ate"))
+    packed = pickle.dumps(model)
+    assert b"secret" not in packed and b"email" not in packed
+    loaded = pickle.loads(packed)
+    assert polars_of(loaded.predict(frame[:9])).equals(polars_of(model.predict(frame[:9])))
+    assert_same(loaded.tidy(), model.tidy())
+
+
+def test_a_pickle_of_a_lazy_frames_fit_says_why_it_has_no_benchmark():
+    with pytest.raises(DMLError, match="no rows of a lazy frame"):
+        pickle.loads(pickle.dumps(DATA.lazy().dml.analyze(**BASE))).sensitivity(benchmark="age")
 
 
 def test_another_librarys_learner_gets_a_computed_column_by_its_title():

@@ -194,3 +194,10 @@ def test_an_estimate_without_an_interval_does_not_look_exact(kind, tmp_path):
     assert not records(chart, "failed") + records(chart, "hollow")
     assert "A diamond marks an estimate whose uncertainty is unknown (1 of 2)." in drawn_text(chart, tmp_path)
     assert len(records(kind(frame[1]).dml.plot(), "bare")) == 1
+
+
+def test_a_mean_is_not_titled_an_effect_and_an_estimand_with_options_keeps_its_title():
+    frame, estimands = dmlframe.datasets.heterogeneous(300), ["mean", dmlframe.estimands.ATE(sample=True)]
+    analysis = frame.dml.analyze("y", "d", "x1", estimand=estimands, learner="linear")
+    assert analysis.tidy().filter(estimand="mean").dml.plot().to_dict()["title"]["text"] == "Mean of y by d"
+    assert "ATE(sample=True)" in repr(analysis)

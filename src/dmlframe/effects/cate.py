@@ -11,9 +11,9 @@ import polars as pl
 from scipy import special
 
 from dmlframe.core.arrays import Floats
-from dmlframe.core.errors import DMLError, check_free, check_number, listed, one_of, unknown
+from dmlframe.core.errors import DMLError, check_free, check_number, listed, one_of
 from dmlframe.design.columns import is_text
-from dmlframe.design.roles import Columns, Name, among
+from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import calibration, curves, meta_learners
 from dmlframe.effects.columns import further_columns
 from dmlframe.effects.groups import unadjusted
@@ -144,15 +144,13 @@ class Cate(Generic[Frame]):
         null for a learner.
 
         Args:
-            column: By default the first of `on`.
+            column: By default the first of `on`. All the terms that are computed from it move with it.
             points: The most values of a number. They are observed ones, from its 1st to its 99th percentile.
             level: The intervals' level. By default the fit's.
         """
-        column = self.on[0] if column is None else among(column, self.on)
-        if column not in self.on:
-            raise unknown("column of on=:", column, self.on)
+        column = curves.axis(self.on, column)
         check_number("points", points, 2, 500, whole=True)
-        return curves.curve(self._results, self._models, column, points, level_of(self._results, level))
+        return curves.curve(self._results, self._models, self.on, column, points, level_of(self._results, level))
 
     def _each(self, work: Callable[[Any], list[Estimate]]) -> list[Estimate]:
         models = dict(zip(self._rows, self._models, strict=True))
@@ -174,6 +172,7 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
     check_number("knots", knots, 3, 50, whole=True, optional=True)
     if basis is not None and one_of("basis", basis, ("linear", "spline")) == "linear" and knots:
         raise DMLError("knots= belongs to basis='spline', not 'linear'.")
+    results = replace(results, asked=(*names, *(curves.axis(names, name) for name in names)))
     if learner is not None:
         return Cate(names, False, results, *learned(results, names, learner))
     rows, encode = applicable(results, "subsets", unadjusted), encoder(results, names)

@@ -9,7 +9,10 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Block
-from dmlframe.design.roles import Name
+from dmlframe.core.errors import DMLError, listed, unknown
+from dmlframe.design.columns import control_field
+from dmlframe.design.computed import inputs_of, is_rowwise
+from dmlframe.design.roles import Name, among
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.projection import Projection
@@ -23,11 +26,36 @@ _NUMBERS = ("estimate", "std_error", "conf_low", "conf_high", "band_low", "band_
 _AVERAGED = 200  # rows over which a learner's predictions are averaged
 
 
+def axis(on: Sequence[Name], column: Name) -> Name:
+    """The column along which a curve runs. For one of several terms of a column, as in a spline, it is that column."""
+    column = on[0] if column is None else among(column, on)
+    if column not in on and not _terms_of(column, on):
+        raise unknown("column of on=:", column, on)
+    shared = (name for name in inputs_of([column]) if len(terms := _terms_of(name, on)) > 1 and column in terms)
+    return next(shared, column) if len(inputs_of([column])) == 1 else column
+
+
+def _terms_of(column: Name, on: Sequence[Name]) -> list[Name]:
+    """The members of `on` that change when a row's value of the column does."""
+    return [name for name in on if name == column or (is_rowwise([name]) and column in inputs_of([name]))]
+
+
 def curve(
-    results: Results, models: Sequence[Projection | MetaLearner | str], column: Name, points: int, level: float
+    results: Results,
+    models: Sequence[Projection | MetaLearner | str],
+    on: Sequence[Name],
+    column: Name,
+    points: int,
+    level: float,
 ) -> Any:
-    """Each point is a fitted row's own value, so that the column keeps its type. A fit with no model has none."""
-    source = in_memory(results, "curve")
+    """The table of `Cate.curve`. Each point is a fitted row's own value, so that the column keeps its type."""
+    source, moved = in_memory(results, "curve"), _terms_of(column, on)
+    if mixed := [name for name in moved if name != column and len(inputs_of([name])) > 1]:
+        raise DMLError(
+            f"The effect along {column!r} depends on the other columns of {listed(mixed)}, so it is no single curve. "
+            "Call predict on a frame with the combinations that you want to see."
+        )
+    field = control_field(source.column(column), "on")
     rows, examples, numbers = [], [np.empty(0, np.int64)], [np.empty((len(_NUMBERS), 0))]
     ranks = source.sortable(column).rank("dense").cast(float).to_numpy()
     for model in models:
@@ -36,7 +64,6 @@ def curve(
         assert model.row.evidence is not None
         batch = model.row.evidence.batch
         positions, ids, weights = batch.positions, batch.ids, batch.weights
-        field = model.modifiers.schema.values[column]
         values = source.read(field)[positions].astype(float)
         if field.kind == "level":
             grid = _grid(np.where(values < 0, np.nan, ranks[positions]), None)
@@ -45,10 +72,10 @@ def curve(
         if not len(grid):
             continue
         if isinstance(model, Projection):
-            numbers.append(_projected(model, column, grid, level, results.plan.seed))
+            numbers.append(_projected(model, moved, grid, level, results.plan.seed))
         else:
             sample = scramble(ids, 0).argsort()[:_AVERAGED]
-            block = _mixed(model.modifiers, column, np.repeat(grid, len(sample)), np.tile(sample, len(grid)))
+            block = _mixed(model.modifiers, moved, np.repeat(grid, len(sample)), np.tile(sample, len(grid)))
             numbers.append(np.full((len(_NUMBERS), len(grid)), np.nan))
             numbers[-1][0] = np.average(model.predict(block).reshape(len(grid), -1), axis=1, weights=weights[sample])
         rows += [model.row] * len(grid)
@@ -67,17 +94,17 @@ def _grid(values: Floats, points: int | None) -> Ints:
     return present[first]
 
 
-def _mixed(modifiers: Modifiers, column: Name, own: Ints, others: Ints) -> Block:
-    """The rows `others`, with one column's values taken from the rows `own`."""
+def _mixed(modifiers: Modifiers, moved: Sequence[Name], own: Ints, others: Ints) -> Block:
+    """The rows `others`, with the values of the `moved` columns taken from the rows `own`."""
     layout, block, donor = modifiers.layout, modifiers.block.take(others), modifiers.block.take(own)
-    chosen = np.array([source == column for source in layout.sources])[:, None]
+    chosen = np.array([source in moved for source in layout.sources])[:, None]
     numbers, codes = chosen[: len(layout.names)], chosen[len(layout.names) :]
     return Block(np.where(numbers, donor.numbers, block.numbers), np.where(codes, donor.codes, block.codes))
 
 
-def _projected(model: Projection, column: Name, grid: Ints, level: float, seed: int) -> Floats:
-    moved = model.basis.values(model.modifiers.block.take(grid))
-    points = model.averaged(moved, [other for other in model.basis.columns if other != column])
+def _projected(model: Projection, moved: Sequence[Name], grid: Ints, level: float, seed: int) -> Floats:
+    values = model.basis.values(model.modifiers.block.take(grid))
+    points = model.averaged(values, [other for other in model.basis.columns if other not in moved])
     pair, dof = model.at(points), np.array(model.dof)
     alone, band = t_columns(*pair, dof, level), t_columns(*pair, dof, model.band_level(points, level, seed))
     return np.array([*pair, alone["conf_low"], alone["conf_high"], band["conf_low"], band["conf_high"]])

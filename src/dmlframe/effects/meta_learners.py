@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
+from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from dmlframe.core import folds as splitting
@@ -56,6 +58,13 @@ class MetaLearner:
     fits: Sequence[Fitted]
     held_out: Sequence[Floats]  # for each repeat, each fitted row's effect from the model that did not train on it
     note: str | None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pack the fitted models by value, since they hold local functions."""
+        return vars(self) | {"fits": cloudpickle.dumps(self.fits)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, fits=cloudpickle.loads(state["fits"]))
 
     def predict(self, block: Block) -> Floats:
         """The mean of the folds' models, which is steadier than one more model of all the rows."""

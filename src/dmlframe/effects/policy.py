@@ -182,7 +182,7 @@ def policy(
         return _given(problem, given)
 
     rows = list(choices)
-    return Policy(names, rule, several, results, rows, answer_each(results, rows, work))
+    return Policy(names, rule, several, replace(results, asked=names), rows, answer_each(results, rows, work))
 
 
 def _given(problem: _Problem, rule: pl.Series) -> _Choice:

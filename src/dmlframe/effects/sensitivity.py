@@ -20,7 +20,10 @@ from scipy import special
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError, check_number, one_of, unknown, warn
+from dmlframe.design.computed import inputs_of
+from dmlframe.design.formulas import Formula
 from dmlframe.design.roles import Name, among, as_list
+from dmlframe.design.selection import Chooser, is_selector
 from dmlframe.effects.questions import answer_each, applicable
 from dmlframe.inference.sandwich import Influence
 from dmlframe.inference.scores import Root
@@ -103,7 +106,7 @@ def sensitivity(
     one_of("gain", gain, ("predictions", "losses"))
     check_number("rho", rho, -1, 1)
     scenarios = list(product(_shares("cf_y", cf_y), _shares("cf_d", cf_d)))
-    benchmarks = _benchmarks(benchmark, results.plan.roles.x)
+    benchmarks = _benchmarks(benchmark, results)
     labels = [None] * len(scenarios) + list(benchmarks)
 
     def work(row: Estimate, evidence: Evidence) -> tuple[Floats, list[str | None]]:
@@ -170,22 +173,28 @@ def _shares(name: str, given: Any) -> list[float]:
     return values
 
 
-def _benchmarks(given: Any, controls: Sequence[Name]) -> dict[str, list[Name]]:
-    """Each item is a control, or a list of controls that stand together. A dict labels them."""
-    if isinstance(given, Mapping):
-        sets = {str(label): as_list(item) for label, item in given.items()}
-    else:
-        sets = {" + ".join(map(str, as_list(item))): as_list(item) for item in as_list(given)}
-    sets = {label: [among(name, controls) for name in names] for label, names in sets.items()}
-    for names in sets.values():
-        if not names:
+def _benchmarks(given: Any, results: Results) -> dict[str, list[Name]]:
+    """The controls that each benchmark leaves out, by its label. An item may be a list whose members stand together."""
+    controls, chooser = results.plan.roles.x, Chooser(results.source, results.plan.roles.x)
+
+    def named(item: Any) -> list[Name]:
+        if is_selector(item):
+            raise DMLError("benchmark= takes the names of controls, not selectors.")
+        if isinstance(item, (pl.Expr, Formula)):
+            return chooser.expanded(item, "x")
+        return [item if item in inputs_of(controls) else among(item, controls)]
+
+    found = {}
+    for label, items in given.items() if isinstance(given, Mapping) else ((None, each) for each in as_list(given)):
+        if not (names := [name for item in chooser.items(items, "benchmark") for name in named(item)]):
             raise DMLError("benchmark= holds an empty list of controls.")
         for name in names:
-            if isinstance(name, pl.Expr):
-                raise DMLError("benchmark= takes the names of controls, not selectors.")
-            if name not in controls:
+            if name not in (*controls, *inputs_of(controls)):
                 raise unknown("control in benchmark=:", name, controls)
-    return sets
+        # A column goes with every term that reads it, or its square would stand in for it.
+        left_out = [each for each in controls if {each, *inputs_of([each])} & set(names)]
+        found[" + ".join(map(str, names)) if label is None else str(label)] = left_out
+    return found
 
 
 def _scale(row: Estimate, evidence: Evidence, repeat: Repeat) -> Scale:

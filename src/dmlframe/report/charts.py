@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dmlframe.core.errors import DMLError
 from dmlframe.design.roles import as_list
+from dmlframe.estimands.base import NAMED
 from dmlframe.report.estimates import Estimates, distinct
 from dmlframe.report.extras import optional
 
@@ -88,6 +89,8 @@ def safe(value: Any) -> Any:
 
 def effect_title(estimates: Estimates) -> str:
     term, contrast, outcome = map(estimates.constant, ("term", "contrast", "outcome"))
+    if (title := estimates.constant("estimand")) in {each.title for each in NAMED.values() if not each.is_effect}:
+        return " ".join(filter(None, [title, outcome and f"of {outcome}", term and f"by {term}"]))
     parts = ["Effect", term and f"of {term}", contrast and f"({contrast})", outcome and f"on {outcome}"]
     return " ".join(filter(None, parts))
 

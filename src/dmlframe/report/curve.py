@@ -8,8 +8,9 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any, TypeVar
 
+from dmlframe.design.computed import Computed
 from dmlframe.design.roles import Name
-from dmlframe.effects import cate
+from dmlframe.effects import cate, curves
 from dmlframe.effects.questions import level_of
 from dmlframe.report import charts
 from dmlframe.report.charts import COLOURS, GREY, Chart, Rows, layer
@@ -37,8 +38,9 @@ class Cate(cate.Cate[Frame]):
         fitted = [not isinstance(model, str) for model in self._models]
         places, left_out = charts.pick(rows, fitted, "None of these rows has a model of the effect.")
         shown = replace(self, _rows=[self._rows[i] for i in places], _models=[self._models[i] for i in places])
-        column = self.on[0] if column is None else column
-        return _chart(shown.curve(column, points, level), column, level_of(self._results, level), left_out)
+        column = curves.axis(self.on, column)
+        key = str(column) if isinstance(column, Computed) else column
+        return _chart(shown.curve(column, points, level), key, level_of(self._results, level), left_out)
 
 
 def _chart(curve: Any, column: Hashable, level: float, left_out: str) -> Chart:

@@ -81,7 +81,7 @@ class Estimates:
         if name not in self.columns:
             return [""] * self.height
         texts = _texts(self.columns[name], "" if name in _LABELS else MISSING)
-        usual = {each.name: each.title for each in NAMED.values()} if name == "estimand" else {}
+        usual = {text: _estimand_title(text) for text in set(texts)} if name == "estimand" else {}
         if usual and "versus" in self.columns and "share_treated" in self.columns:  # the rows of `Policy.tidy`
             usual = dict.fromkeys(texts, "Gain of the policy")
         return texts if name == ROW else [self.renamed.get(text, usual.get(text, text)) for text in texts]
@@ -127,6 +127,12 @@ class Estimates:
             if not isinstance(name, Hashable) or name not in self.columns:
                 raise unknown(f"column in {option}=:", name, list(self.columns))
         return list(names)
+
+
+def _estimand_title(label: str) -> str:
+    """A label such as "ate(sample=True)", with the estimand's title in place of its name."""
+    name = label.partition("(")[0]
+    return NAMED[name].title + label.removeprefix(name) if name in NAMED else label
 
 
 def printable(value: object) -> str:

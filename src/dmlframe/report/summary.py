@@ -42,7 +42,7 @@ def _settings(results: Results) -> list[str]:
     folds = f"folds from {_few(roles.folds)}" if roles.folds else f"{plan.folds} fold{'s' * (plan.folds > 1)}"
     repeats = f", {plan.repeats} repeats" * (plan.repeats > 1)
     crossed = any(request.crossed for request in plan.requests)
-    return [*lines, "Settings: " + f"{folds}{repeats}, " * crossed + f"seed {plan.seed}, {plan.vcov}"]
+    return [*lines, "Settings: " + f"{folds}{repeats}, " * crossed + f"seed {plan.seed}, {plan.vcov} errors"]
 
 
 def summarise(results: Results) -> Summary:

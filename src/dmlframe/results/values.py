@@ -166,7 +166,9 @@ class Results:
     plan: Plan
     groups: Groups
     rows: tuple[Estimate, ...]
+    asked: tuple[Hashable, ...] = ()  # further columns, on which a CATE or a policy was fitted
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds only the columns that the call used."""
-        return vars(self) | {"source": self.source.narrowed(self.plan.roles.used), "groups": self.groups.detached()}
+        """Narrow the source, so that a pickle holds only the columns that were used."""
+        source = self.source.narrowed(dict.fromkeys([*self.plan.roles.used, *self.asked]))
+        return vars(self) | {"source": source, "groups": self.groups.detached()}

@@ -13,7 +13,7 @@ from dmlframe.design.columns import as_declared, unnamed
 from dmlframe.design.computed import Computed
 from dmlframe.design.roles import Name
 from dmlframe.sources.backend import Backend, Table, polars_table
-from dmlframe.sources.base import Kind, Source, left_out
+from dmlframe.sources.base import Groups, Kind, Source, left_out
 from dmlframe.sources.memory import MemorySource
 
 
@@ -33,6 +33,11 @@ class Held(MemorySource):
 
     def _read(self, name: Name) -> pl.Series:
         raise left_out(f"Column {name!r}")
+
+    def groups(self, by: tuple[Name, ...]) -> Groups:
+        if not self._series:
+            self.check_complete("Fitting again")
+        return super().groups(by)
 
     def narrowed(self, names: Iterable[Name]) -> Source:
         narrow = Held({name: self.series(name) for name in names}, self.kind, self._make_table)

@@ -250,13 +250,19 @@ def test_verbs_add_no_computed_column_and_the_chain_equals_fit(kind):
 
 @pytest.mark.parametrize("source", ["polars", "pandas", "lazy", "duckdb"])
 def test_the_chain_carries_expressions_and_never_takes_the_column_named_like_one(source):
-    options = {"x": "educ", "cluster": col("age") // 2, "weights": col("w") ** 2, "by": (col("occ") > 20).alias("high")}
+    options = {
+        "x": "educ",
+        "cluster": col("age") // 2,
+        "weights": col("w") ** 2,
+        "by": [(col("occ") > 20).alias("high")],
+    }
+    options["by"].append(pl.date(col("year") // 2002 + 2000, 1, 1).alias("from"))
     if source == "duckdb":
         frame = pytest.importorskip("duckdb").from_arrow(DATA.to_arrow())
     else:
         frame = {"polars": DATA.clone, "pandas": DATA.to_pandas, "lazy": DATA.lazy}[source]()
     found = nw.from_native(dmlframe.estimate(dmlframe.with_residuals(frame, **BASE | options))).lazy().collect("polars")
-    assert found["high"].to_list() == [False, True]
+    assert found["high"].to_list() == [False, False, True, True] and found.schema["from"].is_temporal()
     assert_same(found.to_native(), fit(DATA, **options))
 
 

@@ -109,27 +109,27 @@ def _columns(
 def _portable(series: pl.Series) -> pl.Series:
     """The values in a type that every engine has."""
     dtype = series.dtype
-    if dtype == pl.UInt64 or not (dtype.is_numeric() or dtype == pl.Boolean):
-        return as_text(series)
-    return series if dtype == pl.Boolean else series.cast(pl.Int64 if dtype.is_integer() else pl.Float64)
+    if dtype in (pl.Boolean, pl.Date):
+        return series
+    if isinstance(dtype, pl.Datetime) and dtype.time_zone is None:
+        return series.dt.cast_time_unit("us")
+    if dtype.is_numeric() and dtype != pl.UInt64:
+        return series.cast(pl.Int64 if dtype.is_integer() else pl.Float64)
+    return as_text(series)
 
 
 def with_lazy_residuals(source: StreamSource, plan: Plan) -> Any:
-    """The models are fitted now, and applied when the result is read."""
+    """The frame with residual columns, whose models are fitted now, and applied when the result is read."""
     backend, used = source.backend, plan.roles.used
     if (reason := why_not_streamable(plan)) is not None and not plan.roles.key:
-        admit(
-            used_for(source, Use(plan.roles, 1, plan.bytes_allowed)),
-            len(backend.names),
-            reason,
-            bool(plan.memory_limit),
-        )
+        stream = used_for(source, Use(plan.roles, 1, plan.bytes_allowed))
+        admit(stream, len(backend.names), reason, asked=bool(plan.memory_limit))
         return backend.extend_whole(
             used, lambda rows: _frame(residual_columns(Collected(backend, used, rows), plan, backend.names))
         )
-    stream = choose_route(source, plan, keep=False)
-    assert isinstance(stream, StreamSource)
-    added, groups = Added.of(stream, plan, backend.names), stream.groups(plan.roles.by)
+    routed = choose_route(source, plan, keep=False)
+    assert isinstance(routed, StreamSource)
+    added, groups = Added.of(routed, plan, backend.names), routed.groups(plan.roles.by)
     reports = run_groups(groups, Job(plan, added.schemas, _fit, keeps="models"))
     fits = [each for report in reports for each, _ in report.results]
     warn_of_residuals(reports, added.schemas, fits)

@@ -18,7 +18,13 @@ from dmlframe.sources.backend import LocalBackend, Make, batch_rows, from_arrow,
 from dmlframe.sources.base import Kind
 from dmlframe.sources.conversion import dtype_of, to_arrow
 
-_ADDED_TYPES: dict[Any, str] = {pl.Int64(): "BIGINT", pl.Float64(): "DOUBLE", pl.Boolean(): "BOOLEAN"}
+_ADDED_TYPES: dict[Any, str] = {
+    pl.Int64(): "BIGINT",
+    pl.Float64(): "DOUBLE",
+    pl.Boolean(): "BOOLEAN",
+    pl.Date(): "DATE",
+    pl.Datetime("us"): "TIMESTAMP",
+}
 
 
 class DuckDBBackend(LocalBackend):

@@ -107,7 +107,7 @@ def test_a_group_without_the_reference_is_never_compared_with_another_arm(kind):
 
 def test_a_wrong_option_is_an_error_and_no_failed_group(kind):
     assert "Did you mean 'lasso'?" in refusal(kind(DATA), by="group", learner="laso")
-    assert "name of a column of the result" in refusal(kind(DATA.rename({"group": "method"})), by="method")
+    assert "name of the result's column 'method'" in refusal(kind(DATA.rename({"group": "method"})), by="method")
 
 
 def test_threads_change_nothing_for_many_groups(kind):

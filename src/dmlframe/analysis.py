@@ -74,7 +74,7 @@ class Analysis(Generic[Frame]):
         """The effect in each level of a column, from this one fit. `p_equal` tests that the levels' effects are equal.
 
         Args:
-            column: One or several columns, settled before treatment. Null is a level.
+            column: One or several columns, fixed before treatment. Null is a level.
             level: The intervals' level. By default the fit's.
             joint: Whether the intervals of one fit's levels cover all at once.
         """
@@ -91,7 +91,7 @@ class Analysis(Generic[Frame]):
         """The effect as a function of some columns: a projection with bands, or any learner's fit.
 
         Args:
-            on: Names or selectors of columns that were settled before treatment.
+            on: Names or selectors of columns that were fixed before treatment.
             basis: `linear`, the default, or a natural cubic `spline` in each number.
             knots: Of each spline. By default 5.
             learner: Such as `"auto"`, in place of a basis. It is the DR-learner for `ate` and the R-learner for `coef`.
@@ -113,7 +113,7 @@ class Analysis(Generic[Frame]):
         Args:
             on: The columns that the tree may use.
             cost: Of treating one row, in the outcome's units: a number, a column, or a dict with one for each arm.
-            rule: Your own rule to value, in place of `on`: a column or a Polars expression, Boolean or of arms' labels.
+            rule: Your own rule to value, in place of `on`: a column or an expression, Boolean or of arms' labels.
             depth: The most conditions on a path, from 1 to 4.
             min_share: The least share of the rows in a leaf.
             minimize: Whether a lower outcome is better.
@@ -136,7 +136,7 @@ class Analysis(Generic[Frame]):
             cf_d: The same for the treatment; for `ate` and `att`, the share of the Riesz representer's variance.
             rho: How closely its two effects line up. 1 is the worst case.
             benchmark: A control, or a list or dict of controls or of lists of them. Each adds a row for a confounder as
-                strong as it is, and costs one more fit.
+                strong as it is, with every term that is computed from it, and costs one more fit.
             level: Of each one-sided limit. By default the fit's.
             gain: Whether a benchmark is measured by the change in `predictions`, or as DoubleML does, in `losses`.
         """

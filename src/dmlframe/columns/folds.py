@@ -39,15 +39,12 @@ def fold_names(source: Source, roles: Roles, count: int, repeats: int, seed: int
 def fold_columns(
     source: MemorySource, roles: Roles, count: int, repeats: int, seed: int, name: str, threads: int
 ) -> dict[str, pl.Series]:
-    """A row whose key or cluster is missing has no fold."""
+    """A column of folds for each repeat. A row whose key or cluster is missing has no fold."""
     names = fold_names(source, roles, count, repeats, seed, name)
     group, stratum = _numbered(source, roles.by), _numbered(source, roles.stratify)
     unit = (roles.cluster + roles.key)[:1]
-    every = (
-        source.read(label_field(source.column(unit[0]), "cluster" if roles.cluster else "key"))
-        if unit
-        else _row_ids(source, threads)
-    )
+    role = "cluster" if roles.cluster else "key"
+    every = source.read(label_field(source.column(unit[0]), role)) if unit else _row_ids(source, threads)
     rows = np.flatnonzero(every) if unit else np.arange(source.height)
     ids, group, stratum, place = every[rows], group[rows], stratum[rows], slice(None)
     if roles.cluster:
@@ -75,7 +72,7 @@ def keyed_folds(ids: Hashes, count: int, seed: int, repeat: int) -> pl.Series:
 
 
 def _numbered(source: MemorySource, names: tuple[Name, ...]) -> Codes:
-    """By hash and not by sorted order, which for a category depends on how its levels were declared."""
+    """Number the columns' combinations by hash, since a category's sorted order depends on how it was declared."""
     if not names:
         return np.zeros(source.height, np.int32)
     hashes = np.zeros(source.height, np.uint64)

@@ -33,12 +33,12 @@ Piece = tuple[Ints, dict[str, np.ndarray]]  # some rows' positions, and their ne
 
 
 def _outcome_stem(schema: Schema, name: Name) -> str:
-    """Each pair of arms has an outcome's residual of its own."""
+    """What an outcome's columns start with. Each pair of arms has an outcome's residual of its own."""
     return str(name) if schema.pair is None else f"{name}_{schema.values[schema.pair[0]].labels[schema.pair[1]]}"
 
 
 def _stems(schema: Schema) -> Iterator[str]:
-    """One for each target; a category of more than two levels has one for each level but its first."""
+    """What each target's columns start with. A category of over two levels is a target for each but its first."""
     yield from (_outcome_stem(schema, name) for name in schema.roles.y)
     for name in schema.roles.d:
         labels = schema.values[name].labels if name in schema.codes else ()
@@ -128,7 +128,7 @@ class Added(NamedTuple):
         return carried.written(call, [each.description for each in fits])
 
     def columns(self, groups: Sequence[tuple[str, list[Piece]]], height: int) -> dict[str, pl.Series]:
-        """From each group's design and pieces."""
+        """The new columns, from each group's design and pieces."""
         pieces = [piece for _, own in groups for piece in own]
         columns = {name: _assembled(name, pieces, height) for name in self.numbers}
         places = np.full(height, len(groups), np.uint32)

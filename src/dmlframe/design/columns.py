@@ -271,7 +271,7 @@ def _treatment_field(column: Column, reference: Any, arms: bool) -> Field:
             "If it means missing, make it null; if it is an arm, cast the column to a category."
         )
     if len(levels) > MOST_ARMS:
-        remedy = "Merge some." if is_text(column.dtype) else "For a dose, leave out reference=."
+        remedy = "Merge some." if is_text(column.dtype) else "For a continuous treatment, leave out reference=."
         raise DMLError(
             f"Treatment {column.name!r} has {len(levels):,} levels, and at most {MOST_ARMS} are allowed. {remedy}"
         )

@@ -32,13 +32,13 @@ class Basis:
         return list(dict.fromkeys(self.sources[1:]))
 
     def values(self, block: Block) -> Floats:
-        """(names, rows), on a standard scale."""
+        """The basis at some rows, as (names, rows), on a standard scale."""
         centred = (_stacked(self.pieces, block)[self.kept] - self.centre[:, None]) / self.scale[1:, None]
         return np.concatenate([np.ones((1, centred.shape[1])), centred])
 
 
 def basis_of(layout: Layout, block: Block, support: Support, knots: int | None) -> Basis:
-    """Without `knots`, a line in each number. A level too small for an effect of its own counts as average."""
+    """A spline in each number, or without `knots` a line, and indicators. Too small a level counts as average."""
     weights = support.batch.weights / support.batch.weights.sum()
     columns: list[tuple[str, Hashable]] = []
     pieces: list[Piece] = []
@@ -91,7 +91,7 @@ def _indicators(place: int, table: Floats, block: Block) -> Floats:
 
 
 def _spline(place: int, knots: Floats, block: Block) -> Floats:
-    """Each curve is 1 at its own knot and 0 at the others, and goes on straight past the outer ones."""
+    """Natural cubic curves, each 1 at its own knot and 0 at the others, and straight past the outer ones."""
     from scipy.interpolate import CubicSpline
 
     values, curves = block.numbers[place], CubicSpline(knots, np.eye(len(knots))[:, 1:], bc_type="natural")

@@ -37,7 +37,7 @@ def quantile_effects(model: MetaLearner, count: int, joint: float | None) -> lis
 
 
 def _quantiles(scored: Scored, predictions: Floats, count: int) -> Ints:
-    """Ranks are taken within each fold, since each fold's model has a level and a spread of its own."""
+    """Each row's quantile within its fold, since each fold's model has a level and a spread of its own."""
     codes, batch = np.full(len(predictions), -1), scored.batch
     for rows in _fold_members(scored, predictions):
         order = rows[np.lexsort([scramble(batch.ids[rows], _TIES), predictions[rows]])]

@@ -20,14 +20,7 @@ from dmlframe.effects.groups import unadjusted
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.projection import Projection, project
-from dmlframe.effects.questions import (
-    answer,
-    answer_each,
-    applicable,
-    in_memory,
-    level_of,
-    warn_of,
-)
+from dmlframe.effects.questions import answer, answer_each, applicable, findings_of, in_memory, level_of, warn_of
 from dmlframe.estimands import ATE, Coef, Estimand
 from dmlframe.inference.summary import t_columns
 from dmlframe.learners.names import as_learner
@@ -63,11 +56,11 @@ class Cate(Generic[Frame]):
     def predict(self, frame: Other, level: float | None = None, joint: bool = False) -> Other:
         """`frame` plus `effect`, and for a projection `effect_std_error`, `effect_low` and `effect_high`.
 
-        Unseen levels and gaps count as average, and a row of a group with no model gets nulls. With several
+        Unseen levels and missing values count as average, and a row of a group with no model gets nulls. With several
         outcomes, contrasts or methods, each gets columns that end in its label.
 
         Args:
-            frame: A Polars or pandas frame with the `on` and `by` columns.
+            frame: A frame in memory, with the `on` and `by` columns.
             level: The intervals' level. By default the fit's.
             joint: Whether the intervals of one group's rows cover all at once.
         """
@@ -154,14 +147,11 @@ class Cate(Generic[Frame]):
 
     def _each(self, work: Callable[[Any], list[Estimate]]) -> list[Estimate]:
         models = dict(zip(self._rows, self._models, strict=True))
-        answers = answer_each(
-            self._results, self._rows, lambda row, _: models[row] if isinstance(models[row], str) else work(models[row])
-        )
-        return [
-            finding
-            for row, own in zip(self._rows, answers, strict=True)
-            for finding in ([row.finding({}, None, own)] if isinstance(own, str) else own)  # type: ignore[union-attr]
-        ]
+
+        def findings(row: Estimate, _: Evidence) -> list[Estimate] | str:
+            return model if isinstance(model := models[row], str) else work(model)
+
+        return findings_of(self._rows, answer_each(self._results, self._rows, findings))
 
 
 def cate(results: Results, on: Columns, basis: str | None, knots: int | None, learner: Any) -> Cate[Any]:

@@ -28,7 +28,7 @@ def further_columns(results: Results, columns: Columns, option: str) -> tuple[Na
         if name in roles.by:
             raise _contradiction(name, "by", option)
     distinct = tuple(titled(names, roles.used).values())
-    check_settled(source, roles, distinct, option)
+    check_pretreatment(source, roles, distinct, option)
     return distinct
 
 
@@ -42,8 +42,8 @@ def one_column(source: MemorySource, roles: Roles, given: Any, option: str) -> N
     return names[0]
 
 
-def check_settled(source: MemorySource, roles: Roles, names: tuple[Name, ...], option: str) -> None:
-    """Refuse columns that were not settled before treatment. A lag of the outcome was."""
+def check_pretreatment(source: MemorySource, roles: Roles, names: tuple[Name, ...], option: str) -> None:
+    """Refuse columns that were not fixed before treatment. A lag of the outcome was."""
     barred = {name: role for role in ("y", "d", "z") for name in getattr(roles, role)}
     rowwise = [name for name in names if isinstance(name, Computed) and name.recipe.rowwise and name not in roles.x]
     for name in (*names, *inputs_of(rowwise)):

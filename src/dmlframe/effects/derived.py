@@ -46,12 +46,12 @@ def _refusal(name: Name, option: str, target: Name, treatment: bool, values: _Ra
     role = "treatment" if treatment else "outcome"
     parts = [
         f"Column {name!r} in {option}= is a function of the {role} {target!r}, or all but one, and an effect can vary "
-        f"only with what was settled before treatment. Leave it out of {option}={' and x=' if control else ''}."
+        f"only with what was fixed before treatment. Leave it out of {option}={' and x=' if control else ''}."
     ]
     if treatment and not values.is_text and values.codes.max() > 1:
-        parts.append(f"For a curved dose response, list {target!r} beside its square in d=.")
+        parts.append(f"For a curved response, list {target!r} beside its square in d=.")
     if not control and values.codes.max() > 1:
-        parts.append("If it was settled before, and only predicts well, add it to x=.")
+        parts.append("If it was fixed before, and only predicts well, add it to x=.")
     return " ".join(parts)
 
 
@@ -81,7 +81,7 @@ def _is_constant_within(codes: Ints, units: Ints) -> bool:
 
 
 def _shared(column: Ints, target: Ints) -> tuple[Ints, Ints] | None:
-    """Both, numbered afresh on the rows that have both. None if either hardly varies there."""
+    """Both columns' codes, numbered afresh on the rows that have both. None if either hardly varies there."""
     present = (column >= 0) & (target >= 0)
     pair = []
     for codes in (column[present], target[present]):

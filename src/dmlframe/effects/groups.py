@@ -23,13 +23,7 @@ from dmlframe.design.limits import FEWEST_ROWS
 from dmlframe.design.roles import Columns
 from dmlframe.effects import joint_tests
 from dmlframe.effects.columns import further_columns
-from dmlframe.effects.questions import (
-    answer,
-    answer_each,
-    applicable,
-    in_memory,
-    warn_of,
-)
+from dmlframe.effects.questions import answer, answer_each, applicable, in_memory, warn_of
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import Support, absorbed_note
 from dmlframe.inference import multiple, weak

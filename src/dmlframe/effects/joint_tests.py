@@ -40,12 +40,12 @@ def p_equal(estimates: Floats, std_errors: Floats, dofs: Floats, correlation: Fl
     precision = std_errors**-2
     shares = precision / precision.sum()
     spread = precision @ (estimates - shares @ estimates) ** 2 / (count - 1)
-    doubt = ((1 - shares) ** 2 / dofs).sum() / (count**2 - 1)
-    return float(special.fdtrc(count - 1, 1 / (3 * doubt), spread / (1 + 2 * (count - 2) * doubt)))
+    correction = ((1 - shares) ** 2 / dofs).sum() / (count**2 - 1)
+    return float(special.fdtrc(count - 1, 1 / (3 * correction), spread / (1 + 2 * (count - 2) * correction)))
 
 
 def correlation_of(influences: Sequence[Keyed]) -> Floats | None:
-    """Of estimates, from what each cluster adds to each. None if they share no cluster."""
+    """The correlation of estimates, from what each cluster adds to each. None if they share no cluster."""
     from scipy import sparse
 
     ids = np.concatenate([keyed.ids for keyed in influences])

@@ -157,7 +157,10 @@ def _partialled(scored: Scored, residuals: Floats) -> Scored:
 
 
 def _task(plan: Plan, scored: Scored, folds: Folds, layout: Layout, block: Block, seed: int) -> Task:
-    """Σ(u − θ(x)v)² is the squared error of θ(x) for u/v, with weights v². The DR-learner is the case v = 1."""
+    """The weighted regression whose fit is the effect.
+
+    Σ(u − θ(x)v)² is the squared error of θ(x) for u/v, with weights v². The DR-learner is the case v = 1.
+    """
     outcome, (treatment,), _ = scored.terms
     rows = scored.batch
     # A floor on |v| keeps the ratio finite. Such a row has next to no weight.

@@ -31,7 +31,7 @@ from dmlframe.sources.memory import MemorySource, blank_to_null
 
 @dataclass(frozen=True, eq=False)
 class Modifiers:
-    """Of one fit's rows."""
+    """The encoded `on` columns of one fit's rows."""
 
     schema: Schema
     encoding: Encoding
@@ -47,7 +47,7 @@ class Modifiers:
 
 
 def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Estimate, Evidence], Modifiers]:
-    """A gap in these columns drops no row, since the rows are the fit's: it gets an indicator."""
+    """A function that encodes `on` for a fit's rows. A missing value gets an indicator, and drops no row."""
     source = in_memory(results, "on=")
     missing = "raise" if results.plan.missing == "raise" else "indicator"
     for name in on:  # the schema reads these as controls, so its refusals would name x=
@@ -71,7 +71,7 @@ def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Estimate, Evide
 
 
 def check_like_fit(results: Results, source: MemorySource, names: Sequence[Name]) -> None:
-    """In a new frame, a column of another kind would match no group, or be read in other units."""
+    """Refuse a new frame's column of another kind, which would match no group or be read in other units."""
     names, fitted = (*names, *results.groups.by), in_memory(results, "predict")
     source.check_has(names)
     for name in names:

@@ -18,13 +18,7 @@ from dmlframe.effects.columns import further_columns
 from dmlframe.effects.meta_learners import check_split
 from dmlframe.effects.modifiers import Modifiers, check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.policy_text import describe
-from dmlframe.effects.questions import (
-    answer,
-    answer_each,
-    applicable,
-    in_memory,
-    level_of,
-)
+from dmlframe.effects.questions import answer, answer_each, applicable, findings_of, in_memory, level_of
 from dmlframe.effects.scored import Scored
 from dmlframe.inference.summary import over_repeats
 from dmlframe.results.tidy import table
@@ -104,11 +98,7 @@ class Policy(Generic[Frame]):
 
         A learned rule is valued on rows that it did not train on.
         """
-        findings = [
-            finding
-            for row, choice in zip(self._rows, self._choices, strict=True)
-            for finding in ([row.finding({}, None, choice)] if isinstance(choice, str) else choice.values)
-        ]
+        findings = findings_of(self._rows, (each if isinstance(each, str) else each.values for each in self._choices))
         own = {"versus": pl.String, "share_treated": pl.Float64}
         return answer(self._results, findings, own, level_of(self._results, level))
 
@@ -124,7 +114,7 @@ class Policy(Generic[Frame]):
     def predict(self, frame: Other) -> Other:
         """`frame` plus `treat`: a Boolean, or with more than two arms the arm's label.
 
-        Unseen levels and gaps count as average, and a row of a group with no rule gets null.
+        Unseen levels and missing values count as average, and a row of a group with no rule gets null.
         """
         source = open_memory(frame)
         check_like_fit(self._results, source, self.on)
@@ -187,8 +177,8 @@ def policy(
 
 def _given(problem: _Problem, rule: pl.Series) -> _Choice:
     chosen = policy_inputs.arms_given(rule.gather(problem.repeats[0].batch.positions), problem.arms)
-    if gaps := int((chosen < 0).sum()):
-        raise DMLError(f"rule= is null for {gaps:,} of the fitted rows. Say what they get, with fill_null.")
+    if missing := int((chosen < 0).sum()):
+        raise DMLError(f"rule= is null for {missing:,} of the fitted rows. Say what they get, with fill_null.")
     leaves = [problem.leaf("as given", arm, chosen == arm) for arm in np.unique(chosen)]
     return _Choice(problem.arms, problem.values([chosen] * len(problem.repeats)), leaves)
 
@@ -196,8 +186,10 @@ def _given(problem: _Problem, rule: pl.Series) -> _Choice:
 def _learned(
     problem: _Problem, evidence: Evidence, modifiers: Modifiers, source: MemorySource, depth: int, min_share: float
 ) -> _Choice:
-    """Each fold is valued under the tree of the folds before it. Were every fold to train the others' trees too, a
-    chance pattern would count twice, and the interval would be too narrow just where no rule gains anything.
+    """Learn a tree, and value each fold under the tree of the folds before it.
+
+    Were every fold to train the others' trees too, a chance pattern would count twice, and the interval would be too
+    narrow just where no rule gains anything.
     """
     check_split(evidence)
     block, batch = modifiers.block, problem.repeats[0].batch

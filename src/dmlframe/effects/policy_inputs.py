@@ -16,7 +16,7 @@ from dmlframe.design.columns import Field, is_number, is_text, number_field
 from dmlframe.design.computed import inputs_of
 from dmlframe.design.expressions import is_pandas_expression
 from dmlframe.design.roles import Name
-from dmlframe.effects.columns import check_settled, one_column
+from dmlframe.effects.columns import check_pretreatment, one_column
 from dmlframe.effects.questions import in_memory
 from dmlframe.results.values import Results
 from dmlframe.sources.memory import blank_to_null
@@ -44,8 +44,8 @@ def costs(results: Results, cost: Any, arms: Collection[str]) -> Callable[[str, 
         values = (
             columns[arm][positions].astype(float) if arm in columns else np.full(len(positions), float(by_arm[arm]))
         )
-        if gaps := int((~np.isfinite(values)).sum()):
-            raise DMLError(f"Column {by_arm[arm]!r} in cost= is missing or infinite for {gaps:,} of the fitted rows.")
+        if nulls := int((~np.isfinite(values)).sum()):
+            raise DMLError(f"Column {by_arm[arm]!r} in cost= is missing or infinite for {nulls:,} of the fitted rows.")
         return values
 
     return of
@@ -59,7 +59,7 @@ def rule_column(results: Results, rule: Any) -> tuple[Name, tuple[Name, ...]]:
     name = one_column(source, roles, rule, "rule")
     inputs = tuple(inputs_of([name]))
     if others := tuple(each for each in inputs if each not in roles.by):  # a rule may differ between groups
-        check_settled(source, roles, others, "rule")
+        check_pretreatment(source, roles, others, "rule")
     return name, inputs
 
 
@@ -74,5 +74,5 @@ def arms_given(values: pl.Series, arms: Sequence[str]) -> Ints:
             codes = field.read(values) if field.labels else np.full(len(values), -1)
             return np.array([*map(labels.index, field.labels), -1])[codes]
     strange = [label for label in field.labels if label not in arms]
-    boolean = "be Boolean or " * (len(arms) == 2)
+    boolean = "be Boolean or " if len(arms) == 2 else ""
     raise DMLError(f"rule= must {boolean}name one of the arms {listed(arms)}, but it holds {listed(strange, 3)}.")

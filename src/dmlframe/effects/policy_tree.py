@@ -17,7 +17,7 @@ _TRIES = 8  # about how many independent cuts a column's bins amount to
 
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """A number goes left when it is at most `threshold`; a category when `levels` says so, with unseen ones last."""
+    """A split. A number goes left up to `threshold`; a category where `levels` says so, with unseen ones last."""
 
     column: int  # among the numbers and then the categories
     threshold: float = np.nan
@@ -54,11 +54,7 @@ class Node:
 def grow(
     layout: Layout, block: Block, rewards: Floats, weights: Floats, depth: int, min_share: float, prune: bool = True
 ) -> Node:
-    """`rewards` is (arms, rows). Every leaf holds at least `min_share` of the weight.
-
-    Some cut always gains by chance. With `prune`, a larger tree has to beat a smaller one by more standard errors than
-    the best of so many tries would on noise.
-    """
+    """Grow a tree for (arms, rows) `rewards`, in which every leaf holds at least `min_share` of the weight."""
     least = min_share * weights.sum() * (1 - 1e-9)
     totals = np.concatenate([rewards * weights, weights[None]])
     slack = 1e-10 * np.abs(totals[:-1]).sum()  # gains this close are ties, so that rounding never picks the tree
@@ -107,7 +103,7 @@ def _bin_number(column: int, values: Floats) -> tuple[Ints, list[Cut]]:
         below = below[below < distinct[-1]]
     above = distinct[distinct.searchsorted(below) + 1]
     edges = np.array([_plainest(low, high) for low, high in zip(below, above, strict=True)])
-    if len(distinct) == 2:  # a gap or an unseen level is encoded as the mean, and so goes with the commoner value
+    if len(distinct) == 2:  # a missing or unseen value is encoded as the mean, and so goes with the commoner one
         edges = distinct.mean(keepdims=True)
     return edges.searchsorted(values), [Cut(column, float(edge)) for edge in edges]
 
@@ -122,7 +118,7 @@ def _plainest(low: float, high: float) -> float:
 
 
 def _bin_category(column: int, codes: Ints, size: int, totals: Floats) -> tuple[Ints, list[Cut]]:
-    """Levels are ordered by their gain from the best treatment. One with no rows goes with the level in the middle."""
+    """Bin levels in the order of their gain from the best treatment. One with no rows goes with the middle one."""
     sums = np.array([np.bincount(codes, values, size + 1) for values in totals])
     seen = np.flatnonzero(sums[-1])
     order = seen[((sums[1:-1, seen].max(axis=0) - sums[0, seen]) / sums[-1, seen]).argsort(kind="stable")]

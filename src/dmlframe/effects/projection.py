@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dmlframe.core.arrays import Floats
-from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError, InapplicableError
 from dmlframe.effects import joint_tests
 from dmlframe.effects.basis import Basis, basis_of
@@ -36,7 +35,7 @@ class Projection:
 
     @property
     def dof(self) -> float:
-        """For anything that mixes the coefficients."""
+        """The degrees of freedom of anything that mixes the coefficients."""
         return float(self.dofs.min())
 
     def at(self, points: Floats) -> tuple[Floats, Floats]:
@@ -62,9 +61,6 @@ class Projection:
 
     def _covariances(self, points: Floats) -> Floats:
         return self.covariances[:, : len(points), : len(points)]
-
-    def predict(self, block: Block) -> Floats:
-        return np.median(self.estimates @ self.basis.values(block), axis=0)
 
     def band_level(self, points: Floats, level: float, seed: int) -> float:
         return joint_tests.band_level(points, self._covariances(points).mean(axis=0), level, seed)
@@ -122,8 +118,8 @@ def project(row: Estimate, evidence: Evidence, modifiers: Modifiers, knots: int 
         covariances.append(_with_means(expanded, solution, own, basis, values))
         tests.append(expanded.first_stage(solution)[own])
     notes = [basis.note, expanded.sandwich.note(solution.dofs[own].min())]
-    if doubtful := [each for each in zip(*tests, strict=True) if weak.is_weak(each)]:
-        weakest = min(doubtful, key=lambda each: each[0].first_stage_f)
+    if weak_ones := [each for each in zip(*tests, strict=True) if weak.is_weak(each)]:
+        weakest = min(weak_ones, key=lambda each: each[0].first_stage_f)
         notes.append(f"{weak.describe(weakest)} for some coefficient: the intervals may not cover.")
     note = " ".join(filter(None, notes)) or None
     return Projection(row, modifiers, basis, np.array(estimates), np.array(covariances), solution.dofs[own], note)

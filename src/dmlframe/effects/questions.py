@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from dmlframe.core.errors import DMLError, warn
@@ -22,7 +22,7 @@ def in_memory(results: Results, question: str) -> MemorySource:
     # A lazy frame that was collected for the fit has only the columns that the fit used.
     if not isinstance(results.source, MemorySource) or isinstance(results.source, Collected):
         raise DMLError(
-            f"{question} reads further columns of the fitted rows, so it needs a Polars or pandas frame in memory. "
+            f"{question} reads further columns of the fitted rows, so it needs a frame in memory. "
             "Collect the data first, or fit each group with by=."
         )
     return results.source
@@ -66,8 +66,14 @@ def answer_each(results: Results, rows: Sequence[Estimate], work: Callable[[Esti
     return answers
 
 
+def findings_of(rows: Sequence[Estimate], answers: Iterable[Sequence[Estimate] | str]) -> list[Estimate]:
+    """Every row's findings in one list. A row with no answer gets a blank one, with the cause as its note."""
+    pairs = zip(rows, answers, strict=True)
+    return [each for row, own in pairs for each in ([row.finding({}, None, own)] if isinstance(own, str) else own)]
+
+
 def warn_of(notes: Sequence[str | None]) -> None:
-    """One warning, however many rows have a note."""
+    """Warn of the notes once, however many rows have one."""
     if found := [note for note in notes if note]:
         warn((f"{len(found):,} of {len(notes):,} rows have a note. The first: " if len(notes) > 1 else "") + found[0])
 

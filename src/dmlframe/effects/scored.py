@@ -30,7 +30,7 @@ class Scored:
 
     @staticmethod
     def each(evidence: Evidence) -> list[Scored]:
-        """One for each repeat."""
+        """A fit's score in each repeat."""
         batch, found = evidence.batch, []
         for repeat in evidence.repeats:
             score, places = repeat.solution.root.score, repeat.folds.split.place(batch)
@@ -51,7 +51,7 @@ class Scored:
         )
 
     def times(self, basis: Floats, instruments: Floats | None = None) -> Scored:
-        """Each coefficient becomes one for each row of `basis`, in a run."""
+        """Interact the score with a basis: each coefficient becomes one for each row of `basis`, in a run."""
 
         def spread(values: Floats, by: Floats) -> Floats:
             return (values[:, None] * by).reshape(-1, self.batch.size)
@@ -79,7 +79,7 @@ class Scored:
 
     @property
     def sandwich(self) -> Sandwich:
-        """The fit's own kind, with the counts of these rows. Fewer rows have fewer pairs that depend on each other."""
+        """The fit's sandwich, with the counts of these rows. Fewer rows have fewer pairs that depend on each other."""
         batch, whole = self.batch, self.repeat.sandwich
         clusters = tuple(len(batch.cluster_places(way)[0]) for way in range(len(batch.clusters)))
         inflation = 1 + (whole.inflation - 1) * batch.size / whole.rows

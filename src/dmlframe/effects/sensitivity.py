@@ -134,12 +134,8 @@ def sensitivity(
     if any(_POOR_NOTE in note for note in filter(None, notes)):
         warn(_POOR_NOTE)
     repeated = [row for row in rows for _ in labels]
-    columns = [
-        counts("n_obs", (row.n_obs for row in repeated)),
-        text("note", notes),
-        text("benchmark", labels * len(rows)),
-    ]
-    return frame(results, repeated, [*columns, *map(floats, _NUMBERS, numbers)])
+    columns = [counts("n_obs", (row.n_obs for row in repeated)), text("note", notes)]
+    return frame(results, repeated, [*columns, text("benchmark", labels * len(rows)), *map(floats, _NUMBERS, numbers)])
 
 
 def answerable(results: Results, benchmarked: bool) -> list[Estimate]:
@@ -157,9 +153,8 @@ def answerable(results: Results, benchmarked: bool) -> list[Estimate]:
 
 def _note(withheld: str | None, poor: bool, cf_y: float, cf_d: float) -> str | None:
     capped = " and ".join(name for name, share in (("cf_y", cf_y), ("cf_d", cf_d)) if share == _MOST_SHARE)
-    return (
-        " ".join(filter(None, [withheld, _POOR_NOTE if poor else None, capped and _CAPPED_NOTE.format(capped)])) or None
-    )
+    notes = [withheld, _POOR_NOTE if poor else None, capped and _CAPPED_NOTE.format(capped)]
+    return " ".join(filter(None, notes)) or None
 
 
 def _shares(name: str, given: Any) -> list[float]:

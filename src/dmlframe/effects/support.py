@@ -20,20 +20,20 @@ class Support:
 
     def __init__(self, row: Estimate, evidence: Evidence) -> None:
         self.evidence, self.term, self.batch = evidence, row.term, evidence.batch
-        self.doses = [(name, values, 1e-8 * np.ptp(values)) for name, values in evidence.doses[row.term].items()]
+        self.ranges = [(name, values, 1e-8 * np.ptp(values)) for name, values in evidence.doses[row.term].items()]
 
     def shortfall(self, rows: Ints, clustered: bool = True) -> str | None:
         """Why these rows can have no interval."""
         return self._census(rows, clustered).shortfall(self.term, self.evidence.arms) or self.unidentified(rows)
 
     def unidentified(self, rows: Ints) -> str | None:
-        """Why they cannot even have an estimate."""
+        """Why these rows cannot even have an estimate."""
         census, arms = self._census(rows, False), self.evidence.arms
         for name, counts in census.arms.items():
             for arm in arms if arms and name == self.term else range(len(counts)):
                 if not counts[arm].rows:
                     return f"No row here has {name!r} = {census.labels[name][arm]}: no effect is identified."
-        for name, values, least in self.doses:
+        for name, values, least in self.ranges:
             if len(rows) < 2 or np.ptp(values[rows]) <= least:
                 return f"{name!r} does not vary here: no effect is identified."
         return None
@@ -44,7 +44,7 @@ class Support:
 
 
 def absorbed_note(evidence: Evidence, columns: Sequence[np.ndarray]) -> str | None:
-    """Sweeping out a unit's mean mixes the effects of its T rows, which pulls each to their mean by about 1/T."""
+    """A note if fixed effects shrink differences between effects: by about 1/T, where T is a unit's rows."""
     for name, place in evidence.effects.columns.items() if evidence.effects else ():
         pull = (place.max() + 1) / len(place)
         if pull > _SLIGHT_PULL and not all(constant_within(place, values) for values in columns):

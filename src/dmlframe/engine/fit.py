@@ -54,7 +54,7 @@ def refit_without(results: Results, controls: Collection[Name]) -> list[Estimate
 
 def _job(source: Source, plan: Plan, keep: bool) -> Job[Estimate]:
     schemas = schemas_of(whole_schema(source, plan), plan)
-    return Job(plan, schemas, partial(_fit_group, keep), partial(rows.failed, plan), "rows" if keep else None)
+    return Job(plan, schemas, partial(_fit_group, keep), rows.failed, "rows" if keep else None)
 
 
 def _fit_group(keep: bool, group: int, first: FirstPass, plan: Plan, tick: Tick) -> list[Estimate]:
@@ -81,7 +81,7 @@ def _fit_group(keep: bool, group: int, first: FirstPass, plan: Plan, tick: Tick)
 
 
 def _shared(request: Request) -> tuple[Any, ...]:
-    """Requests with the same key have the same equations: DML1 and DML2 differ only in how they solve them."""
+    """A key that requests with the same equations share: DML1 and DML2 differ only in how they solve them."""
     return request.estimand, request.learner, request.crossed or request.method
 
 

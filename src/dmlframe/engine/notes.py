@@ -41,7 +41,7 @@ def alerts(repeats: Sequence[Repeat], plan: Plan) -> tuple[str, ...]:
 
 
 def _thin_levels(nuisance: Nuisance, rows: int) -> list[str]:
-    """Levels that matter but have few rows each are learned only in part, and the rest confounds."""
+    """Notes on levels that matter but have few rows each. They are learned only in part, and the rest confounds."""
     layout, kept = nuisance.layout, nuisance.kept
     if kept is None or not layout.levels:
         return []

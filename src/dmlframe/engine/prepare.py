@@ -41,7 +41,7 @@ class Prepared:
     work: Workspace
     sandwich: Sandwich
     census: Census
-    withheld: Mapping[Name, str]  # treatments and instruments whose doses allow no interval, and why
+    withheld: Mapping[Name, str]  # treatments and instruments whose values allow no interval, and why
     facts: Mapping[str, Any] = field(default_factory=dict)  # what residuals brought along
     doses: Mapping[Name, tuple[float, ...]] = field(default_factory=dict)  # of numeric treatments with a few values
     notes: tuple[str, ...] = ()  # that call for a warning
@@ -88,8 +88,8 @@ class Prepared:
 
     def shortfall(self, term: Name, arms: tuple[int, ...] | None = None) -> str | None:
         """Why there can be no interval for a treatment."""
-        doses = (self.withheld.get(name) for name in (term, *self.design.schema.roles.z))
-        return self.facts.get("withheld") or self.census.shortfall(term, arms) or next(filter(None, doses), None)
+        reasons = (self.withheld.get(name) for name in (term, *self.design.schema.roles.z))
+        return self.facts.get("withheld") or self.census.shortfall(term, arms) or next(filter(None, reasons), None)
 
 
 def prepare(first: FirstPass, plan: Plan) -> list[Prepared]:
@@ -127,7 +127,7 @@ def _with_notes(prepared: Prepared, first: FirstPass, doses: Mapping[Name, tuple
 
 
 def _adapted(design: Design, profile: Profile, plan: Plan, levels: Levels) -> Prepared:
-    """With thin levels absorbed and codes read as categories. Levels whose rows share their shocks are clusters."""
+    """Prepare with thin levels absorbed and codes read as categories. Levels whose rows share shocks are clusters."""
     remarks = levels.notes
     if levels.swept:
         names = listed(each.source for each in levels.swept)
@@ -141,7 +141,7 @@ def _adapted(design: Design, profile: Profile, plan: Plan, levels: Levels) -> Pr
 
 
 def _as_carried(design: Design, profile: Profile, plan: Plan) -> Prepared:
-    """Residuals, with the units and levels that were found when they were made."""
+    """Prepare residuals, with the units and levels that were found when they were made."""
     schema, facts = design.schema, {}
     if plan.carried is not None:
         counts = [profile.level_counts[schema.codes[name]] for name in schema.roles.design] or [np.ones(1, np.int64)]
@@ -159,7 +159,7 @@ def _as_carried(design: Design, profile: Profile, plan: Plan) -> Prepared:
 
 
 def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.ndarray]) -> Prepared:
-    """`levels` are swept out beside those that the caller absorbs."""
+    """Sweep out `levels` and the effects that the caller absorbs, and set up the workspace and the sandwich."""
     if absorb := design.schema.roles.absorb:
         levels = dict(zip(absorb, design.batch.absorbed, strict=False)) | levels
     if plan.omitted:
@@ -174,12 +174,12 @@ def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.n
         design.sample,
         design.rows,
         targets,
-        bool(clusters),
-        plan.max_train_rows,
-        plan.bytes_allowed,
-        design.cluster_count,
-        len(design.outcomes),
-        design.controls.layout.width,
+        clustered=bool(clusters),
+        max_train_rows=plan.max_train_rows,
+        memory_limit=plan.bytes_allowed,
+        clusters=design.cluster_count,
+        outcomes=len(design.outcomes),
+        width=design.controls.layout.width,
     )
     shrinkage = 0.0 if swept is None else swept.effects.shrinkage(design.batch)
     sandwich, census = Sandwich(plan.vcov, design.rows, clusters, shrinkage=shrinkage), Census.of(design)

@@ -22,7 +22,7 @@ from dmlframe.results.values import Estimate, Evidence, Repeat
 Attempt = list[tuple[Hashable, Sequence[dict[str, Any]], tuple[int, ...] | None, Solved]] | InapplicableError
 
 
-def failed(plan: Plan, group: int, schema: Schema, rows: int, cause: str) -> list[Estimate]:
+def failed(requests: Sequence[Request], group: int, schema: Schema, rows: int, cause: str) -> list[Estimate]:
     """Rows of nulls for a group that could not be estimated."""
 
     def contrasts(term: Hashable) -> Sequence[str | None]:
@@ -32,7 +32,7 @@ def failed(plan: Plan, group: int, schema: Schema, rows: int, cause: str) -> lis
 
     return [
         Estimate(group, request, outcome, {"term": term, "contrast": contrast}, rows, (cause,))
-        for request in plan.serving(schema).requests
+        for request in requests
         for outcome in schema.roles.y
         for term in schema.roles.d
         for contrast in contrasts(term)
@@ -50,13 +50,7 @@ def over_attempts(
     """One request's rows, from its attempt in each repeat. `shared` are the notes on the group's rows and folds."""
     design, rows = prepared.design, []
     if error := next((each for each in attempts if not isinstance(each, list)), None):
-        blank = failed(
-            replace(prepared.plan, requests=(request,)),
-            group,
-            replace(design.schema, requests=None),
-            design.rows,
-            str(error),
-        )
+        blank = failed([request], group, design.schema, design.rows, str(error))
         return [replace(row, warns=True) for row in blank]
     for equation in zip(*attempts, strict=True):
         (outcome, labels, arms, _), solved = equation[0], [each[-1] for each in equation]

@@ -102,16 +102,16 @@ def _repeat(
     alerts += [missed] if missed else []
     by_fold = None if fold_sums is None else fold_estimates(fold_sums)
     return Repeat(
-        solution,
-        sandwich,
-        equation.folds,
-        seed,
-        nuisances,
-        equation.instrument,
-        tests,
-        by_fold,
-        tuple(alerts),
-        withheld,
+        solution=solution,
+        sandwich=sandwich,
+        folds=equation.folds,
+        seed=seed,
+        nuisances=nuisances,
+        instrument=equation.instrument,
+        tests=tests,
+        by_fold=by_fold,
+        alerts=tuple(alerts),
+        withheld=withheld,
     )
 
 

@@ -36,7 +36,7 @@ _INHERITED = ("cluster", "weights", "absorb")
 
 
 def column_name(taken: Iterable[object]) -> str:
-    """A frame may hold the residuals of several calls, each with a design of its own."""
+    """A free name for the design column, since a frame may hold the residuals of several calls."""
     names, count = set(taken), 1
     while (name := _COLUMN + (f"_{count}" if count > 1 else "")) in names:
         count += 1
@@ -86,12 +86,9 @@ class Carried:
                 f"These residuals were made with {listed(lost)} in {role}=, which the frame no longer has. "
                 f"Keep that column, or drop {self.column!r} to estimate without the design."
             )
-        if role == "by":  # a computed key has its own title in the result, as in `fit`
-            return [
-                pl.col(text).alias(text.removesuffix(COMPUTED)) if COMPUTED in text else self.names[text]
-                for text in texts
-            ]
-        return [self.names[text] for text in texts]
+        # A computed key of the groups has its own title in the result, as in `fit`.
+        titles = {text: text.removesuffix(COMPUTED) for text in texts if role == "by" and text.endswith(COMPUTED)}
+        return [pl.col(text).alias(titles[text]) if text in titles else self.names[text] for text in texts]
 
     def completed(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options of `estimate`, with those left out taken from the design."""

@@ -179,8 +179,5 @@ def check_report(level: float, adjust: str | None) -> None:
 def check_keys(plan: Plan, kind: Kind) -> None:
     """Refuse, before any work, a group's key that the result would have twice."""
     own = dict.fromkeys([*_RESULT_COLUMNS, *(name for request in plan.requests for name in request.estimand.columns)])
-    for name in plan.roles.by:
-        if str(name) in own:
-            raise DMLError(f"The by= column {name!r} has the name of a column of the result. Rename it.")
     if plan.roles.by:
         kind.check_distinct(own, plan.roles.by)

@@ -90,9 +90,8 @@ def _learners_for(
             role: ("plugin_lasso", PluginLasso()) if pair[1].name == "auto" else pair for role, pair in chosen.items()
         }
     labels = {role: pair[0] for role, pair in chosen.items()}
-    title = (
-        labels["y"] if len(set(labels.values())) == 1 else ", ".join(f"{role}: {text}" for role, text in labels.items())
-    )
+    each = ", ".join(f"{role}: {text}" for role, text in labels.items())
+    title = labels["y"] if len(set(labels.values())) == 1 else each
     return title, Learners(*(chosen.get(role, chosen["d"])[1] for role in "ydz"))
 
 

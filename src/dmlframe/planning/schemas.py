@@ -26,7 +26,7 @@ def whole_schema(source: Source, plan: Plan) -> Schema:
 
 
 def _missing(plan: Plan, request: Request) -> str:
-    """A missing control is no reason to lose a row of an experiment, or a row that the learners can use."""
+    """How a request treats a missing control. By default an experiment keeps the row, as do learners that can."""
     if plan.missing != "auto":
         return plan.missing
     keeps = plan.propensity is not None or (request.crossed and all(each.takes_missing for each in request.learners))
@@ -65,7 +65,7 @@ def _arms(schema: Schema, name: Name) -> range:
 
 
 def _joint_or_paired(schema: Schema) -> Iterator[Schema]:
-    """Treatments are solved together, so that one may be another's square. One with several arms goes by pairs."""
+    """One schema for all treatments, so that one may be another's square, but pairs for one with several arms."""
     if joint := tuple(name for name in schema.roles.d if not _arms(schema, name)):
         yield _only(schema, joint)
     for name in schema.roles.d:
@@ -81,7 +81,7 @@ def _only(schema: Schema, names: tuple[Name, ...]) -> Schema:
 
 
 def _of_residuals(whole: Schema, plan: Plan) -> list[Schema]:
-    """Residuals that were made for pairs of arms are estimated by those pairs."""
+    """The schemas of residuals. Those that were made for pairs of arms are estimated by those pairs."""
     roles, schemas = whole.roles, []
     for fit in plan.carried.fits if plan.carried else ():
         y, d = (tuple(name for name in getattr(roles, role) if str(name) in fit[role]) for role in "yd")

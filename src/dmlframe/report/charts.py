@@ -77,7 +77,7 @@ def assemble(
 
 
 def safe(value: Any) -> Any:
-    """Fit for the JSON that Altair pastes into a page as it is. That has no NaN, and misreads some text."""
+    """Make a value fit for the JSON that Altair pastes into a page, which has no NaN and misreads some text."""
     if isinstance(value, dict):
         return {name: safe(each) for name, each in value.items()}
     if isinstance(value, list):

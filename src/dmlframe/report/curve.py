@@ -88,7 +88,7 @@ def _chart(curve: Any, column: Hashable, level: float, left_out: str) -> Chart:
         else "A learner's predictions, which have no intervals.",
         left_out,
     ]
-    independent = "y" * bool(estimates.varying(["outcome", "term"]))
+    independent = "y" if estimates.varying(["outcome", "term"]) else ""
     return charts.assemble(
         layers, records, f"{charts.effect_title(estimates)}, by {title}", captions, None, independent
     )

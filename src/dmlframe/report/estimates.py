@@ -47,7 +47,7 @@ class Estimates:
         return [key for key in self.keys if key not in _LABELS]
 
     def numbers(self, name: str) -> Floats:
-        """NaN for a null, and throughout for a column that was dropped."""
+        """A column as floats, with NaN for a null, and throughout for a column that was dropped."""
         try:
             return np.array(self.columns.get(name, [None] * self.height), float)
         except (TypeError, ValueError):
@@ -77,7 +77,7 @@ class Estimates:
         return self.numbers("p_adjusted" if "p_adjusted" in self.columns else "p_value")
 
     def texts(self, name: Hashable) -> list[str]:
-        """A null is a group of its own, but in a label such as `learner` it means that there is none."""
+        """A column as text. A null is a group of its own, but in a label such as `learner` it means none."""
         if name not in self.columns:
             return [""] * self.height
         texts = _texts(self.columns[name], "" if name in _LABELS else MISSING)
@@ -102,7 +102,7 @@ class Estimates:
         )
 
     def count(self, names: Iterable[Hashable]) -> int:
-        """Of the distinct combinations."""
+        """The number of distinct combinations."""
         return len(set(zip([""] * self.height, *map(self.texts, names), strict=True)))
 
     def crossed(self, first: Sequence[Hashable], second: Sequence[Hashable]) -> bool:
@@ -136,7 +136,7 @@ def _estimand_title(label: str) -> str:
 
 
 def printable(value: object) -> str:
-    """Control characters are not valid in SVG, and a line break would end a row of LaTeX."""
+    """Text without control characters, which are not valid in SVG, or line breaks, which end a row of LaTeX."""
     return _UNPRINTABLE.sub(" ", str(value))
 
 
@@ -152,7 +152,7 @@ def _texts(values: Sequence[Any], null: str) -> list[str]:
 
 
 def read(frame: Any, labels: Labels | None = None, needs: str = "estimate", keyed: bool = True) -> Estimates:
-    """Without `keyed`, the caller knows the order of the rows and wants only their values."""
+    """Read a tidy frame of any kind. Without `keyed`, the caller knows the rows' order and wants only values."""
     columns = _columns(frame, needs)
     height = len(columns[needs])
     if not height:
@@ -207,5 +207,5 @@ def _values(series: Any) -> list[Any]:
 
 
 def distinct(texts: Iterable[Any]) -> list[Any]:
-    """In the order of their first rows."""
+    """The distinct values, in the order of their first rows."""
     return list(dict.fromkeys(texts))

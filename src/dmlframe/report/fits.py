@@ -19,7 +19,7 @@ class Fits:
     left_out: str
 
     def __iter__(self) -> Iterator[tuple[str, Estimate, Evidence]]:
-        """Each with the name of its panel."""
+        """Each fit's panel name, row and evidence."""
         panels = self.labels.joined(self.labels.varying(self.labels.keys), named=True)
         for panel, row in zip(panels, self.rows, strict=True):
             assert row.evidence is not None

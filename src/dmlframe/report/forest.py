@@ -57,7 +57,8 @@ def plot(
     records = _records(estimates, layout, independent)
     layers, height = _layers(estimates, layout, records)
     heading = charts.effect_title(estimates) if title is None else printable(title)
-    return charts.assemble(layers, records, heading, _captions(estimates, layout, records), height, "x" * independent)
+    captions = _captions(estimates, layout, records)
+    return charts.assemble(layers, records, heading, captions, height, "x" if independent else "")
 
 
 def _layout(
@@ -136,7 +137,7 @@ def _records(estimates: Estimates, layout: Layout, independent: bool) -> list[Re
         bounded = not np.isnan(low[i]) and not np.isnan(high[i])
         facts = [
             show(estimate[i]) + (f" [{show(low[i])}, {show(high[i])}]" if bounded else ""),
-            p_text(p_values[i]) and f"{'adjusted ' * adjusted}p {p_text(p_values[i])}",
+            p_text(p_values[i]) and f"{'adjusted ' if adjusted else ''}p {p_text(p_values[i])}",
             count_text(count[i]) and f"N {count_text(count[i])}",
         ]
         hollow = adjusted and not bare[i] and not p_values[i] < 0.05
@@ -222,15 +223,15 @@ def _layers(estimates: Estimates, layout: Layout, records: list[Record]) -> tupl
 
 
 def _captions(estimates: Estimates, layout: Layout, records: list[Record]) -> list[str]:
-    rows = len({record["row"] for record in records})
+    rows, total = len({record["row"] for record in records}), len(records)
     failed = sum(record["failed"] is not None for record in records)
     bare = sum(record["bare"] is not None for record in records)
     cut = any(record["open_low"] is not None or record["open_high"] is not None for record in records)
     return [
         estimates.shared(name for name in (*estimates.groups, *ESTIMATOR) if name not in (*layout.axis, ROW)),
-        f"{rows:,} rows, of which 30 are named." * (rows > _MOST_LABELS),
-        "A filled point has an adjusted p-value below 0.05." * ("p_adjusted" in estimates.columns),
-        "An arrow marks an interval that is unbounded or runs off the chart." * cut,
-        f"A diamond marks an estimate whose uncertainty is unknown ({bare:,} of {len(records):,})." * bool(bare),
-        f"A cross marks a row with no estimate ({failed:,} of {len(records):,})." * bool(failed),
+        f"{rows:,} rows, of which 30 are named." if rows > _MOST_LABELS else "",
+        "A filled point has an adjusted p-value below 0.05." if "p_adjusted" in estimates.columns else "",
+        "An arrow marks an interval that is unbounded or runs off the chart." if cut else "",
+        f"A diamond marks an estimate whose uncertainty is unknown ({bare:,} of {total:,})." if bare else "",
+        f"A cross marks a row with no estimate ({failed:,} of {total:,})." if failed else "",
     ]

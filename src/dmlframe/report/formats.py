@@ -27,7 +27,7 @@ def as_latex(text: str) -> str:
 
 
 def as_html(text: str) -> str:
-    """Great Tables reads double braces as units, and a notebook reads two dollar signs in one run of text as maths."""
+    """Escape text, also double braces, which Great Tables reads as units, and dollars, which start maths."""
     return html.escape(text).replace("{", "&#123;").replace("}", "&#125;").replace("$", "<span>$</span>")
 
 
@@ -44,7 +44,7 @@ def count_text(count: float) -> str:
 
 
 def number_formats(estimates: Estimates, digits: int | None = None) -> list[Callable[[float], str]]:
-    """For each row. Rows in the same units share their decimals: three figures of a typical standard error.
+    """Each row's format. Rows in the same units share their decimals: three figures of a typical standard error.
 
     Where none of them has a standard error, the estimates stand in.
     """

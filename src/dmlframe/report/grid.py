@@ -88,9 +88,8 @@ def arrange(
         add([*([Cell(text)] for text in row[1:] or ("",)), *cells, *size])
     for name, totals in (("Observations", by_column), ("Equal effects (p)", equal)):
         if totals and any(totals.values()):
-            add(
-                [[Cell(name)], *[[]] * (len(labels) - 1), *([Cell(totals[each])] for each in order), *[[]] * len(sizes)]
-            )
+            cells = [[Cell(totals[each])] for each in order]
+            add([[Cell(name)], *[[]] * (len(labels) - 1), *cells, *[[]] * len(sizes)])
     return Grid(columns, _notes(estimates, [*across, *down], beneath, starred, robust, marks))
 
 
@@ -143,7 +142,7 @@ def _notes(
     ]
     key = []
     if beneath == "std_error":
-        key += ["Standard errors in parentheses.", "Weak-instrument intervals in brackets." * robust]
+        key += ["Standard errors in parentheses.", "Weak-instrument intervals in brackets." if robust else ""]
     elif "conf_low" in estimates.columns:
         key.append("Confidence intervals in brackets.")
     if estimates.bare.any():

@@ -76,7 +76,7 @@ def to_models(frame: Any) -> list[Model]:
         sizes = [int(size) for size in np.unique(counts[own]) if not np.isnan(size)]
         found: dict[str, Any] = {"N": sizes[0] if len(sizes) == 1 else sizes and f"{sizes[0]:,} to {sizes[-1]:,}"}
         found |= {name: texts[own[0]] for name, texts in facts.items()}
-        found["p-values"] = "adjusted" * ("p_adjusted" in estimates.columns)
+        found["p-values"] = "adjusted" if "p_adjusted" in estimates.columns else ""
         found["Weak instruments"] = "; ".join(
             f"{terms[i]}: [{numbers['ci95l'][i]:.3g}, {numbers['ci95u'][i]:.3g}]" for i in own if weak[i]
         )
@@ -115,11 +115,11 @@ def _escaping_table(base: Any) -> Any:
         return as_latex(value) if isinstance(value, str) else value
 
     def part_braces(value: Any) -> Any:
-        """Great Tables would read `{{ }}` as units."""
+        """Part double braces, which Great Tables would read as units."""
         return re.sub("{(?={)", "{\N{ZERO WIDTH SPACE}", value) if isinstance(value, str) else value
 
     class EscapingTable(base):
-        """maketables does not escape LaTeX, or braces in HTML headings. Every route to either passes through here."""
+        """A table that escapes LaTeX, and braces in HTML headings, on every route to either."""
 
         def _output_gt(self, *args: Any, **kwargs: Any) -> Any:
             escaped = copy.copy(self)

@@ -53,7 +53,7 @@ def plot_overlap(results: Results, rows: Rows) -> Chart:
     )
     clips = layer("rule", "clip", color=GREY, strokeDash=[4, 3]).encode(x=x("clip"))
     captions = fits.captions(
-        "Dashed lines mark where propensities are clipped." * any("clip" in record for record in records),
-        "The first repeat." * (results.plan.repeats > 1),
+        "Dashed lines mark where propensities are clipped." if any("clip" in record for record in records) else "",
+        "The first repeat." if results.plan.repeats > 1 else "",
     )
     return charts.assemble([bars, clips], records, "Overlap between the arms", captions)

@@ -36,7 +36,7 @@ def plot_residuals(results: Results, rows: Rows, bins: int) -> Chart:
 
 
 def _partial_residuals(root: Root, coefficient: int, batch: Batch) -> Floats:
-    """Other treatments' parts come off the outcome. Binning on the instrument makes the slope that of IV."""
+    """Residuals to bin, less other treatments' parts. Binning on the instrument makes the slope that of IV."""
     outcome, regressors, instruments = root.score.terms(batch)
     others = np.delete(root.estimate, coefficient) @ np.delete(regressors, coefficient, axis=0)
     return np.array([np.ones(batch.size), instruments[coefficient], regressors[coefficient], outcome - others])
@@ -60,9 +60,9 @@ def _partialled(results: Results, fits: Fits, bins: int) -> Chart:
     order = "the instrument's residual" if results.plan.roles.z else "equal weight"
     captions = fits.captions(
         f"Means in bins of {order}. The slope of the line is the estimate.",
-        "The first repeat." * (results.plan.repeats > 1),
+        "The first repeat." if results.plan.repeats > 1 else "",
     )
-    independent = "xy" * bool(fits.labels.varying(["outcome", "term"]))
+    independent = "xy" if fits.labels.varying(["outcome", "term"]) else ""
     return charts.assemble(layers, records, charts.effect_title(fits.labels), captions, None, independent)
 
 
@@ -72,7 +72,7 @@ def _errors(offers: Mapping[str, Any], side: int, batch: Batch) -> Floats:
 
 
 def _by_arm(results: Results, fits: Fits, bins: int) -> Chart:
-    """An average effect has no slope to show. It rests on each arm's outcome model, so this shows their errors."""
+    """Chart the errors of each arm's outcome model, since an average effect rests on those and has no slope."""
     records: list[Record] = []
     for panel, _, evidence in fits:
         for side in reversed(evidence.offers["modelled"]):
@@ -91,7 +91,7 @@ def _by_arm(results: Results, fits: Fits, bins: int) -> Chart:
     ]
     captions = fits.captions(
         "Means in bins of equal weight. A good model's points scatter around zero.",
-        "The first repeat." * (results.plan.repeats > 1),
+        "The first repeat." if results.plan.repeats > 1 else "",
     )
-    independent = "xy" * bool(fits.labels.varying(["outcome"]))
+    independent = "xy" if fits.labels.varying(["outcome"]) else ""
     return charts.assemble(layers, records, "Errors of each arm's outcome model", captions, None, independent)

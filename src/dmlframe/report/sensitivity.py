@@ -59,7 +59,7 @@ def plot_sensitivity(results: Results, refit: Refit, rows: Rows, rho: float, ben
     captions = fits.captions(
         f"Dark: the bounds, with rho = {rho:g}. Light: their one-sided {100 * level:g}% limits.",
         "The point is the robustness value, where the bounds reach zero.",
-        "Upright lines mark confounders as strong as the controls named." * bool(names),
+        "Upright lines mark confounders as strong as the controls named." if names else "",
     )
     independent = "xy" if fits.labels.varying(["outcome", "term"]) else "x"
     return charts.assemble(_layers(), records, charts.effect_title(fits.labels), captions, None, independent)

@@ -39,10 +39,10 @@ def _settings(results: Results) -> list[str]:
     }
     lines = [f"Controls: {_few(roles.x) or 'none'}"]
     lines += [f"{name}: {_few(names)}" for name, names in columns.items() if names]
-    folds = f"folds from {_few(roles.folds)}" if roles.folds else f"{plan.folds} fold{'s' * (plan.folds > 1)}"
-    repeats = f", {plan.repeats} repeats" * (plan.repeats > 1)
-    crossed = any(request.crossed for request in plan.requests)
-    return [*lines, "Settings: " + f"{folds}{repeats}, " * crossed + f"seed {plan.seed}, {plan.vcov} errors"]
+    folds = f"folds from {_few(roles.folds)}" if roles.folds else f"{plan.folds} fold{'s' if plan.folds > 1 else ''}"
+    repeats = f", {plan.repeats} repeats" if plan.repeats > 1 else ""
+    splits = f"{folds}{repeats}, " if any(request.crossed for request in plan.requests) else ""
+    return [*lines, f"Settings: {splits}seed {plan.seed}, {plan.vcov} errors"]
 
 
 def summarise(results: Results) -> Summary:
@@ -78,7 +78,7 @@ def summarise(results: Results) -> Summary:
         footer.append("tidy() has the other notes.")
     if hidden := estimates.height - len(shown):
         failed = sum(row.failed for row in results.rows[len(shown) :])
-        footer.insert(0, f"{hidden:,} more in tidy()" + f", {failed:,} with no estimate" * bool(failed) + ".")
+        footer.insert(0, f"{hidden:,} more in tidy()" + (f", {failed:,} with no estimate." if failed else "."))
     if resampled:
         footer.append("tidy() has the Romano-Wolf p-values.")
     return Summary(title, _settings(results), labels, numbers, footer)
@@ -88,11 +88,9 @@ def as_text(results: Results) -> str:
     summary, columns = summarise(results), []
     for part, pad in ((summary.labels, str.ljust), (summary.numbers, str.rjust)):
         for name, texts in part.items():
-            # ASCII numbers print on any console.
-            cells = [
-                name,
-                *(text.replace("−", "-").replace("∞", "inf") if pad is str.rjust else text for text in texts),
-            ]
+            if pad is str.rjust:  # ASCII numbers print on any console
+                texts = [text.replace("−", "-").replace("∞", "inf") for text in texts]
+            cells = [name, *texts]
             width = max(map(len, cells))
             columns.append([pad(cell, width) for cell in cells])
     rows = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
@@ -105,14 +103,9 @@ def as_notebook(results: Results) -> str:
     sides = ["left"] * len(summary.labels) + ["right"] * len(summary.numbers)
 
     def row(tag: str, cells: Iterable[str]) -> str:
-        pairs = zip(sides, cells, strict=True)
-        return (
-            "<tr>"
-            + "".join(
-                f'<{tag} style="text-align:{side};padding:2px 8px">{escape(cell)}</{tag}>' for side, cell in pairs
-            )
-            + "</tr>"
-        )
+        pairs = zip(sides, map(escape, cells), strict=True)
+        inner = "".join(f'<{tag} style="text-align:{side};padding:2px 8px">{cell}</{tag}>' for side, cell in pairs)
+        return f"<tr>{inner}</tr>"
 
     body = "".join(row("td", cells) for cells in zip(*summary.labels.values(), *summary.numbers.values(), strict=True))
     # The classes keep MathJax from reading what lies between two dollar signs as a formula.

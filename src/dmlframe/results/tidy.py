@@ -12,7 +12,6 @@ import polars as pl
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
-from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed
 from dmlframe.inference import multiple
 from dmlframe.inference.summary import t_columns
@@ -36,7 +35,7 @@ def text(name: str, values: Iterable[str | None]) -> pl.Series:
 
 
 def floats(name: str, values: Any) -> pl.Series:
-    """NaN, for a number that does not exist, becomes null."""
+    """A float column, in which NaN, for a number that does not exist, becomes null."""
     return pl.Series(name, np.asarray(values, float), nan_to_null=True)
 
 
@@ -54,8 +53,6 @@ def frame(
     labels[2:2] = [pl.Series(name, [row.labels.get(name) for row in rows], strict=False) for name in shown]
     table = pl.DataFrame([*(each.cast(pl.Float64) if each.dtype == pl.Null else each for each in labels), *columns])
     found = {**results.source.key_columns(results.groups, [row.group for row in rows]), **(keys or {})}
-    for name in found.keys() & set(table.columns):
-        raise DMLError(f"The column {name!r} has the name of a column of this table. Rename it.")
     return results.source.result(table, found)
 
 
@@ -65,7 +62,7 @@ def table(results: Results, records: Sequence[tuple[Estimate, Mapping[str, Any]]
 
 
 def _columns(records: Sequence[Mapping[str, Any]], schema: Mapping[str, Any]) -> list[pl.Series]:
-    """A value that is absent or NaN is null."""
+    """Typed columns from records. A value that is absent or NaN is null."""
     made = (
         pl.Series(name, [each.get(name) for each in records], dtype, strict=False) for name, dtype in schema.items()
     )

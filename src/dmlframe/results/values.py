@@ -97,7 +97,7 @@ class Evidence:
 
     @property
     def offers(self) -> Mapping[str, Any]:
-        """Those of the first repeat."""
+        """What the equation offers to later questions, in the first repeat."""
         return self.repeats[0].offers[self.coefficient]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -151,7 +151,7 @@ class Estimate:
     def with_interval(
         self, estimates: Sequence[float], solutions: Sequence[Solution], j: int, tests: Sequence[AndersonRubin]
     ) -> Estimate:
-        """With its numbers, from coefficient `j` of each repeat's solution and any test of its first stage."""
+        """The row with its numbers, from coefficient `j` of each repeat's solution and any first-stage test."""
         estimate, std_error = over_repeats(estimates, [math.sqrt(each.covariance[j, j]) for each in solutions])
         dof, skew = float(median(each.dofs[j] for each in solutions)), median(each.skews[j] for each in solutions)
         tests = tests if is_weak(tests) else ()

@@ -14,6 +14,7 @@ from dmlframe.design.limits import null_counts
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name
 from dmlframe.planning.plan import Plan
+from dmlframe.planning.requests import Request
 from dmlframe.scheduling.progress import Progress
 from dmlframe.sources.base import Groups
 
@@ -28,8 +29,8 @@ class Job(Generic[T]):
     plan: Plan
     schemas: Sequence[Schema]
     work: Callable[[int, FirstPass, Plan, Tick], list[T]]
-    # Given the group, its schema, its rows and the cause. A job that has it also lets each outcome keep its own rows.
-    failure: Callable[[int, Schema, int, str], list[T]] | None = None
+    # Given the requests, group, schema, rows and cause. A job that has it also lets each outcome keep its own rows.
+    failure: Callable[[Sequence[Request], int, Schema, int, str], list[T]] | None = None
     keeps: Literal["rows", "models"] | None = None  # what the results hold on to
 
 
@@ -44,14 +45,14 @@ class Report(Generic[T]):
 
 
 def run_group(groups: Groups, group: int, job: Job[T], workers: Workers, tick: Tick) -> Report[T]:
-    """Run the job on each schema of one group. Outcomes with gaps of their own, or that fail, are tried apart."""
+    """Run the job on each schema of one group. Outcomes that fail, or miss other rows, are tried apart."""
     report: Report[T] = Report()
     schemas = job.schemas
 
     def attempt(schema: Schema, share: float, top: bool) -> list[tuple[Name, ...]]:
-        """Returns the sets of outcomes that must be tried apart."""
+        """Run the job on one schema, and return the sets of outcomes that must be tried apart."""
         first = FirstPass.of(groups.sample(group, schema, workers), schema)
-        seen, outcomes = first.profile, schema.roles.y
+        seen, outcomes, plan = first.profile, schema.roles.y, job.plan.serving(schema)
         if top:
             report.nulls |= Counter(null_counts(schema, seen))
             report.dropped = max(report.dropped, seen.dropped)
@@ -63,7 +64,7 @@ def run_group(groups: Groups, group: int, job: Job[T], workers: Workers, tick: T
             parts = [tuple(name for name in outcomes if name not in ragged), *((name,) for name in ragged)]
         else:
             try:
-                report.results += job.work(group, first, job.plan.serving(schema), lambda amount: tick(amount * share))
+                report.results += job.work(group, first, plan, lambda amount: tick(amount * share))
                 return []
             except DMLError as error:
                 # One pair of arms, or one choice of method, must not sink the others.
@@ -71,7 +72,9 @@ def run_group(groups: Groups, group: int, job: Job[T], workers: Workers, tick: T
                 if not (groups.by or isolated) or (seen.dropped and schema.missing == "raise"):
                     raise
                 if len(outcomes) == 1 or not job.failure:
-                    report.results += job.failure(group, schema, seen.rows, str(error)) if job.failure else []
+                    report.results += (
+                        job.failure(plan.requests, group, schema, seen.rows, str(error)) if job.failure else []
+                    )
                     report.causes.append(str(error))
                     tick(share)
                     return []
@@ -86,7 +89,7 @@ def run_group(groups: Groups, group: int, job: Job[T], workers: Workers, tick: T
 
 
 def run_resident(groups: Groups, chosen: Sequence[int], job: Job[T], progress: Progress) -> dict[int, Report[T]]:
-    """A large group has every thread to itself; the small ones then take one each."""
+    """Run a job on groups in memory. A large group has every thread to itself; the small ones then take one each."""
     workers, sizes = Workers(job.plan.threads), groups.sizes
     total = sum(sizes[group] for group in chosen)
     large = [group for group in chosen if sizes[group] * 4 * workers.count > total]

@@ -28,7 +28,7 @@ class Progress:
         return lambda amount: self.tick(amount * size)
 
     def next_pass(self) -> None:
-        """A stream's passes are slow and their number unknown, so they are counted beside the bar."""
+        """Count a stream's pass beside the bar, since passes are slow and their number unknown."""
         self._passes += 1
         self.tick(0)
 

@@ -54,7 +54,7 @@ def choose_route(source: Source, plan: Plan, keep: bool) -> Source:
 
 
 def used_for(source: StreamSource, use: Use) -> StreamSource:
-    """Also refuses a column of a type that no role takes, which the engine might not even hand over."""
+    """The stream for one use. It refuses a column of a type that no role takes, which an engine may not hand over."""
     for role in fields(Roles):
         for name in getattr(use.roles, role.name):
             if source.backend.schema[name].is_nested() or source.backend.schema[name] == pl.Object:

@@ -36,7 +36,7 @@ def run_groups(groups: Groups, job: Job[T], only: Collection[int] | None = None)
 
 
 def warn_about(reports: Sequence[Report[T]], schemas: Sequence[Schema], groups: int) -> None:
-    """One warning for each kind of trouble, however many groups have it."""
+    """Warn once of each kind of trouble, however many groups have it."""
     fields = [field for schema in schemas for field in (*schema.values.values(), *schema.labels.values())]
     for warning in dict.fromkeys(field.warning for field in fields if field.warning):
         warn(warning)

@@ -102,7 +102,7 @@ def _in_buckets(
 
 
 def _pack(sizes: Sequence[int], largest_first: list[int], room: int, fewest: int) -> Ints:
-    """Each group goes to the emptiest bucket, or to a new one if that has no room. Other groups get -1."""
+    """Each group's bucket: the emptiest, or a new one if that has no room. Other groups get -1."""
     bucket_of = np.full(len(sizes), -1)
     count = max(fewest, -(-sum(min(sizes[group], room) for group in largest_first) // max(room, 1)))
     buckets = [(0, bucket) for bucket in range(count)]

@@ -135,7 +135,7 @@ class MemorySource(Source):
                 raise unknown("column, which the fit used:", name, self.names)
 
     def replay(self, schema: Schema, encoding: Encoding, rows: Ints | None = None) -> Block:
-        """These rows' controls, encoded as an earlier frame's were. Gaps and unseen levels count as average."""
+        """These rows' controls, encoded as an earlier frame's were. Missing and unseen values count as average."""
         size = len(self) if rows is None else len(rows)
         numbers, codes = np.zeros((len(schema.numbers), size)), np.zeros((len(schema.codes), size), np.int32)
         self.check_has(schema.roles.x)

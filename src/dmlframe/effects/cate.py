@@ -11,23 +11,16 @@ import polars as pl
 from scipy import special
 
 from dmlframe.core.arrays import Floats
-from dmlframe.core.errors import DMLError, check_free, check_number, listed, one_of, unknown
+from dmlframe.core.errors import DMLError, check_free, check_number, listed, one_of
 from dmlframe.design.columns import is_text
-from dmlframe.design.roles import Columns, Name, among
+from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import calibration, curves, meta_learners
 from dmlframe.effects.columns import further_columns
 from dmlframe.effects.groups import unadjusted
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.projection import Projection, project
-from dmlframe.effects.questions import (
-    answer,
-    answer_each,
-    applicable,
-    in_memory,
-    level_of,
-    warn_of,
-)
+from dmlframe.effects.questions import answer, answer_each, applicable, findings_of, in_memory, level_of, warn_of
 from dmlframe.estimands import ATE, Coef, Estimand
 from dmlframe.inference.summary import t_columns
 from dmlframe.learners.names import as_learner
@@ -63,11 +56,11 @@ class Cate(Generic[Frame]):
     def predict(self, frame: Other, level: float | None = None, joint: bool = False) -> Other:
         """`frame` plus `effect`, and for a projection `effect_std_error`, `effect_low` and `effect_high`.
 
-        Unseen levels and gaps count as average, and a row of a group with no model gets nulls. With several
+        Unseen levels and missing values count as average, and a row of a group with no model gets nulls. With several
         outcomes, contrasts or methods, each gets columns that end in its label.
 
         Args:
-            frame: A Polars or pandas frame with the `on` and `by` columns.
+            frame: A frame in memory, with the `on` and `by` columns.
             level: The intervals' level. By default the fit's.
             joint: Whether the intervals of one group's rows cover all at once.
         """
@@ -144,26 +137,21 @@ class Cate(Generic[Frame]):
         null for a learner.
 
         Args:
-            column: By default the first of `on`.
+            column: By default the first of `on`. All the terms that are computed from it move with it.
             points: The most values of a number. They are observed ones, from its 1st to its 99th percentile.
             level: The intervals' level. By default the fit's.
         """
-        column = self.on[0] if column is None else among(column, self.on)
-        if column not in self.on:
-            raise unknown("column of on=:", column, self.on)
+        column = curves.axis(self.on, column)
         check_number("points", points, 2, 500, whole=True)
-        return curves.curve(self._results, self._models, column, points, level_of(self._results, level))
+        return curves.curve(self._results, self._models, self.on, column, points, level_of(self._results, level))
 
     def _each(self, work: Callable[[Any], list[Estimate]]) -> list[Estimate]:
         models = dict(zip(self._rows, self._models, strict=True))
-        answers = answer_each(
-            self._results, self._rows, lambda row, _: models[row] if isinstance(models[row], str) else work(models[row])
-        )
-        return [
-            finding
-            for row, own in zip(self._rows, answers, strict=True)
-            for finding in ([row.finding({}, None, own)] if isinstance(own, str) else own)  # type: ignore[union-attr]
-        ]
+
+        def findings(row: Estimate, _: Evidence) -> list[Estimate] | str:
+            return model if isinstance(model := models[row], str) else work(model)
+
+        return findings_of(self._rows, answer_each(self._results, self._rows, findings))
 
 
 def cate(results: Results, on: Columns, basis: str | None, knots: int | None, learner: Any) -> Cate[Any]:
@@ -174,6 +162,7 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
     check_number("knots", knots, 3, 50, whole=True, optional=True)
     if basis is not None and one_of("basis", basis, ("linear", "spline")) == "linear" and knots:
         raise DMLError("knots= belongs to basis='spline', not 'linear'.")
+    results = replace(results, asked=(*names, *(curves.axis(names, name) for name in names)))
     if learner is not None:
         return Cate(names, False, results, *learned(results, names, learner))
     rows, encode = applicable(results, "subsets", unadjusted), encoder(results, names)

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
+from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from dmlframe.core import folds as splitting
@@ -57,6 +59,13 @@ class MetaLearner:
     held_out: Sequence[Floats]  # for each repeat, each fitted row's effect from the model that did not train on it
     note: str | None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pack the fitted models by value, since they hold local functions."""
+        return vars(self) | {"fits": cloudpickle.dumps(self.fits)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, fits=cloudpickle.loads(state["fits"]))
+
     def predict(self, block: Block) -> Floats:
         """The mean of the folds' models, which is steadier than one more model of all the rows."""
         size, means = block.numbers.shape[1], []
@@ -93,7 +102,14 @@ class MetaLearner:
 
     def _forward(self, scored: Scored) -> Floats:
         block, out = self.modifiers.block, np.full(scored.batch.size, np.nan)
-        for fold, training, test in scored.forward_steps():
+        # With two-way clusters, the first folds may hold a row or two, and a learner's own folds would then be empty.
+        steps = [step for step in scored.forward_steps() if len(step[1]) >= 2 * _STEP_FOLDS]
+        if not steps:
+            raise DMLError(
+                f"No fold has {2 * _STEP_FOLDS} rows before it to learn from, so the learner cannot be tested. "
+                "Use cate(on) without learner=."
+            )
+        for fold, training, test in steps:
             part, seed = scored.take(training), salt(scored.repeat.seed, _PURPOSE, fold)
             task = _task(self.plan, part, _fresh_folds(part, seed), self.modifiers.layout, block.take(training), seed)
             out[test] = task.fit(self.learner).predict(block.take(test), np.zeros(len(test), np.int32))
@@ -141,7 +157,10 @@ def _partialled(scored: Scored, residuals: Floats) -> Scored:
 
 
 def _task(plan: Plan, scored: Scored, folds: Folds, layout: Layout, block: Block, seed: int) -> Task:
-    """Σ(u − θ(x)v)² is the squared error of θ(x) for u/v, with weights v². The DR-learner is the case v = 1."""
+    """The weighted regression whose fit is the effect.
+
+    Σ(u − θ(x)v)² is the squared error of θ(x) for u/v, with weights v². The DR-learner is the case v = 1.
+    """
     outcome, (treatment,), _ = scored.terms
     rows = scored.batch
     # A floor on |v| keeps the ratio finite. Such a row has next to no weight.

@@ -23,7 +23,7 @@ def estimate(folder, draw, setting):
     frame = pl.read_parquet(folder / "controls.parquet").hstack(outcomes.collect())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        result = dmlframe.fit(frame, "y", "d", pl.all(), estimand="att", n_jobs=1)
+        result = dmlframe.fit(frame, "y", "d", pl.all(), estimand=dmlframe.estimands.ATT(sample=True), n_jobs=1)
     return [{"entry": "dmlframe", "setting": setting, "draw": draw, **result.select(INTERVAL).row(0, named=True)}]
 
 

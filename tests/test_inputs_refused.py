@@ -270,10 +270,11 @@ def test_weights_reach_a_learner_or_it_is_refused(kind):
     data = DATA.with_columns(w=noise().exp().clip(0.3, 3))
     for learner in (KNeighborsRegressor(), make_pipeline(StandardScaler(), KNeighborsRegressor())):
         assert "KNeighborsRegressor cannot take weights" in refusal(kind(data), weights="w", learner=learner)
-    expected = fit(data, weights="w", learner="ols", folds=2)
+    options = {"weights": "w", "folds": 2, "vcov": "HC2"}  # the default also looks for curves that a pipeline missed
+    expected = fit(data, learner="ols", **options)
     search = GridSearchCV(LinearRegression(), {"fit_intercept": [True]}, cv=2)
     for learner in (make_pipeline(StandardScaler(), LinearRegression()), search):
-        assert_same(fit(kind(data), weights="w", learner=learner, folds=2), expected, rtol=1e-6)
+        assert_same(fit(kind(data), learner=learner, **options), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

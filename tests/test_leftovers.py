@@ -6,6 +6,7 @@ import pytest
 import statsmodels.api as sm
 from draws import controls, fit
 from helpers import assert_same, names, quiet, row
+from sklearn.tree import DecisionTreeRegressor
 
 from dmlframe import DMLWarning, learners
 from dmlframe.sources import backend
@@ -135,3 +136,13 @@ def test_the_chain_a_stream_and_other_units_agree(design, learner, monkeypatch):
 def test_an_interval_that_the_bias_rules_says_so():
     with pytest.warns(DMLWarning, match="learners missed some of what moves both"):
         fit(chequered(np.random.default_rng(4)), learner=STUMPY)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_constant_prediction_leaves_an_interval(seed):
+    rng = np.random.default_rng(seed)
+    x, d = rng.standard_normal(300), rng.random(300) < 0.5
+    frame = pl.DataFrame({"y": x * d, "d": d, "x": x, "firm": np.arange(300) % 30})
+    options = {"learner": "ols", "learner_y": DecisionTreeRegressor(), "cluster": "firm"}
+    with quiet():
+        assert row(frame.dml.fit("y", "d", "x", estimand="ate", **options))["std_error"] > 0

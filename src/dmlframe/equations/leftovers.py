@@ -145,7 +145,10 @@ def from_shrinkage(covariances: Floats) -> Floats:
     with the other's prediction, and the predictions have a·b·c. The errors' (1 − a)(1 − b)·c follows.
     """
     both = covariances[2, 3]
-    floor = _UNRELATED**2 * covariances[2, 2] * covariances[3, 3] + 1e-20 * covariances[0, 0] * covariances[1, 1]
+    # Rounding can leave a constant prediction a variance just below zero.
+    floor = (
+        _UNRELATED**2 * np.abs(covariances[2, 2] * covariances[3, 3]) + 1e-20 * covariances[0, 0] * covariances[1, 1]
+    )
     return covariances[1, 2] * covariances[0, 3] * both / np.maximum(both**2, floor)
 
 

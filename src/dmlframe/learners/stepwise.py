@@ -67,6 +67,7 @@ class Search:
         least, stalled = self.cost(fit), 0
         for _ in range(_SWEEPS):
             terms, coefs = fit.surface
+            self.table = Table(self.columns)  # lets go of the factors that were offered in vain
             if chosen := self._admit(fit, self._offers(fit), min(_TERMS - len(terms), 3 + len(terms))):
                 fit = self._solve(Surface((*terms, *chosen), np.append(coefs, np.zeros(len(chosen)))))
             fit = self._prune(self._move_steps(fit))

@@ -179,9 +179,10 @@ def test_each_nuisance_is_fitted_once():
     assert len(Counting.calls) == 5 * 4  # y, d, and y in each arm
 
 
-def test_outside_learners_get_columns_in_the_callers_order_and_bounded_rows():
+def test_sklearn_estimators_get_columns_in_the_callers_order_and_bounded_rows():
     Counting.calls.clear()
-    FRAME.with_columns(pl.col("x3") + 100).dml.fit("y", "d", ["x3", "x1"], learner=Counting(), max_train_rows=100)
+    frame = FRAME.with_columns(pl.col("x3") + 100)
+    frame.dml.fit("y", "d", ["x3", "x1"], learner=Counting(), max_train_rows=100, vcov="HC2")
     assert all(x[:, 0].min() > 90 and 60 < len(x) <= 100 for x in Counting.calls)
 
 
@@ -195,10 +196,8 @@ def test_outside_learners_get_columns_in_the_callers_order_and_bounded_rows():
     ],
     ids=["plain", "pipeline", "search", "search of a pipeline"],
 )
-def test_outside_learners_take_weights(learner):
-    assert_same(
-        FRAME.dml.fit("y", "d", X, weights="w", learner=learner), FRAME.dml.fit("y", "d", X, weights="w", learner="ols")
-    )
+def test_sklearn_estimators_take_weights(learner):
+    assert_same(*(FRAME.dml.fit("y", "d", X, weights="w", learner=each, vcov="HC2") for each in (learner, "ols")))
 
 
 def test_a_classifier_gives_probabilities():
@@ -212,8 +211,8 @@ def test_a_classifier_gives_probabilities():
 def test_a_column_transformer_gets_names_and_labels():
     frame = FRAME.with_columns(level=pl.Series(["a", "b", "c"] * 200))
     columns = make_column_transformer((OneHotEncoder(drop="first"), ["level"]), (StandardScaler(), X))
-    found = frame.dml.fit("y", "d", [*X, "level"], learner=make_pipeline(columns, LinearRegression()))
-    assert_same(found, frame.dml.fit("y", "d", [*X, "level"], learner="ols"))
+    found = frame.dml.fit("y", "d", [*X, "level"], learner=make_pipeline(columns, LinearRegression()), vcov="HC2")
+    assert_same(found, frame.dml.fit("y", "d", [*X, "level"], learner="ols", vcov="HC2"))
 
 
 def test_an_outside_learner_is_seeded_and_left_unfitted():

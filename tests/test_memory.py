@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 import polars.selectors as cs
 import pytest
-from helpers import assert_same, names, quiet
+from helpers import TEXTBOOK, assert_same, names, quiet
 from sklearn.linear_model import Ridge
 
 import dmlframe
@@ -117,7 +117,7 @@ def test_ridge_is_refused_before_it_tunes(monkeypatch):
 
 
 def test_a_forest_that_must_be_kept_counts_against_the_limit():
-    frame, options = table(2000, 2).with_row_index("id"), {"key": "id", "memory_limit": 5e6, "repeats": 1}
+    frame, options = table(2000, 2).with_row_index("id"), {"key": "id", "memory_limit": 5e6, **TEXTBOOK}
     with pytest.raises(dmlframe.DMLError, match="Set max_train_rows="):
         frame.lazy().dml.fit("y1", "d", X, learner="forest", **options)
     assert frame.lazy().dml.fit("y1", "d", X, learner="forest", max_train_rows=200, **options).collect().height == 1

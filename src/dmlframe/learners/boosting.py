@@ -13,6 +13,7 @@ from scipy import special
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Block
 from dmlframe.core.errors import check_number
+from dmlframe.core.interrupts import checkpoint
 from dmlframe.kernels.boosting import Space, boost
 from dmlframe.learners.base import Learner
 from dmlframe.learners.binning import Bins
@@ -186,6 +187,7 @@ class Run:
         self.sets = _with_room(self.sets, self.used + trees * self.leaves * levels)
         (rows, trained, searched), (logistic, rate, min_leaf, least_gain) = self.rows, self.settings
         for first in range(self.trees, end, batch):
+            checkpoint()
             self.used = boost(
                 self.values, self.bins.sizes, rows, trained, searched, self.target, self.weights, self.scores, logistic,
                 rate, min_leaf, least_gain, first, min(first + batch, end), self.space, self.roots, self.nodes,

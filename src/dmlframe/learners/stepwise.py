@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.interrupts import checkpoint
 from dmlframe.kernels.knots import HINGE_BIN, HINGE_GAIN, LINE_GAIN, STEP_BIN, STEP_GAIN, scan
 from dmlframe.kernels.tree_splits import Binned
 from dmlframe.learners.binning import Bins
@@ -66,6 +67,7 @@ class Search:
         best = fit = self._solve(start)
         least, stalled = self.cost(fit), 0
         for _ in range(_SWEEPS):
+            checkpoint()
             terms, coefs = fit.surface
             self.table = Table(self.columns)  # lets go of the factors that were offered in vain
             if chosen := self._admit(fit, self._offers(fit), min(_TERMS - len(terms), 3 + len(terms))):

@@ -19,7 +19,11 @@ DATA = clean()
 WHOLE = DATA.with_columns((col("y", "d", "a", "b") * 10).round())
 
 
-@pytest.mark.parametrize("learner", ["lasso", "ols", "plugin_lasso", "forest"])
+# On so few rows a forest is biased by several standard errors, and the fit rightly says so.
+FOREST = pytest.param("forest", marks=pytest.mark.filterwarnings("ignore:The learners missed"))
+
+
+@pytest.mark.parametrize("learner", ["lasso", "ols", "plugin_lasso", FOREST])
 @pytest.mark.parametrize(
     "change",
     [[col("a") * 50_000], [col("a") * 1e-8, col("b") * 1e8], [col("a") + 1e9]],
@@ -175,7 +179,7 @@ def test_duplicated_and_collinear_controls_change_nothing_in_least_squares(kind)
     assert_near(fit(kind(padded), x=x), 0.5)
 
 
-@pytest.mark.parametrize("learner", ["lasso", "ols", "forest"])
+@pytest.mark.parametrize("learner", ["lasso", "ols", FOREST])
 def test_a_level_found_in_one_row_is_harmless(kind, learner):
     options = {"learner": learner, "key": "id"}
     with_island, without = (

@@ -278,9 +278,10 @@ def test_the_textbook_differences_in_differences(name, y, d, x, effects):
 
 
 def test_a_panel_whose_states_are_integer_controls_is_a_panel():
-    states = castle.load_pandas().data
-    found = row(states.dml.fit("l_homicide", "post", ["sid", "year", "unemployrt", "poverty"]))
-    absorbed = row(states.dml.fit("l_homicide", "post", ["year", "unemployrt", "poverty"], absorb="sid"))
+    """On the same folds, since with 50 states another split moves an estimate by a third of its error."""
+    states, x = castle.load_pandas().data.dml.with_folds(cluster="sid"), ["year", "unemployrt", "poverty"]
+    found = row(states.dml.fit("l_homicide", "post", ["sid", *x], folds="fold"))
+    absorbed = row(states.dml.fit("l_homicide", "post", x, absorb="sid", folds="fold"))
     assert "clustered on 'sid'" in found["note"]
     assert found["estimate"] == pytest.approx(absorbed["estimate"], abs=0.5 * absorbed["std_error"])
     assert found["std_error"] == pytest.approx(absorbed["std_error"], rel=0.25)

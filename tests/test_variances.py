@@ -116,7 +116,7 @@ def test_no_training_row_shares_a_cluster_with_a_held_out_one(panel, cluster):
     found = row(frame.dml.analyze(**options, **TEXTBOOK).glance())
     assert len(trained) == 2 * 5 ** len(cluster)
     assert (found["rmse_y"], found["rmse_d"]) == approx([(frame[name] ** 2).mean() ** 0.5 for name in "yd"])
-    assert row(frame.dml.analyze(**options).glance())["rmse_d"] == approx(found["rmse_d"])
+    assert row(frame.dml.analyze(**options, vcov="HC2").glance())["rmse_d"] == approx(found["rmse_d"])
 
 
 def test_weighted_cross_fitting_equals_a_slow_version(panel):

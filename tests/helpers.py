@@ -18,10 +18,12 @@ def polars_of(frame):
 
 
 def pandas_of(frame):
-    """An Enum becomes an ordered category, also in the older versions of Polars."""
+    """An Enum becomes an ordered category, and a Categorical has its own levels alone, also in older Polars."""
     result = frame.to_pandas()
     for name in frame.select(cs.enum()).columns:
         result[name] = result[name].cat.as_ordered()
+    for name in frame.select(cs.categorical()).columns:
+        result[name] = result[name].cat.remove_unused_categories()
     return result
 
 

@@ -3,6 +3,7 @@
 import datetime as dt
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from helpers import assert_same, polars_of, quiet, row
@@ -82,8 +83,14 @@ def test_a_zoned_column_goes_by_its_local_clock(kind, zone):
     np.testing.assert_allclose(model.predict(kind(frame.select(WHEN.dt.convert_time_zone("UTC")))), weekend, atol=1e-6)
 
 
+BY_DATEUTIL = pytest.param(
+    "dateutil/Europe/Paris",
+    marks=pytest.mark.skipif(pd.__version__ < "3", reason="pandas 2 fails on a new dateutil's zones"),
+)
+
+
 @pytest.mark.parametrize(
-    "zone", [dt.timezone(dt.timedelta(hours=-8)), dt.timezone(dt.timedelta(hours=5.5)), "dateutil/Europe/Paris"]
+    "zone", [dt.timezone(dt.timedelta(hours=-8)), dt.timezone(dt.timedelta(hours=5.5)), BY_DATEUTIL]
 )
 def test_so_do_the_zones_that_only_pandas_has(zone):
     frame = moments(400).to_pandas()

@@ -202,7 +202,7 @@ def test_judges_inside_courts_are_named_as_the_cause():
     judge = rng.integers(0, 60, 3000)
     d = rng.standard_normal(60)[judge] + rng.standard_normal(3000)
     frame = pl.DataFrame({"y": d + rng.standard_normal(3000), "d": d, "judge": judge.astype(str), "court": judge // 5})
-    frame = frame.with_columns(pl.format("judge {}", "judge"))
+    frame = frame.with_columns(judge=pl.format("judge {}", "judge"))
     options = {"z": "judge", "absorb": "court", "learner": "lasso"}
     with pytest.raises(DMLError, match="Instrument 'judge' cannot be learned across clusters"):
         frame.dml.fit("y", "d", [], **options)

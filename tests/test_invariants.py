@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import NUMBERS, assert_same, polars_of, quiet
+from helpers import NETS_TAKE_WEIGHTS, NUMBERS, assert_same, polars_of, quiet
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +15,7 @@ from dmlframe.learners import NAMED, Best, Forest, NeuralNet, Stack
 from dmlframe.sources import memory
 
 SMALLER = {"forest": Forest(trees=30), "neural_net": NeuralNet(layers=(8,), epochs=3)}
-LEARNERS = {name: SMALLER.get(name, name) for name in NAMED} | {
+LEARNERS = {name: SMALLER.get(name, name) for name in NAMED if name != "neural_net" or NETS_TAKE_WEIGHTS} | {
     "stack": Stack(["lasso", "tree"]),
     "best": Best(["ridge", "tree"]),
 }

@@ -46,7 +46,7 @@ def test_works_alone_as_a_scikit_learn_estimator(learner, kind):
 
 @every_learner
 def test_weights_steer_the_fit(learner):
-    if learner == "neural_net" and not NETS_TAKE_WEIGHTS:
+    if learner.name == "neural_net" and not NETS_TAKE_WEIGHTS:
         with pytest.raises(DMLError, match=r"needs scikit-learn 1\.7"):
             FRAME.dml.fit("y", "d", X, weights="w", learner=learner)
         return

@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import polars as pl
@@ -11,6 +12,9 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+# A shell's background job inherits an ignored Ctrl-C, for which the tests of interruption would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["polars", "pandas"])

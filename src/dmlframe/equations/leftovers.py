@@ -33,10 +33,10 @@ _PARTS = 10  # `Rows.inner`
 _CHANCE, _MOST_WEIGHT = 2.2, 2.0
 _UNRELATED = 0.3  # predictions less correlated than this say little about each other's errors
 _WIDE = 0.1  # controls for each row
-NOTED = 2.0  # standard errors
+NOTED = 3.0  # standard errors; at 2, about half of the warnings were false alarms
 _NOTE = (
     "The learners missed some of what moves both the treatment and the outcome. The interval allows for that bias, "
-    "and is over twice as wide for it. A more flexible learner, or controls in a better form, would narrow it."
+    "and is over three times as wide for it. A more flexible learner, or controls in a better form, would narrow it."
 )
 
 

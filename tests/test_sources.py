@@ -16,6 +16,7 @@ import narwhals
 import narwhals.stable.v2 as nw
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 from helpers import assert_same, names, quiet
 from polars.testing import assert_frame_equal
@@ -118,15 +119,20 @@ def engine(request):
         request.getfixturevalue("cluster")
         return Engine("dask", to_dask, lambda frame: pl.from_pandas(frame.compute()))
     started = request.getfixturevalue("spark")
+    folder = request.getfixturevalue("tmp_path_factory")
+
+    def send(frame, parts=2):
+        """Through a file, and back as batches, since Spark 3.5 takes and gives no Arrow table."""
+        frame.write_parquet(path := folder.mktemp("spark") / "rows.parquet")
+        return started.read.parquet(str(path)).repartition(parts)
+
+    if not hasattr(started.range(1), "toArrow"):
+        return Engine("spark", send, lambda frame: pl.from_arrow(pa.Table.from_batches(frame._collect_as_arrow())))
     return Engine(
         "spark",
         lambda frame, parts=2: started.createDataFrame(frame.to_arrow()).repartition(parts),
         lambda frame: pl.from_arrow(frame.toArrow()),
     )
-
-
-# For slow learners, on the engines that make their own passes.
-in_batches = pytest.mark.parametrize("engine", ["polars", "duckdb", "dask", "spark"], indirect=True)
 
 
 def to_dask(frame, parts=2):

@@ -135,6 +135,10 @@ def engine(request):
     )
 
 
+# For slow learners, on the engines that make their own passes.
+in_batches = pytest.mark.parametrize("engine", ["polars", "duckdb", "dask", "spark"], indirect=True)
+
+
 def to_dask(frame, parts=2):
     return pytest.importorskip("dask.dataframe").from_pandas(frame.to_pandas(), npartitions=parts)
 
@@ -368,6 +372,8 @@ def test_ctrl_c_stops_a_fit_and_leaves_nothing_running(kind, data):
         connection = pytest.importorskip("duckdb").connect()
         endless = connection.sql(f"SELECT i AS id, {select} FROM range(4000000000) t(i)")
         endless = endless if kind == "duckdb" else endless.filter("hash(id) = 1")
+        if kind != "duckdb" and not hasattr(endless, "_con"):
+            pytest.skip("Before 2.0, DuckDB can be stopped only between batches")
     else:
         high, low = (pl.LazyFrame({name: np.arange(60_000)}) for name in ("high", "low"))
         numbers = high.join(low, how="cross").select(i=pl.col("high") * 60_000 + pl.col("low"))

@@ -61,8 +61,9 @@ class DuckDBBackend(LocalBackend):
                     pass
                 return future.result()
             finally:
-                while self._connection and not future.done():
-                    self._connection.interrupt()
+                while not future.done():  # closing a reader that is still in use would crash the process
+                    if self._connection:
+                        self._connection.interrupt()
                     wait([future], PATIENCE)
 
         with ThreadPoolExecutor(1, thread_name_prefix="dmlframe-duckdb") as thread:

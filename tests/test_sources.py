@@ -339,7 +339,8 @@ def test_ctrl_c_cancels_the_spark_job(spark):
 
     thread = threading.Thread(target=interrupt_once_running)
     thread.start()
-    with pytest.raises(KeyboardInterrupt):
+    # The handler that PySpark 3.5 installs for Ctrl-C fails inside Py4J, before it raises the interrupt.
+    with pytest.raises(pytest.importorskip("py4j.protocol").Py4JError if spark.version < "4" else KeyboardInterrupt):
         dmlframe.fit(endless, "y", "d", [], key="id")
     thread.join()
     assert wait_until(lambda: not active())

@@ -22,6 +22,7 @@ def sample(rows, binary=False, seed=0):
 
 
 @pytest.mark.parametrize("binary", [False, True])
+@pytest.mark.filterwarnings("ignore:Could not find the number of physical cores")  # scikit-learn, on a slim image
 def test_it_predicts_as_well_as_scikit_learn(binary):
     (x, y, _), (new, _, truth) = sample(6000, binary), sample(3000, binary, seed=1)
     make = HistGradientBoostingClassifier if binary else HistGradientBoostingRegressor

@@ -9,8 +9,9 @@ from __future__ import annotations
 import numpy as np
 
 from dmlframe.core.arrays import Codes, Floats, Ints
-from dmlframe.kernels.jit import kernel, step
+from dmlframe.kernels.jit import kernel
 from dmlframe.kernels.lanes import WIDTH, item, load, plus, put, same, store, zero
+from dmlframe.kernels.panels import add_square
 
 _CHUNK = 120_000  # values that are sorted into cells together, within the cache
 _BLOCK = 512  # rows whose predictions are summed together
@@ -26,10 +27,15 @@ def cell_products(
 
     `columns` and `centre` are those of the constant, each number and each target. With no `codes`, these come in order.
     """
-    cells, dense, leading, n = len(out), len(columns), 1 + len(numbers), len(cell)
-    width, chunk = -(-dense // WIDTH) * WIDTH, min(max(_CHUNK // dense, 50 * cells), n + 1)
-    tile, spare = np.empty((chunk, width)), np.empty((width, width))
-    ends, rows, strip = np.empty(cells + 1, np.int64), np.empty(chunk, np.int64), np.empty((2, _STRIP), np.int64)
+    cells, size, dense, leading, n = len(out), out.shape[1], len(columns), 1 + len(numbers), len(cell)
+    # The tile has the panels of `out`, less a gap of those that hold only levels.
+    front, levels = -(-leading // WIDTH), columns[dense - 1] + 1 - dense if len(codes) else 0
+    gap = max((leading + levels) // WIDTH - front, 0)
+    panels, chunk = -(-(dense + levels) // WIDTH) - gap, min(max(_CHUNK // dense, 50 * cells), n) | 1
+    tile, length = np.empty(panels * chunk * WIDTH), chunk * WIDTH
+    ends, rows, strip = np.empty(cells + 1, np.int64), np.empty(chunk, np.int64), np.empty(2 * _STRIP, np.int64)
+    for i in range((front - 1) * length, len(tile), WIDTH):
+        store(tile, i, zero())
     for start in range(0, n, chunk):
         stop = min(start + chunk, n)
         for c in range(cells + 1):
@@ -43,71 +49,53 @@ def cell_products(
             for i in range(corner, min(corner + _STRIP, stop)):
                 if weights[i] > 0:
                     place = ends[cell[i]]
-                    ends[cell[i]], rows[place], strip[0, count], strip[1, count] = place + 1, i, i, place * width
-                    store(tile, (place + 1) * width - WIDTH, zero())
-                    tile[place, 0] = np.sqrt(weights[i])
+                    ends[cell[i]], rows[place], strip[count], strip[_STRIP + count] = place + 1, i, i, place * WIDTH
+                    put(tile, place * WIDTH, np.sqrt(weights[i]))
                     count += 1
             for j in range(1, dense):
                 values, at = (numbers, (j - 1) * n) if j < leading else (targets, (j - leading) * n)
-                shift = centre[j]
+                shift, column = centre[j], j if j < leading else j + levels - gap * WIDTH
+                lane = column // WIDTH * length + column % WIDTH
                 for i in range(count):
-                    put(tile, strip[1, i] + j, (item(values, at + strip[0, i]) - shift) * item(tile, strip[1, i]))
+                    place = strip[_STRIP + i]
+                    put(tile, lane + place, (item(values, at + strip[i]) - shift) * item(tile, place))
         for c in range(cells):
             low = ends[c - 1] if c else 0
-            if ends[c] > low and len(codes):
-                for j in range(0, spare.size, WIDTH):
-                    store(spare, j, zero())
-            if ends[c] > low:
-                _add_tile(tile[low : ends[c]], spare if len(codes) else out[c])
-            if ends[c] > low and len(codes):
-                _add_levels(tile[low : ends[c]], rows[low : ends[c]], spare, codes, first, columns, out[c])
-
-
-@step
-def _add_tile(tile: Floats, out: Floats) -> None:
-    """An 8 by 8 square of sums at a time, held in registers."""
-    n, width = tile.shape
-    for a in range(0, width, WIDTH):
-        for b in range(a, width, WIDTH):
-            at = a * width + b
-            s0, s1, s2, s3 = load(out, at), load(out, at + width), load(out, at + 2 * width), load(out, at + 3 * width)
-            s4, s5 = load(out, at + 4 * width), load(out, at + 5 * width)
-            s6, s7 = load(out, at + 6 * width), load(out, at + 7 * width)
-            for i in range(0, n * width, width):
-                x = load(tile, i + b)
-                s0, s1 = plus(s0, item(tile, i + a), x), plus(s1, item(tile, i + a + 1), x)
-                s2, s3 = plus(s2, item(tile, i + a + 2), x), plus(s3, item(tile, i + a + 3), x)
-                s4, s5 = plus(s4, item(tile, i + a + 4), x), plus(s5, item(tile, i + a + 5), x)
-                s6, s7 = plus(s6, item(tile, i + a + 6), x), plus(s7, item(tile, i + a + 7), x)
-            sums = s0, s1, s2, s3, s4, s5, s6, s7
-            for u in range(WIDTH):
-                store(out, at + u * width, sums[u])
-
-
-@step
-def _add_levels(tile: Floats, rows: Ints, dense: Floats, codes: Codes, first: Ints, columns: Ints, out: Floats) -> None:
-    """Put the `dense` products in their columns, and add those of the indicators."""
-    for a in range(len(columns)):
-        for b in range(a, len(columns)):
-            out[columns[a], columns[b]] += dense[a, b]
-    for a in range(len(codes)):
-        for i in range(len(rows)):
-            if codes[a, rows[i]] >= 0:
-                level = first[a] + codes[a, rows[i]]
-                for j in range(len(columns)):
-                    out[min(level, columns[j]), max(level, columns[j])] += tile[i, 0] * tile[i, j]
-                for b in range(a, len(codes)):
-                    if codes[b, rows[i]] >= 0:
-                        out[level, first[b] + codes[b, rows[i]]] += tile[i, 0] * tile[i, 0]
+            for a in range(panels if ends[c] > low else 0):
+                corner = (c * size + (a + gap * (a >= front)) * WIDTH) * size
+                for b in range(a, panels):
+                    left, right = a * length + low * WIDTH, b * length + low * WIDTH
+                    add_square(tile, left, right, ends[c] - low, out, corner + (b + gap * (b >= front)) * WIDTH, size)
+            for a in range(len(codes)):
+                for place in range(low, ends[c]):
+                    i, root = rows[place], item(tile, place * WIDTH)
+                    if codes[a, i] >= 0:
+                        corner = (c * size + first[a] + codes[a, i]) * size
+                        for b in range(panels):
+                            at = corner + (b + gap * (b >= front)) * WIDTH
+                            store(out, at, plus(load(out, at), root, load(tile, b * length + place * WIDTH)))
+                        for b in range(a, len(codes)):
+                            if codes[b, i] >= 0:
+                                at = corner + first[b] + codes[b, i]
+                                put(out, at, item(out, at) + root * root)
+    # A level's products with the numbers were summed along its row, which lies in the lower triangle.
+    for c in range(cells):
+        for a in range(leading, leading + levels):
+            for b in range(leading):
+                lower, upper = (c * size + a) * size + b, (c * size + b) * size + a
+                put(out, upper, item(out, upper) + item(out, lower))
+                put(out, lower, 0.0)
 
 
 @kernel
 def mirror(cells: Floats) -> None:
     """Copy each cell's upper triangle to its lower one."""
-    for c in range(cells.shape[0]):
-        for a in range(cells.shape[1]):
-            for b in range(a):
-                cells[c, a, b] = cells[c, b, a]
+    size = cells.shape[1]
+    for corner in range(0, cells.size, size * size):
+        for start in range(0, size, WIDTH):  # a panel at a time, so that each line of the cache is fetched once
+            for a in range(start, size):
+                for b in range(start, min(start + WIDTH, a)):
+                    put(cells, corner + a * size + b, item(cells, corner + b * size + a))
 
 
 @kernel

@@ -96,7 +96,7 @@ class Curves:
     def __len__(self) -> int:
         return len(self.base)
 
-    def only(self, kept: Mask) -> Curves:
+    def only(self, kept: Mask | Ints) -> Curves:
         return Curves(self.base[kept], self.power[kept], self.knot[kept])
 
     def write(self, bases: Floats, out: Floats) -> None:
@@ -108,24 +108,36 @@ class Curves:
             else:
                 _multiply(bases, [base] * power, row)
 
-    def strengths(self, bases: Floats, residual: Floats) -> Floats:
-        """Each curve gets the largest t statistic among its base's, once those are freed of the base itself."""
-        best, part = np.zeros(len(bases)), np.arange(len(self)) // max(_CACHED_VALUES // len(residual), 1)
-        for index in range(part[-1] + 1):
-            some = self.only(part == index)
-            np.maximum.at(best, some.base, some._own_strengths(bases, residual))
-        return best[self.base]
+    def strengths(self, bases: Floats, residuals: Floats, used: Mask, wanted: Mask) -> Floats:
+        """For each fold, the largest t statistic among the `wanted` curves of each one's base, once freed of that base.
 
-    def _own_strengths(self, bases: Floats, residual: Floats) -> Floats:
-        curves = np.empty((len(self), len(residual)))
-        self.write(bases, curves)
-        curves -= curves.mean(axis=1, keepdims=True)
-        own = bases[self.base]
-        own -= own.mean(axis=1, keepdims=True)
-        slopes = np.einsum("ti,ti->t", curves, own) / np.maximum(np.einsum("ti,ti->t", own, own), 1e-300)
-        own *= (slopes * (self.power != 1))[:, None]
-        curves -= own
-        return _t(curves @ residual, np.square(curves, out=curves) @ residual**2, residual)
+        A fold has a row of `residuals`, which are 0 off the rows that it `used`. All folds share each curve's values.
+        """
+        weights, found = np.concatenate([used.astype(float), residuals, residuals**2]).T, np.zeros(wanted.shape)
+
+        def sums(values: Floats) -> Floats:
+            """Over each fold's rows: plain, times the residual, and times its square."""
+            return (values @ weights).T.reshape(3, len(used), -1)
+
+        ones, lines, line_squares = sums(np.ones((1, len(weights)))), sums(bases), sums(bases * bases)
+        places, most = np.flatnonzero(wanted.any(axis=0)), max(_CACHED_VALUES // len(weights), 1)
+        for start in range(0, len(places), most):
+            some = self.only(part := places[start : start + most])
+            values = np.empty((len(some), len(weights)))
+            some.write(bases, values)
+            curve, crossed, square = sums(values), sums(values * bases[some.base]), sums(np.square(values, out=values))
+            line, line_square = lines[..., some.base], line_squares[..., some.base]
+            # The curve is freed of `level + slope · base`.
+            spread = line_square[0] - line[0] ** 2 / ones[0]
+            varies = (some.power != 1) & (spread > 1e-10 * line_square[0])
+            slope = varies * (crossed[0] - curve[0] * line[0] / ones[0]) / np.where(varies, spread, 1)
+            level = (curve[0] - slope * line[0]) / ones[0]
+            variance = square[2] + level**2 * ones[2] + slope**2 * line_square[2]
+            variance += 2 * (level * slope * line[2] - level * curve[2] - slope * crossed[2])
+            found[:, part] = _t(curve[1] - level * ones[1] - slope * line[1], variance.clip(0), ones[2])
+        best = np.zeros((len(used), len(bases)))
+        np.maximum.at(best.T, self.base, (found * wanted).T)
+        return best[:, self.base] * wanted
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,9 +174,13 @@ class Products:
         keys, lead = np.unique(self.factors[0] * size + self.factors[-2], return_inverse=True)
         used, last = np.unique(self.factors[-1], return_inverse=True)
         left = bases[keys // size] if len(self.factors) == 2 else bases[keys // size] * bases[keys % size]
-        left, right = (side - side.mean(axis=1, keepdims=True) for side in (left, bases[used]))
+        right = bases[used]
+        for side in left, right:
+            side -= side.mean(axis=1, keepdims=True)
         right *= residual
-        return _t((left @ right.T)[lead, last], (left**2 @ (right**2).T)[lead, last], residual)
+        totals = (left @ right.T)[lead, last]
+        variances = (np.square(left, out=left) @ np.square(right, out=right).T)[lead, last]
+        return _t(totals, variances, residual @ residual)
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,6 +193,11 @@ class Dictionary:
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
+
+    def only(self, kept: Mask) -> Dictionary:
+        masks = np.split(kept, np.cumsum([len(part) for part in self.parts]))
+        parts = [part.only(mask) for part, mask in zip(self.parts, masks, strict=False)]
+        return Dictionary(self.bases, parts, None if self.limits is None else self.limits[:, kept])
 
     def expand(self, block: Block) -> Block:
         """The block with the terms after its own numbers."""
@@ -204,11 +225,11 @@ class Dictionary:
 
 
 def _multiply(bases: Floats, factors: list[int], out: Floats) -> None:
-    out[:] = bases[factors[0]]
-    for factor in factors[1:]:
+    np.multiply(bases[factors[0]], bases[factors[1]] if len(factors) > 1 else 1.0, out=out)
+    for factor in factors[2:]:
         out *= bases[factor]
 
 
-def _t(totals: Floats, variances: Floats, residual: Floats) -> Floats:
+def _t(totals: Floats, variances: Floats, squared_error: Floats) -> Floats:
     """The robust t statistic of a covariance with the residual; 0 for a term that is only rounding."""
-    return np.abs(totals) / np.sqrt(variances + 1e-12 * (residual @ residual) + 1e-300)
+    return np.abs(totals) / np.sqrt(variances + 1e-12 * squared_error + 1e-300)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from dmlframe.core.batches import Batch, Block, Features, Layout
 from dmlframe.core.errors import check_number
 from dmlframe.learners.base import Learner
 from dmlframe.learners.dictionary import Bases, Curves, Dictionary, Products
-from dmlframe.learners.linear_model import LinearModel, Solution, index_of
+from dmlframe.learners.linear_model import LinearModel, Solution, expit, index_of
 from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.rows import Rows, check_rows, collect
@@ -71,7 +72,7 @@ class SplineLasso(Learner):
         strongest: list[float] = [np.inf] * task.folds.count
         tried: list[set[tuple[int, ...]]] = [set() for _ in strongest]
         # Counting a cluster's equal rows one by one would let every term through the screen.
-        independent = rows.independent(targets[0]) if task.work.clustered else None
+        used = task.folds.training[:, rows.fold_block] & (rows.independent(targets[0]) if task.work.clustered else True)
         for round_ in range(_ROUNDS):
             if round_ and (mixed := _mixed(families, bases, strongest, tried)):
                 first, bases = len(values), replace(bases, mixed=(*bases.mixed, *mixed))
@@ -80,19 +81,13 @@ class SplineLasso(Learner):
                 families.append(
                     _Family.of(curves, np.array(list(mixed.values())).T[:, (curves.base - first) // 3], -0.3)
                 )
-
-            def screen(fold: int, fitted: Fitted = fitted, values: Floats = values) -> float:
-                if strongest[fold] < _STRONG:
-                    return 0.0
-                training = rows.training(task, fold)
-                training = training if independent is None else training[independent[training]]
-                predicted = fitted.predict(rows.block.take(training), np.full(len(training), fold, np.int32))
-                residual = rows.weights[training] * (targets[fold % len(targets), training] - predicted)
-                return _admit(
-                    families, fold, values.take(training, axis=1), residual, min(self.terms, len(training) // 3)
-                )
-
-            strongest[:] = task.each_fold(screen)
+            going = np.array(strongest) >= _STRONG
+            if not going.any():
+                break
+            residuals = used * rows.weights * (targets - _every_prediction(fitted, rows.block))
+            found = [family.screen(task, values, residuals, used, going) for family in families]
+            for fold, room in enumerate(np.minimum(self.terms, used.sum(axis=1) // 3).tolist()):
+                strongest[fold] = _admit(families, fold, [each[fold] for each in found], room)
             if not any(strongest):
                 break
             parts = [family.terms.only(family.chosen.max(axis=0)) for family in families]
@@ -101,33 +96,34 @@ class SplineLasso(Learner):
         return fitted
 
     def _fit(self, task: Task, dictionary: Dictionary, chosen: Mask, rows: Rows) -> _Expanded:
-        """One set of cross-products holds every fold's terms, and each fold uses only those `chosen` for it."""
-        plain, token, numbers = task.features, object(), len(task.features.layout.names)
+        """Each fold's lasso, on the columns and the terms `chosen` for it."""
+        numbers = len(task.features.layout.names)
         end = numbers + len(dictionary)
         for batch in (task.sample.resident or ())[:1]:
             check_rows(task, task.rows, 16.0 * end * batch.size, "Use learner='lasso'")
-
-        def block(batch: Batch) -> Block:
-            if task.rows * end > min(1e7, task.work.memory_limit / 32):  # a tall dictionary is made anew for each pass
-                return dictionary.expand(plain.block(batch))
-            return batch.once(token, lambda batch: dictionary.expand(plain.block(batch)))
-
-        names = tuple(f"term {index}" for index in range(len(dictionary)))
         centre = dictionary.expand(rows.block.take(np.arange(min(len(rows.weights), 200)))).numbers[numbers:].mean(1)
-        expanded = replace(
-            task, features=Features(plain.layout.beside(Layout(names, names, (), centre)), block, plain.always)
-        )
 
-        def fit(fold: int) -> Solution:
-            regression = Regression(expanded, fold, task.target.binary, self.cv)
+        def linear(fold: int) -> Solution:
+            """One set of cross-products holds every fold's terms."""
+            regression = Regression(expanded, fold, inner=self.cv)
             loadings = regression.standard_loadings().copy()
             loadings[numbers:end][~chosen[fold]] = np.inf
             return regression.solve(loadings, Penalty(None))
 
-        expanded.moments(self.cv)
-        model = LinearModel(expanded, task.each_fold(fit), task.target.binary, selects=False)
-        for batch in task.sample.resident or ():
-            batch.memo.pop(token, None)
+        def logistic(fold: int) -> Solution:
+            """Each Newton step sums the products anew, so the other folds' terms are left out of them."""
+            with _with_terms(task.alone(fold), dictionary.only(chosen[fold]), centre[chosen[fold]]) as own:
+                regression = Regression(own, 0, logistic=True, inner=self.cv)
+                solution = regression.solve(regression.standard_loadings(), Penalty(None))
+            coefs = np.zeros(1 + expanded.features.layout.width)
+            coefs[np.delete(np.arange(len(coefs)), 1 + numbers + np.flatnonzero(~chosen[fold]))] = solution.coefs
+            return solution._replace(coefs=coefs)
+
+        with _with_terms(task, dictionary, centre) as expanded:
+            if not task.target.binary:
+                expanded.moments(self.cv)
+            solutions = task.each_fold(logistic if task.target.binary else linear)
+        model = LinearModel(expanded, solutions, task.target.binary, selects=False)
         fitted = _Expanded(task, model, dictionary, chosen)
         fitted.flattened = dictionary.limits is not None
         return fitted
@@ -174,6 +170,32 @@ class GuardedSplineLasso:
         return _Expanded(task, free.model, replace(dictionary, limits=dictionary.reach(terms, 0)), free.chosen)
 
 
+@contextmanager
+def _with_terms(task: Task, dictionary: Dictionary, centre: Floats) -> Iterator[Task]:
+    """The task with the terms after its numbers. Batches remember their values until the block ends."""
+    plain, token = task.features, object()
+    values = task.rows * (len(plain.layout.names) + len(dictionary))
+
+    def block(batch: Batch) -> Block:
+        if values > min(1e7, task.work.memory_limit / 32):  # a tall dictionary is made anew for each pass
+            return dictionary.expand(plain.block(batch))
+        return batch.once(token, lambda batch: dictionary.expand(plain.block(batch)))
+
+    names = tuple(f"term {index}" for index in range(len(dictionary)))
+    yield replace(task, features=Features(plain.layout.beside(Layout(names, names, (), centre)), block, plain.always))
+    for batch in task.sample.resident or ():
+        batch.memo.pop(token, None)
+
+
+def _every_prediction(fitted: Fitted, block: Block) -> Floats:
+    """(folds, rows)."""
+    if isinstance(fitted, _Expanded):
+        return _every_prediction(fitted.model, fitted.dictionary.expand(block))
+    assert isinstance(fitted, LinearModel)
+    indices = np.array([index_of(fitted.task.features.layout, block, coefs) for coefs in fitted.coefs])
+    return expit(indices) if fitted.logistic else indices
+
+
 def _sample(task: Task) -> tuple[Rows, Floats]:
     return collect(task, int(np.clip(_SAMPLE_VALUES / task.features.layout.width, 2000, _SAMPLE)))
 
@@ -197,6 +219,20 @@ class _Family(NamedTuple):
     @staticmethod
     def of(terms: Curves | Products, offered: Mask, margin: float) -> _Family:
         return _Family(terms, offered, np.zeros_like(offered), np.zeros(offered.shape), margin)
+
+    def screen(self, task: Task, bases: Floats, residuals: Floats, used: Mask, going: Mask) -> Floats:
+        """The t statistics of the terms that are still open to the folds that are `going`, and otherwise 0."""
+        terms, open_ = self.terms, self.offered & ~self.chosen & going[:, None]
+        if isinstance(terms, Curves):
+            return terms.strengths(bases, residuals, used, open_).round(8)
+
+        def one(fold: int) -> Floats:
+            found, rows = np.zeros(len(terms)), np.flatnonzero(used[fold])
+            if open_[fold].any():
+                found[open_[fold]] = terms.only(open_[fold]).strengths(bases.take(rows, axis=1), residuals[fold, rows])
+            return found.round(8)
+
+        return np.array(task.each_fold(one))
 
 
 def _dictionary(task: Task, rows: Rows, linear: LinearModel, knots: int) -> tuple[Bases, list[_Family]]:
@@ -226,13 +262,10 @@ def _dictionary(task: Task, rows: Rows, linear: LinearModel, knots: int) -> tupl
     return bases, families
 
 
-def _admit(families: list[_Family], fold: int, bases: Floats, residual: Floats, most: int) -> float:
+def _admit(families: list[_Family], fold: int, screened: list[Floats], most: int) -> float:
     """Let in the fold's strongest new terms, up to `most` in all, and return the largest t statistic among them."""
     passing = []
-    for terms, offered, chosen, strengths, margin in families:
-        open_, found = offered[fold] & ~chosen[fold], np.zeros(len(terms))
-        if open_.any():
-            found[open_] = terms.only(open_).strengths(bases, residual).round(8)
+    for (_, offered, _, strengths, margin), found in zip(families, screened, strict=True):
         strengths[fold] = np.maximum(strengths[fold], found)
         passing.append(np.where(found > max(np.sqrt(2 * np.log(max(offered[fold].sum(), 2))) + margin, 2), found, 0))
     every = np.concatenate(passing)

@@ -51,6 +51,27 @@ def test_groups_in_bulk_equal_their_own_fits(monkeypatch, sizes, width, options)
     assert len(in_bulk(draw(sizes, width), monkeypatch, **options)) >= 0.8 * len(sizes)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "width", "least"), [([470, 500, 640, 810, 900, 1300, 2000, 560], 8, 5), ([35, 41, 49, 38] * 2, 4, 6)]
+)
+def test_the_default_in_bulk_equals_each_own_fit(monkeypatch, sizes, width, least):
+    assert len(in_bulk(draw(sizes, width), monkeypatch, learner="auto")) >= least
+
+
+def test_a_group_with_curves_takes_the_general_path(monkeypatch):
+    frame = draw([600] * 8, 3).with_columns(
+        d=pl.col("d") + (pl.col("g") == 0) * pl.col("x1").abs(), y=pl.col("y") + (pl.col("g") == 1) * pl.col("x1") ** 2
+    )
+    done = in_bulk(frame, monkeypatch, learner="auto")
+    assert done and done.isdisjoint({0, 1})
+
+
+def test_collinear_and_rare_controls_give_the_same_lassos(monkeypatch):
+    flag = pl.col("x2") > 1.8
+    frame = draw(list(range(70, 86)), 4).with_columns(x2=flag, x7=~flag, x8=pl.col("x1") + pl.col("x3"))
+    assert len(in_bulk(frame, monkeypatch)) >= 8
+
+
 def test_ties_and_long_tails_are_ordinary(monkeypatch):
     frame = draw([120] * 20, 5).with_columns(
         x2=pl.col("x2") > 0, x3=(pl.col("x3") * 8 + 40).round(), x4=(2 * pl.col("x4")).exp(), y=pl.col("y").round()

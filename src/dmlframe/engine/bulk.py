@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,9 +16,12 @@ from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.raw import Schema
 from dmlframe.design.wild import may_be_wild
 from dmlframe.engine.prepare import prepare
-from dmlframe.equations import bulk_lasso
+from dmlframe.equations import bulk
 from dmlframe.kernels.hashing import hash_rows
+from dmlframe.kernels.lanes import padded
 from dmlframe.learners import Lasso
+from dmlframe.learners.auto import Auto
+from dmlframe.learners.bulk import Bulk
 from dmlframe.planning.plan import Plan
 from dmlframe.results.values import Estimate
 from dmlframe.scheduling.jobs import Job
@@ -25,8 +29,9 @@ from dmlframe.scheduling.progress import Progress
 from dmlframe.sources.base import Groups, Source
 from dmlframe.sources.memory import MemorySource
 
-_FEWEST_GROUPS, _MOST_ROWS, _MOST_CONTROLS = 8, 1000, 32
-_CELL_BYTES = 4e6  # of cross-products at a time, which then stay in the cache
+_FEWEST_GROUPS, _MOST_ROWS, _MOST_CONTROLS = 8, 2000, 32  # on more rows, some steps would look at only a sample
+_VALUES, _MOST_TOGETHER = 300_000, 256  # values and groups at a time, which then stay in the cache
+_ROOM = 1e8  # bytes, with which no step of such a group's own fit is cut short
 
 
 def fit_ordinary_groups(source: Source, groups: Groups, job: Job[Estimate]) -> dict[int, Estimate]:
@@ -35,48 +40,59 @@ def fit_ordinary_groups(source: Source, groups: Groups, job: Job[Estimate]) -> d
     if len(groups.sizes) < _FEWEST_GROUPS or not isinstance(source, MemorySource) or not _is_plain(plan, job.schemas):
         return {}
     (request,), roles, sizes = plan.requests, schema.roles, np.array(groups.sizes)
-    lasso, (order, starts, _) = request.learners.y, source.partition(groups.by)
-    assert isinstance(lasso, Lasso)
+    order, starts, _ = source.partition(groups.by)
     columns = [source.read(field) for field in schema.fields]
     labels, progress = {"term": roles.d[0], "contrast": None}, Progress(len(source), plan.progress)
 
     def fit(chosen: Ints) -> list[Estimate]:
-        progress.tick(len(chosen) * (rows := int(sizes[chosen[0]])))
-        places = order[starts[chosen, None] + np.arange(rows)]
+        progress.tick(int(sizes[chosen].sum()))
+        rows = sizes[chosen]
+        present = np.arange(rows.max()) < rows[:, None]
+        places = order[starts[chosen, None] + np.arange(rows.max()) * present]
         values = np.array([column[places] for column in columns], float)
-        ids = hash_rows(values[2:].reshape(len(roles.x), -1), np.empty((0, places.size), np.int32)).reshape(-1, rows)
-        usable, surely = _screen(values, ids)
+        ids = hash_rows(values[2:].reshape(len(roles.x), -1), np.empty((0, places.size), np.int32)).reshape(
+            places.shape
+        )
+        usable, surely = _screen(values, ids, rows)
         for place in np.flatnonzero(usable & ~surely):
             usable[place] = _survey_finds_nothing(groups, int(chosen[place]), schema, plan)
         if not usable.any():
             return []
+        chosen, rows, ids = chosen[usable], rows[usable], ids[usable]
+        y, d, controls = _centred(values if usable.all() else values[:, usable], present[usable])
+        together = Bulk(controls, ids, rows, request.learners.y, plan.folds, plan.seed, np.ones(len(rows), bool))
         with np.errstate(all="ignore"):  # a group that divides by zero gets NaN, and then the general path's message
-            found = bulk_lasso.estimates(values[:, usable], ids[usable], lasso, plan.folds, plan.seed, plan.steadies)
+            found = bulk.estimates(together, y, d, plan.steadies)
         return [
-            Estimate(group, request, roles.y[0], labels, rows, (), False, *numbers)
-            for group, numbers in zip(chosen[usable].tolist(), found.tolist(), strict=True)
+            Estimate(group, request, roles.y[0], labels, count, (), False, *numbers)
+            for group, count, numbers in zip(chosen.tolist(), rows.tolist(), found.tolist(), strict=True)
             if not math.isnan(numbers[1])
         ]
 
-    step = max(int(_CELL_BYTES / (8 * plan.folds * lasso.cv * (len(columns) + 4) ** 2)), 1)
-    by_size = np.split(ranked := sizes.argsort(kind="stable"), np.flatnonzero(np.diff(sizes[ranked])) + 1)
-    chunks = [
-        same[start : start + step]
-        for same in by_size
-        if 2 * plan.folds <= sizes[same[0]] <= _MOST_ROWS and bulk_lasso.takes(sizes[same[0]], len(roles.x))
-        for start in range(0, len(same), step)
+    taken = [
+        rows for rows in set(groups.sizes) if 2 * plan.folds <= rows <= _MOST_ROWS and bulk.takes(rows, len(roles.x))
     ]
+    ranked, chunks = (-sizes).argsort(kind="stable"), []
+    ranked = ranked[np.isin(sizes[ranked], taken)]
+    while len(ranked):
+        count = padded(min(_VALUES // (len(columns) * int(sizes[ranked[0]])), _MOST_TOGETHER))
+        chunks.append(ranked[:count])
+        ranked = ranked[count:]
     with closing(progress), single_threaded_blas():
         return {row.group: row for rows in Workers(plan.threads).map(fit, chunks) for row in rows}
 
 
 def _is_plain(plan: Plan, schemas: Sequence[Schema]) -> bool:
-    """Whether the call is for one coefficient of numbers on numbers, by a tuned lasso and otherwise the defaults."""
+    """Whether the call is for one coefficient of numbers on numbers, with the defaults or a tuned lasso."""
     (request, *others), schema, roles = plan.requests, schemas[0], plan.roles
-    lasso = request.learners.y
-    if others or len(schemas) > 1 or not request.estimand.in_bulk or type(lasso) is not Lasso:
+    learner = request.learners.y
+    if others or len(schemas) > 1 or not request.estimand.in_bulk:
         return False
-    tuned = lasso.penalty is None and lasso.tune == "fold" and lasso.identity == request.learners.d.identity
+    if type(learner) is Lasso:
+        known = learner.penalty is None and learner.tune == "fold"
+    else:
+        known = type(learner) is Auto and plan.max_train_rows is None and plan.bytes_allowed >= _ROOM
+    known = known and learner.identity == request.learners.d.identity
     defaults = (request.method, plan.score, plan.vcov, plan.repeats, plan.propensity) == (
         "dml2",
         "auto",
@@ -89,20 +105,38 @@ def _is_plain(plan: Plan, schemas: Sequence[Schema]) -> bool:
         for each in schema.fields
     )
     alone = len(schema.fields) == 2 + len(roles.x) and not roles.always and 0 < len(roles.x) <= _MOST_CONTROLS
-    return tuned and defaults and numbers and alone and plan.folds > 2
+    return known and defaults and numbers and alone and plan.folds > 2
 
 
-def _screen(values: Floats, ids: Hashes) -> tuple[Mask, Mask]:
+def _screen(values: Floats, ids: Hashes, rows: Ints) -> tuple[Mask, Mask]:
     """Which groups have whole, varied and distinct rows; and of which the survey would surely find nothing."""
+    cuts = [0, *(np.flatnonzero(np.diff(rows)) + 1), len(rows)]
+    parts = [_screen_one_size(values[:, a:b, : rows[a]], ids[a:b, : rows[a]]) for a, b in pairwise(cuts)]
+    usable, surely = np.concatenate(parts, axis=1)
+    return usable, surely
+
+
+def _screen_one_size(values: Floats, ids: Hashes) -> tuple[Mask, Mask]:
     ordered = np.sort(values, axis=2)
     low, high = ordered[..., 0], ordered[..., -1]
     levels, size = 1 + np.count_nonzero(ordered[..., 1:] != ordered[..., :-1], axis=2), np.maximum(-low, high)
     usable = (size > 1e-30).all(axis=0) & (size < 1e30).all(axis=0) & (levels[:2] > 2).all(axis=0)
-    values, low, high = (np.where(usable[:, None], each.reshape(*low.shape, -1), 0) for each in (ordered, low, high))
-    usable &= (high - low > 1e-6 * size[..., None]).all(axis=(0, 2)) & np.diff(np.sort(ids, axis=1)).all(axis=1)
+    ordered[:, ~usable] = 0  # and with it `low` and `high`
+    usable &= (high - low > 1e-6 * size).all(axis=0) & np.diff(np.sort(ids, axis=1)).all(axis=1)
     tied, rows = levels < ids.shape[1] - 3, ids.shape[1]
-    wild = may_be_wild(values, (high - low)[..., 0]) & (levels > 2)
+    wild = may_be_wild(ordered, high - low) & (levels > 2)
     return usable, (levels[1] == rows) & ~(tied & (levels > 2))[2:].any(axis=0) & ~wild.any(axis=0)
+
+
+def _centred(values: Floats, present: Mask) -> tuple[Floats, Floats, Floats]:
+    """The outcome, the treatment, and each group's constant and controls: centred, and zero in rows that are absent."""
+    mask = present.astype(float)
+    values -= (np.einsum("cgi,gi->cg", values, mask) / mask.sum(axis=1))[..., None]
+    if not present.all():
+        values *= mask
+    controls = np.empty((len(mask), len(values) - 1, mask.shape[1]))
+    controls[:, 0], controls[:, 1:] = mask, values[2:].swapaxes(0, 1)
+    return values[0], values[1], controls
 
 
 def _survey_finds_nothing(groups: Groups, group: int, schema: Schema, plan: Plan) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.moments import slopes_from, totals
 from dmlframe.equations.base import Context
@@ -22,7 +22,7 @@ from dmlframe.learners.linear_model import LinearModel, Solution
 from dmlframe.learners.steadiness import as_steady_as, noise_share
 from dmlframe.learners.task import Combination, Fitted, Known, Sum
 
-_ROUNDS = 2
+ROUNDS = 2
 _WIDEST = 500  # columns that the pilot's least squares takes
 _UNSEEN_ERROR, _TOLERATED = 0.03, 0.15  # the treatment's learning error beyond its noise; a bias, in standard errors
 
@@ -34,14 +34,19 @@ def outcome_fit(context: Context, outcome: Target, treatments: Sequence[Fitted])
     slopes, noise = _pilot(context, outcome, treatments), max(map(noise_share, treatments))
     remainder = remainder_of(outcome, slopes, treatments)
     # A noisy m̂ lets more of the pilot's error through. Least squares on a linear learner's own columns has little.
-    for _ in range(_ROUNDS if noise and not (context.learners.y.linear and _has_lines(context, [outcome])) else 0):
+    for _ in range(ROUNDS if noise and not (context.learners.y.linear and _has_lines(context, [outcome])) else 0):
         step, std_errors = _regress(context, replace(context, refold=None).fit("y", remainder), treatments, treatments)
-        if (np.abs(step) * (noise + _UNSEEN_ERROR) < _TOLERATED * std_errors).all():
+        if is_settled(step, std_errors, noise).all():
             break
         slopes = slopes + step
         remainder = remainder_of(outcome, slopes, treatments)
     fit = restored(context, outcome, context.fit("y", remainder), slopes, treatments)
     return fit if context.design.schema.roles.z else unshrunk(fit, treatments)
+
+
+def is_settled(step: Floats, std_errors: Floats, noise: Floats | float) -> Mask:
+    """Whether a pilot that is off by `step` leaves too little bias to be worth another fit."""
+    return np.abs(step) * (noise + _UNSEEN_ERROR) < _TOLERATED * std_errors
 
 
 def remainder_of(outcome: Target, slopes: Floats, treatments: Sequence[Fitted]) -> Target:

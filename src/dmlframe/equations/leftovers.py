@@ -9,26 +9,26 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Codes, Floats, Ints
 from dmlframe.core.batches import Batch, Target
-from dmlframe.core.samples import Keyed
 from dmlframe.equations.base import Context
 from dmlframe.equations.shrinkage import is_crowded
 from dmlframe.inference.scores import Noise, Solution, inverse, is_singular
 from dmlframe.learners.rows import Rows, collect
 from dmlframe.learners.task import Fitted, Task
 
-_FEWEST_ROWS, _MOST_ROWS, _MOST_VALUES = 150, 60_000, 2_000_000  # that are put in cells
+FEWEST_ROWS, _MOST_ROWS, _MOST_VALUES = 150, 60_000, 2_000_000  # that are put in cells
 _CELL_ROWS = 20
 _COLUMNS, _SCREENING_ROWS = 6, 2000  # the controls that make the grids, and the rows that choose them
-_PARTS = 10  # `Rows.inner`
+PARTS = 10  # `Rows.inner`
+_AT_ONCE = 50_000  # rows times grids that are summed together
 # Evidence counts for nothing up to this z statistic. Its weight then rises to 2, since it sees about half of an error.
 _CHANCE, _MOST_WEIGHT = 2.2, 2.0
 _UNRELATED = 0.3  # predictions less correlated than this say little about each other's errors
@@ -104,7 +104,7 @@ def _correlations(context: Context, values: Callable[[Batch], Floats], count: in
         return float(batch.weights.sum()), weighted.sum(axis=1), weighted @ found.T
 
     jobs: list[Any] = [partial(task.sample.reduce, summarise)]
-    if (curved or wide) and task.rows >= _FEWEST_ROWS:
+    if (curved or wide) and task.rows >= FEWEST_ROWS:
         jobs.append(partial(_sample, replace(task, features=context.plain.controls)))
     (mass, sums, products), *sampled = task.sample.sharing_passes(*jobs)
     own, less_effects = slice(1, 1 + count), np.eye(1 + count)
@@ -127,7 +127,9 @@ def _correlations(context: Context, values: Callable[[Batch], Floats], count: in
             # A sample's noise is large beside the standard error of all the rows, so it must show more.
             chance = _CHANCE + 0.6 * math.log(task.rows / len(rows.weights))
             shared = max(shared, _from_lines(rows, centred, chance) if wide else 0.0, key=abs)
-            shared += _from_cells(rows, centred, chance) if curved else 0.0
+            if curved:
+                columns = np.concatenate([rows.block.numbers, rows.block.codes])
+                shared += from_cells(columns, rows.weights, rows.inner, centred, chance)
         return round(shared / math.sqrt(covariances[0, 0] * covariances[place, place]), 5) + 0.0
 
     return [correlation(place) for place in range(1, 1 + count)]
@@ -135,7 +137,7 @@ def _correlations(context: Context, values: Callable[[Batch], Floats], count: in
 
 def is_wide(width: int, rows: int) -> bool:
     """Whether to look for many weak controls."""
-    return width >= _WIDE * rows and rows >= _FEWEST_ROWS
+    return width >= _WIDE * rows and rows >= FEWEST_ROWS
 
 
 def from_shrinkage(covariances: Floats) -> Floats:
@@ -156,7 +158,7 @@ def _sample(task: Task) -> tuple[Rows, Floats]:
     most = min(_MOST_VALUES, task.work.memory_limit / 50) / len(task.features.layout.sources)
     # With a memo of its own, one outcome's sample is freed before the next is drawn.
     alone = replace(task, work=replace(task.work, memo={}, max_train_rows=None))
-    return collect(alone, int(np.clip(most, _FEWEST_ROWS, _MOST_ROWS)))
+    return collect(alone, int(np.clip(most, FEWEST_ROWS, _MOST_ROWS)))
 
 
 def _trusted(covariance: float, z: float, chance: float) -> float:
@@ -184,65 +186,82 @@ def _from_lines(rows: Rows, values: Floats, chance: float) -> float:
     return _trusted(float(shared * scores.sum() / left / weights.sum()), z, chance)
 
 
-def _from_cells(rows: Rows, values: Floats, chance: float) -> float:
-    """The errors' covariance, summed over grids on one or two controls, of which no two share a control."""
-    count, columns = len(rows.weights), [*rows.block.numbers, *rows.block.codes]
-    ranks = [_ranks(columns[place]) for place in _confounders(columns, values[2:])]
-    side = math.sqrt(count / _CELL_ROWS)
-    coarse, fine = ([_bins(each, size) for each in ranks] for size in (side, min(4 * side, side**2)))
-    grids = {
-        (a, b): coarse[a] * (coarse[b].max() + 1) + coarse[b] for a, b in itertools.combinations(range(len(ranks)), 2)
-    }
-    weighted = np.array([rows.weights, *(values[:2] * rows.weights)])
-    cells: Mapping[tuple[int, int], Ints] = grids | {(a, a): each for a, each in enumerate(fine)}
-    found = {pair: _between_rows(each, rows, weighted) for pair, each in cells.items()}
+def from_cells(columns: Floats, weights: Floats, inner: Codes, values: Floats, chance: float = _CHANCE) -> float:
+    """The errors' covariance, summed over grids on one or two controls, of which no two share a control.
+
+    `values` holds the two residuals and the two predictions, centred, and `inner` each row's inner fold.
+    """
+    ranks = _ranks(columns[:, :_SCREENING_ROWS])
+    chosen, side = _confounders(ranks, values[2:, :_SCREENING_ROWS]), math.sqrt(len(weights) / _CELL_ROWS)
+    ranks = ranks[chosen] if len(weights) <= _SCREENING_ROWS else _ranks(columns[chosen])
+    coarse, fine = (_bins(ranks, size) for size in (side, min(4 * side, side**2)))
+    pairs = [*itertools.combinations(range(len(ranks)), 2), *((a, a) for a in range(len(ranks)))]
+    first, second = np.array(pairs)[: -len(ranks)].T
+    grids = np.concatenate([coarse[first] * (coarse.max() + 1) + coarse[second], fine])
+    weighted, step = np.array([weights, *(values[:2] * weights)]), max(_AT_ONCE // len(weights), 1)
+    found = [
+        each for at in range(0, len(grids), step) for each in _between_rows(grids[at : at + step], inner, weighted)
+    ]
     total, used = 0.0, set[int]()
-    for pair, (covariance, z) in sorted(found.items(), key=lambda item: -round(item[1][1], 6)):
+    for pair, (covariance, z) in sorted(zip(pairs, found, strict=True), key=lambda item: -round(item[1][1], 6)):
         if z > chance and used.isdisjoint(pair):
             total += _trusted(covariance, z, chance)
             used.update(pair)
     return total
 
 
-def _between_rows(cells: Ints, rows: Rows, weighted: Floats) -> tuple[float, float]:
-    """The mean product of one row's residual and another's in the same cell, and the size of its z statistic.
+def _between_rows(grids: Ints, inner: Codes, weighted: Floats) -> list[tuple[float, float]]:
+    """For each grid, the mean product of one row's residual and another's in the same cell, and the size of its z.
 
     Only rows of different inner folds are paired, so never two of one cluster.
     """
-    size = int(cells.max()) + 1
-    places = rows.inner * size + cells
-    mass, first, second = Keyed.of(np.arange(_PARTS * size, dtype=np.uint64), places, weighted).sums.reshape(
-        3, _PARTS, size
-    )
+    count, size = len(grids), int(grids.max()) + 1
+    mass, first, second = _sums(grids + inner * np.int64(count * size), size, weighted, PARTS)
 
     def apart(left: Floats, right: Floats) -> Floats:
-        return left.sum(axis=0) * right.sum(axis=0) - np.einsum("pc,pc->c", left, right)
+        return left.sum(axis=0) * right.sum(axis=0) - np.einsum("pgc,pgc->gc", left, right)
 
     whole, pairs, both = mass.sum(axis=0), apart(mass, mass), first * second
-    shares = np.divide(whole / whole.sum(), pairs, out=np.zeros(size), where=pairs > 1e-9 * whole**2)
-    covariance = float(shares @ apart(first, second))
-    variance = float(shares**2 @ (apart(first**2, second**2) + apart(both, both)))
-    return covariance, abs(covariance) / math.sqrt(variance) if variance > 0 else 0.0
+    shares = np.divide(whole / whole[0].sum(), pairs, out=np.zeros(whole.shape), where=pairs > 1e-9 * whole**2)
+    covariances = (shares * apart(first, second)).sum(axis=1).tolist()
+    variances = (shares**2 * (apart(first**2, second**2) + apart(both, both))).sum(axis=1).tolist()
+    return [
+        (covariance, abs(covariance) / math.sqrt(variance) if variance > 0 else 0.0)
+        for covariance, variance in zip(covariances, variances, strict=True)
+    ]
 
 
-def _confounders(columns: Sequence[np.ndarray], predictions: Floats) -> Ints:
+def _sums(grids: Ints, size: int, values: Floats, parts: int = 1) -> Floats:
+    """Each row of `values`, summed into (parts, grids, cells)."""
+    places, shape = (grids + size * np.arange(len(grids))[:, None]).ravel(), (parts, len(grids), size)
+    sums = [np.bincount(places, row[None].repeat(len(grids), axis=0).ravel(), math.prod(shape)) for row in values]
+    return np.array(sums, float).reshape(-1, *shape)
+
+
+def _confounders(ranks: Floats, predictions: Floats) -> Ints:
     """The few controls on which both predictions depend most, in their level or, as in a product, their spread."""
-    if len(columns) <= _COLUMNS:
-        return np.arange(len(columns))
-    signals = np.concatenate([predictions[:, :_SCREENING_ROWS], np.abs(predictions[:, :_SCREENING_ROWS])])
-    signals -= signals.mean(axis=1, keepdims=True)
-    strengths = []
-    for column in columns:
-        bins = _bins(_ranks(column[:_SCREENING_ROWS]), 7)
-        sums = np.array([np.bincount(bins, signal) for signal in signals])
-        strengths.append((sums**2 @ (1 / np.maximum(np.bincount(bins), 1))).reshape(2, 2).sum(axis=0).prod())
-    return np.argsort(-np.round(np.array(strengths) / max(*strengths, 1e-300), 8), kind="stable")[:_COLUMNS]
+    if len(ranks) <= _COLUMNS:
+        return np.arange(len(ranks))
+    signals = np.concatenate([predictions, np.abs(predictions), np.ones((1, ranks.shape[1]))])
+    signals[:4] -= signals[:4].mean(axis=1, keepdims=True)
+    sums = _sums(_bins(ranks, 7), 7, signals)[:, 0]
+    strengths = (sums[:4] ** 2 / np.maximum(sums[4], 1)).sum(axis=2).reshape(2, 2, -1).sum(axis=0).prod(axis=0)
+    return np.argsort(-np.round(strengths / max(strengths.max(), 1e-300), 8), kind="stable")[:_COLUMNS]
 
 
-def _ranks(values: np.ndarray) -> Floats:
-    """Between −1/2 and 1/2, and the same for equal values."""
-    _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return ((2 * counts.cumsum() - counts - len(values)) / (2 * len(values)))[place]
+def _ranks(columns: Floats) -> Floats:
+    """Along each row: between −1/2 and 1/2, and the same for equal values or missing ones."""
+    count, ranks = columns.shape[1], np.empty(columns.size)
+    order = (columns.argsort(axis=1) + count * np.arange(len(columns))[:, None]).ravel()
+    ordered, new = columns.ravel()[order], np.ones(columns.size + 1, bool)
+    new[1:-1] = (ordered[1:] != ordered[:-1]) & ~np.isnan(ordered[:-1])
+    new[::count] = True
+    starts = np.flatnonzero(new)
+    sizes = np.diff(starts)
+    middles = 2 * starts[:-1] + sizes
+    places = middles if len(sizes) == columns.size else middles.repeat(sizes)
+    ranks[order] = (places.reshape(columns.shape) - count * np.arange(1, 2 * len(columns), 2)[:, None]).ravel()
+    return ranks.reshape(columns.shape) / (2 * count)
 
 
 def _bins(ranks: Floats, about: float) -> Ints:

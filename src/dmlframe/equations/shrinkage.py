@@ -9,6 +9,7 @@ own columns. It is written as a change to the outcome's predictions, so that the
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from dmlframe.learners.task import Fitted, Sum
 _MOST_COLUMNS = 1000
 
 
-def is_crowded(width: int, units: int) -> bool:
+def is_crowded(width: int, units: Any) -> Any:
     """Whether shrinkage can matter: its bias is of the order of columns/units, and a standard error 1/√units."""
     return 2 * width**2 >= units
 

@@ -33,7 +33,7 @@ class Estimand(ABC):
     instruments: ClassVar[Literal["unused", "optional", "required"]] = "unused"
     is_effect: ClassVar[bool] = True  # False for a level of the outcome, which a title must not call an effect
     columns: ClassVar[tuple[str, ...]] = ()  # that its labels add to the result
-    in_bulk: ClassVar[bool] = False  # whether `equations/bulk_lasso.py` computes it for many groups at once
+    in_bulk: ClassVar[bool] = False  # whether `equations/bulk.py` computes it for many groups at once
     answers: ClassVar[tuple[Question, ...]] = ()
 
     def __init_subclass__(cls) -> None:

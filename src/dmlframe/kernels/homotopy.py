@@ -18,7 +18,7 @@ from dmlframe.kernels.gram import COLLINEAR, Gram, fetch
 from dmlframe.kernels.jit import step
 from dmlframe.kernels.lanes import WIDTH, item, load, plus, store, zero
 
-_TIE = 1e-10  # kinks closer than this go by column order, so that rounding decides nothing
+TIE = 1e-10  # kinks closer than this go by column order, so that rounding decides nothing
 
 # Rows of `Path.by_column`
 _CORRELATION, _SLOPE, _OPEN = 0, 1, 2
@@ -83,7 +83,7 @@ def follow(path: Path, gram: Gram, fresh: bool, penalties: Floats, mass: float, 
             entering = waiting
         elif state[_KINKS] < 50 * (most + 10):  # exact ties can cycle; the caller's descent then finishes
             state[_KINKS] += 1
-            short = move - _TIE * level
+            short = move - TIE * level
             for c in range(size):
                 reached = columns[_CORRELATION, c] - short * columns[_SLOPE, c]
                 if abs(reached) > (level - short) * columns[_OPEN, c]:
@@ -91,19 +91,19 @@ def follow(path: Path, gram: Gram, fresh: bool, penalties: Floats, mass: float, 
                     closing = loadings[c] - side * columns[_SLOPE, c]
                     if closing > 1e-9 * loadings[c]:
                         move = max((level * loadings[c] - side * columns[_CORRELATION, c]) / closing, 0.0)
-                        short, entering, sign = move - _TIE * level, c, side * loadings[c]
+                        short, entering, sign = move - TIE * level, c, side * loadings[c]
             for a in range(k):
                 speed = -actives[_SIGN, a] * actives[_DIRECTION, a]
                 if (speed > 0) & (actives[_SIGN, a] * actives[COEF, a] < short * speed):
                     move = max(actives[_SIGN, a] * actives[COEF, a] / speed, 0.0)
-                    short, entering, leaving = move - _TIE * level, -1, a
+                    short, entering, leaving = move - TIE * level, -1, a
 
         if not unpenalised:
             loss = state[_LOSS]
             linear, quadratic = _travel(path, move)
             last = entering < 0 and leaving < 0
             # A penalty on a kink, as the first always is, comes before it. Rounding would otherwise decide its size.
-            while done < len(penalties) and (last or mass * penalties[done] >= level - move - _TIE * level):
+            while done < len(penalties) and (last or mass * penalties[done] >= level - move - TIE * level):
                 t = max(level - mass * penalties[done], 0.0)
                 record[0, done] += loss + t * (linear + t * quadratic)
                 record[1, done] = k

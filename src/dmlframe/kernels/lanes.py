@@ -65,15 +65,47 @@ def store(typing: Any, array: Any, offset: Any, value: Any) -> Any:
 
 @operation
 def plus(typing: Any, total: Any, scale: Any, value: Any) -> Any:
-    """total + scale · value, for a number `scale`."""
+    """total + scale · value, where `scale` is one number or one for each lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         fused = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(_VECTOR, [_VECTOR] * 3), "llvm.fmuladd.v8f64"
         )
-        return builder.call(fused, [spread(builder, args[1], WIDTH), args[2], args[0]])
+        return builder.call(fused, [_widened(builder, args[1]), args[2], args[0]])
 
-    return total(total, types.float64, value), emit
+    return total(total, _kind(scale), value), emit
+
+
+def _kind(given: Any) -> Any:
+    return given if isinstance(given, _Lanes) else types.float64
+
+
+def _widened(builder: Any, value: Any) -> Any:
+    return value if value.type == _VECTOR else spread(builder, value, WIDTH)
+
+
+def _arithmetic(instruction: str) -> Callable[..., Any]:
+    def lane_by_lane(typing: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return getattr(builder, instruction)(*(_widened(builder, each) for each in args))
+
+        return _Lanes()(_kind(left), _kind(right)), emit
+
+    return operation(lane_by_lane)
+
+
+add, minus, times, over = map(_arithmetic, ("fadd", "fsub", "fmul", "fdiv"))
+
+
+@operation
+def if_above(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """In each lane, `then if left > right else otherwise`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b, yes, no = (_widened(builder, each) for each in args)
+        return builder.select(builder.fcmp_ordered(">", a, b), yes, no)
+
+    return _Lanes()(_kind(left), _kind(right), _kind(then), _kind(otherwise)), emit
 
 
 @operation

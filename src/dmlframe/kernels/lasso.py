@@ -10,7 +10,8 @@ from dmlframe.kernels.gram import Gram, refill
 from dmlframe.kernels.homotopy import ACTIVE_ROWS, COEF, COLUMN_ROWS, LEVEL, SIZE, STATES, Path, follow
 from dmlframe.kernels.jit import kernel, step
 
-_STRIDE = 3  # penalties between two looks at the summed loss
+STRIDE = 3  # penalties between two looks at the summed loss
+ROWS_TO_SCOUT = 3  # for each column, past which the training error says where to look
 
 
 @kernel
@@ -33,9 +34,10 @@ def solve(
     each inner fold, and then their total. `most`, which is padded, bounds the active columns.
 
     With `trainings`, a row of blocks for each target, `gram` and `mass` are refilled for each, and `factors` multiply
-    the columns' spreads; small fits then share one call. Otherwise `factors` are the loadings themselves.
+    the columns' spreads; small fits then share one call. Otherwise `factors` are the loadings themselves. They have one
+    row, or one for each target.
     """
-    size, whole = len(factors), len(gram.squares) - 1
+    size, whole = factors.shape[1], len(gram.squares) - 1
     paths = whole + 1 if len(penalties) > 1 else 1
     basis, square = np.empty((paths, most, size)), np.empty((2 * paths, most, most))
     by_column, by_active = np.empty((paths + 1, COLUMN_ROWS, size)), np.empty((paths, ACTIVE_ROWS, most))
@@ -49,7 +51,8 @@ def solve(
             for j in range(whole + 1):
                 mass[j] = gram.sums[j, 0]
         for c in range(size):
-            loadings[c] = factors[c] * gram.spread[c] if len(trainings) and factors[c] > 0 else factors[c]
+            factor = factors[min(job, len(factors) - 1), c]
+            loadings[c] = factor * gram.spread[c] if len(trainings) and factor > 0 else factor
             if c > 0 and gram.spread[target] == np.inf:
                 loadings[c] = np.inf
 
@@ -65,20 +68,19 @@ def solve(
         entry = state[0, LEVEL] / total
         for i in range(count):
             grid[i], losses[0, i], scout[0, i] = penalties[i] * (top if top > 0 else entry), 0.0, 0.0
-        best, scouted = 0, count > 1 and entry > 0 and total > 3 * most
+        best, scouted = 0, count > 1 and entry > 0 and total > ROWS_TO_SCOUT * most
         if count > 1 and entry > 0:
             until, horizon = 0, 0
             if scouted:
                 follow(main, gram, False, grid, total, count, scout)
-                horizon, count = _look_ahead(scout, total)
+                horizon, count = look_ahead(scout, total)
             while until < count:
-                fresh, until = until == 0, min(max(until, horizon) + _STRIDE, count)
+                fresh, until = until == 0, min(max(until, horizon) + STRIDE, count)
                 for j in range(whole):
                     if 0 < mass[j] < total:
                         follow(path(j + 1, target), gram, fresh, grid, total - mass[j], until, losses)
-                best = _least(losses[0], until)
-                patience, rise = (4, 2 / total) if scouted else (8, 0.02)
-                if until - best > patience and losses[0, until - 1] > losses[0, best] * (1 + rise):
+                best, turned = least(losses[0], until, scouted, total)
+                if turned:
                     break
         follow(main, gram, scouted, grid[best : best + 1], total, 1, scout)
         for a in range(int(state[0, SIZE])):
@@ -90,7 +92,7 @@ def solve(
 
 
 @step
-def _look_ahead(scout: Floats, total: float) -> tuple[int, int]:
+def look_ahead(scout: Floats, total: float) -> tuple[int, int]:
     """From the whole training set's path: how far cross-validation must go at least, and at most.
 
     Signal can hide far down the path, behind correlated columns, and generalised cross-validation finds it. As in
@@ -109,10 +111,11 @@ def _look_ahead(scout: Floats, total: float) -> tuple[int, int]:
 
 
 @step
-def _least(losses: Floats, count: int) -> int:
-    """The first of the least, where rounding makes no difference."""
+def least(losses: Floats, count: int, scouted: bool, total: float) -> tuple[int, bool]:
+    """The first of the least, where rounding makes no difference; and whether the loss has clearly turned up since."""
     best = 0
     for i in range(count):
         if losses[i] < losses[best] - 1e-11 * abs(losses[best]):
             best = i
-    return best
+    patience, rise = (4, 2 / total) if scouted else (8, 0.02)
+    return best, count - best > patience and losses[count - 1] > losses[best] * (1 + rise)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from enum import IntEnum
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.kernels.knots import HINGE_GAIN, STEP_GAIN, scan
 from dmlframe.learners.adaptive import bases_of
 from dmlframe.learners.dictionary import Products
@@ -15,7 +16,7 @@ from dmlframe.learners.rows import collect
 from dmlframe.learners.stepwise import coarsely
 from dmlframe.learners.task import Fitted
 
-_VALUES = 3_000_000  # the most that are looked at
+_VALUES, _KEPT = 3_000_000, 500_000  # the most that are looked at, and that are kept for the next target
 _IN_TRIPLES = 14  # up to so many columns, products of three are tested too
 _KNOTS = 8  # the independent tests that a column's knots are worth
 _MANY_WEAK = 4  # a z statistic for all the products together
@@ -34,38 +35,63 @@ def bend(fit: Fitted, most: int) -> Bend:
     rows, versions = collect(task, most)
     bases = bases_of(task, rows)
     first = np.arange(min(len(rows.weights), _VALUES // (len(bases.origin) + 1)))
-    block, weights = rows.block.take(first), rows.weights[first]
+    block = rows.block.take(first)
     models = rows.fold_block[first] if task.folds.count > 1 else np.zeros(len(first), np.int32)
-    predicted = fit.predict(block, models)
-    errors = versions[models % len(versions), first] - predicted
-    pull, typical = weights * errors, float(np.mean(errors**2))
-    if typical <= 1e-18 * predicted.var():
-        return Bend.NONE
-    variances = weights**2 * (np.maximum(predicted * (1 - predicted), 1e-4) if task.target.binary else typical)
-    # A curve of many columns at once shows in the prediction itself.
-    columns = np.vstack([bases.values(block), (predicted - predicted.mean()) / (predicted.std() or 1.0)])
-    bins, binned = coarsely(columns)
-    found = scan(binned, bins.sizes, bins.centres, np.ones(len(first)), pull, variances, bins.sizes > 2, 3)
-    products, excess = _products(columns[:-1], pull, variances)
-    squares = [found[:, [STEP_GAIN, HINGE_GAIN]].ravel(), products]
-    if len(bases.origin) <= _IN_TRIPLES and len(
-        triples := Products.triples(np.arange(len(bases.origin)), bases.origin)
-    ):
-        squares.append(triples.strengths(columns, pull) ** 2)
-    tests = _KNOTS * len(columns) + sum(map(len, squares[1:]))
-    largest, chance = np.concatenate(squares).max(), 2 * math.log(tests) + 2
-    if largest > chance + 5 or excess > _MANY_WEAK:
-        return Bend.CLEAR
-    return Bend.SLIGHT if largest > min(chance, _HARMLESS * math.sqrt(len(first))) else Bend.NONE
+
+    def make() -> Candidates:
+        return Candidates(bases.values(block), bases.origin, rows.weights[first])
+
+    candidates = task.work.once(("bends", rows), make) if len(first) * len(bases.origin) <= _KEPT else make()
+    return candidates.bend(versions[models % len(versions), first], fit.predict(block, models), task.target.binary)
 
 
-def _products(columns: Floats, pull: Floats, variances: Floats) -> tuple[Floats, float]:
-    """The squared t statistic of each square and product of two, and a z statistic for their mean being above 1."""
+class Candidates:
+    """The terms that are tested on some rows. What depends on no target is worked out once."""
+
+    def __init__(self, columns: Floats, origin: Ints, weights: Floats) -> None:
+        self.columns, self.weights, self.binned = columns, weights, coarsely(columns)
+        self.triples = _triples(tuple(origin.tolist()) if len(origin) <= _IN_TRIPLES else ())
+        self.even: tuple[Floats, float] | None = None  # `_norms`, where every row has a variance of 1
+
+    def bend(self, observed: Floats, predicted: Floats, binary: bool = False) -> Bend:
+        errors, columns, spread = observed - predicted, self.columns, float(predicted.std())
+        pull, typical = self.weights * errors, float(errors @ errors) / len(errors)
+        if typical <= 1e-18 * spread**2:
+            return Bend.NONE
+        if binary:
+            variances = self.weights**2 * np.maximum(predicted * (1 - predicted), 1e-4)
+            norms, overlap = _norms(columns, variances)
+        else:
+            self.even = self.even or _norms(columns, self.weights**2)
+            variances, norms, overlap = self.weights**2 * typical, self.even[0] * typical, self.even[1]
+        sums = (columns * (pull - variances * (pull.sum() / variances.sum()))) @ columns.T
+        products = (sums**2 / norms)[_upper(len(columns))]
+        excess = (products.mean() - 1) / (overlap * math.sqrt(2 / len(products)))
+        squares = [products, self.triples.strengths(columns, pull) ** 2] if len(self.triples) else [products]
+        tests = _KNOTS * (len(columns) + 1) + sum(map(len, squares))
+        # A curve of many columns at once shows in the prediction itself.
+        for bins, binned in (self.binned, coarsely((predicted - predicted.mean())[None] / (spread or 1.0))):
+            found = scan(binned, bins.sizes, bins.centres, np.ones(len(pull)), pull, variances, bins.sizes > 2, 3)
+            squares.append(found[:, STEP_GAIN : HINGE_GAIN + 1].ravel())
+        largest, chance = np.concatenate(squares).max(), 2 * math.log(tests) + 2
+        if largest > chance + 5 or excess > _MANY_WEAK:
+            return Bend.CLEAR
+        return Bend.SLIGHT if largest > min(chance, _HARMLESS * math.sqrt(len(pull))) else Bend.NONE
+
+
+def _norms(columns: Floats, variances: Floats) -> tuple[Floats, float]:
+    """The variance of each square's and product's sum, and how much more their mean varies for being correlated."""
     total, squares = variances.sum(), columns**2
-    sums = (columns * (pull - variances * pull.sum() / total)) @ columns.T
     means = (columns * variances) @ columns.T
-    norms = (squares * variances) @ squares.T - means**2 / total
-    statistics = (sums**2 / (norms + 1e-9 * total))[np.triu_indices(len(columns))]
-    # Correlated columns make correlated products, whose mean varies more.
     overlap = max(np.square(means).sum() / (np.square(means.diagonal()).sum() + 1e-300), 1.0)
-    return statistics, float((statistics.mean() - 1) / (overlap * math.sqrt(2 / len(statistics))))
+    return (squares * variances) @ squares.T - means**2 / total + 1e-9 * total, float(overlap)
+
+
+@functools.lru_cache(maxsize=64)
+def _triples(origin: tuple[int, ...]) -> Products:
+    return Products.triples(np.arange(len(origin)), np.array(origin, np.int64))
+
+
+@functools.lru_cache(maxsize=8)
+def _upper(count: int) -> Mask:
+    return np.triu(np.ones((count, count), bool))

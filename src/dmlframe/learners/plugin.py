@@ -5,29 +5,19 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints, Mask
-from dmlframe.core.batches import Batch
+from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.errors import check_number
-from dmlframe.core.moments import totals
-from dmlframe.core.samples import Keyed
-from dmlframe.kernels.products import weighted_squares
 from dmlframe.learners.base import Learner
-from dmlframe.learners.linear_model import LinearModel, Solution, expit, index_of
+from dmlframe.learners.linear_model import LinearModel, Solution
+from dmlframe.learners.plugin_problems import OneProblem, Problems, SmallProblems
 from dmlframe.learners.regression import Regression
-from dmlframe.learners.solver import Penalty
 from dmlframe.learners.task import Task
 
-_ROUNDS = 15
-
-
-class _Noise(NamedTuple):
-    rows: int
-    spread: float  # of the residual
-    scores: Floats  # for each column, the standard deviation of Σ weight · column · residual
+_ROUNDS, _FIRST_COLUMNS = 15, 5
+_FEW_PRODUCTS = 1.5e7  # over rows and folds, up to which summing them anew costs less than calls for each fold
 
 
 @dataclass(eq=False)
@@ -58,97 +48,64 @@ class PluginLasso(Learner):
 
     def cross_fit(self, task: Task) -> LinearModel:
         logistic = self.logistic and task.target.binary
+        if not logistic and (solutions := self._all_folds_at_once(task)):
+            return LinearModel(task, solutions, False, True)
+
+        def one(fold: int) -> Solution:
+            self.settle(problem := OneProblem(Regression(task, fold, logistic)))
+            return problem.solution
+
         task.moments()
-        return LinearModel(
-            task, task.each_fold(lambda fold: self._fit(Regression(task, fold, logistic))), logistic, True
-        )
+        return LinearModel(task, task.each_fold(one), logistic, True)
 
-    def _fit(self, regression: Regression) -> Solution:
-        free = regression.task.features.unpenalised
-        candidates = regression.width - int(free.sum())
-        if candidates == 0 or regression.target_spread == np.inf:
-            return regression.refit(free)
-        kept = _most_correlated(regression, 5)
-        noise, spread = _noise(regression, regression.refit(kept)), regression.target_spread
-        gamma = self.gamma or 0.1 / math.log(max(noise.rows, 2))
-        level = -self.c * NormalDist().inv_cdf(gamma / (2 * candidates)) / regression.mass[-1]
+    def _all_folds_at_once(self, task: Task) -> list[Solution]:
+        """Nothing, unless the task is small and plain."""
+        layout, batches = task.features.layout, task.sample.resident or ()
+        small = task.work.rows * task.folds.count * (layout.width + 10) ** 2 <= _FEW_PRODUCTS
+        if not small or len(batches) != 1 or layout.levels or task.work.clustered or task.target.count > 1:
+            return []
+        (batch,), centre = batches, task.target.centre
+        numbers = task.features.block(batch).numbers - layout.centre[:, None]
+        values = np.vstack([np.ones(batch.size), numbers, task.target.values(batch) - centre])
+        weights = task.weights(batch) * task.folds.training[:, task.folds.split.block(batch)]
+        self.settle(problems := SmallProblems(values[None], weights[None], task.features.unpenalised))
+        problems.coefs[:, 0] += centre
+        return list(map(Solution, problems.coefs, problems.converged.tolist(), problems.penalties.tolist()))
+
+    def settle(self, problems: Problems) -> None:
+        """Fit each problem, and again with the loadings from its last fit's residual, until they no longer move."""
+        free, mass, target_spread = problems.free, problems.mass, problems.target_spread
+        candidates = len(free) - int(free.sum())
+        varies = np.isfinite(target_spread) & (candidates > 0)
+        kept = _most_correlated(problems.covariances() / problems.spread / target_spread[:, None]) & varies[:, None]
+        problems.refit(np.arange(len(mass)), kept)
+        if not len(which := np.flatnonzero(varies)):
+            return
+        noise, spread, levels = problems.noise(which), target_spread.copy(), np.zeros(len(mass))
+        gammas = [self.gamma or 0.1 / math.log(max(rows, 2)) for rows in noise.rows.tolist()]
+        levels[which] = [-self.c * NormalDist().inv_cdf(gamma / (2 * candidates)) for gamma in gammas] / mass[which]
+        sizes, scores = problems.spread * mass[:, None], noise.scores
+        # A perfect fit leaves no noise; the floor keeps rounding error from being selected.
+        floor, moved = 1e-9 * target_spread[:, None] * sizes, np.ones(len(which), bool)
         for round_ in range(_ROUNDS):
-            scores = noise.scores
             if self.homoskedastic:
-                scores = noise.spread * regression.spread * regression.mass[-1] / math.sqrt(noise.rows)
-            # A perfect fit leaves no noise; the floor keeps rounding error from being selected.
-            floor = 1e-9 * regression.target_spread * regression.spread * regression.mass[-1]
-            loadings = np.where(free, 0.0, np.maximum(scores, floor))
-            solution = regression.solve(loadings, Penalty(level / 2 if round_ == 0 and self.post else level))
-            before, kept = kept, solution.coefs[1:] != 0
+                scores = sizes[which] * (noise.spread / np.sqrt(noise.rows))[moved, None]
+            loadings = np.where(free, 0.0, np.maximum(scores, floor[which]))
+            found = problems.solve(which, loadings, levels[which] / (2 if round_ == 0 and self.post else 1))
+            moved = np.count_nonzero(found, axis=1) > 0
             if self.post:
-                solution = regression.refit(kept)
-            if not kept.any() or (round_ and self.post and (kept == before).all()):
+                problems.refit(which, found)
+                moved &= (found != kept[which]).any(axis=1) | (round_ == 0)
+            kept[which] = found
+            if not len(which := which[moved]):
                 break
-            noise = _noise(regression, solution)
-            if abs(noise.spread - spread) < 1e-5 * regression.target_spread:
+            noise = problems.noise(which)
+            moved = np.abs(noise.spread - spread[which]) >= 1e-5 * target_spread[which]
+            spread[which], scores = noise.spread, noise.scores[moved]
+            if not len(which := which[moved]):
                 break
-            spread = noise.spread
-        return solution
 
 
-def _most_correlated(regression: Regression, count: int) -> Mask:
-    means, columns = regression.means, slice(1, 1 + regression.width)
-    products = totals(regression.gram, np.array([regression.column]))[0] / regression.mass[-1]
-    strength = np.abs(products - means * means[regression.column])[columns] / regression.spread
-    chosen = np.zeros(regression.width, bool)
-    chosen[np.argsort(-(strength / regression.target_spread).round(10), kind="stable")[:count]] = True
-    return chosen
-
-
-def _noise(regression: Regression, solution: Solution) -> _Noise:
-    """One pass over the training rows."""
-    task, fold, logistic, coefs = regression.task, regression.fold, regression.logistic, solution.coefs
-    features, layout, clustered = task.features, task.features.layout, task.work.clustered
-    means = regression.means[: 1 + layout.width].copy()
-    means[0] = 0
-    means[1 : 1 + len(layout.centre)] += layout.centre
-    count = len(layout.names)
-
-    def summarise(batch: Batch) -> tuple[int, float, Any]:
-        block, weights = features.block(batch), task.training_weights(batch, fold)
-        index = index_of(layout, block, coefs)
-        residual = task.target.values(batch, fold) - (expit(index) if logistic else index)
-        pull = weights * residual
-        scores: Any
-        if clustered:
-            numbers = batch.by_cluster(
-                0, np.concatenate([pull[None], (block.numbers - means[1 : 1 + count, None]) * pull])
-            )
-            scores = (
-                numbers,
-                *(
-                    _by_cluster_and_column(batch, codes + first, pull)
-                    for codes, first in zip(block.codes, layout.first, strict=True)
-                ),
-            )
-        else:
-            scores = weighted_squares(block.numbers, block.codes, layout.first, means, pull * pull)[1:]
-        return int(np.count_nonzero(weights)), float(pull @ residual), scores
-
-    rows, squares, scores = task.sample.reduce(summarise)
-    variances = _cluster_variances(means, *scores) if clustered else scores
-    return _Noise(rows, math.sqrt(squares / regression.mass[-1]), np.sqrt(variances))
-
-
-def _by_cluster_and_column(batch: Batch, columns: Ints, pull: Floats) -> Keyed:
-    """For each level that a cluster has: the sum, and a count and total from which to tell the level's column."""
-    ids, place = np.unique(batch.clusters[0] + columns.astype(np.uint64), return_inverse=True)
-    return Keyed.of(ids, place, np.array([pull, np.ones(batch.size), columns]))
-
-
-def _cluster_variances(means: Floats, numbers: Keyed, *categories: Keyed) -> Floats:
-    """Σ over clusters of (Σ centred column · pull)². Indicators are centred by expanding the square."""
-    pulls, count = numbers.sums[0], len(numbers.sums)
-    variances = means**2 * (pulls @ pulls)
-    variances[:count] = np.einsum("jg,jg->j", numbers.sums, numbers.sums)
-    for keyed in categories:
-        own, columns = keyed.sums[0], np.rint(keyed.sums[2] / keyed.sums[1]).astype(np.int64)
-        whole = pulls[numbers.ids.searchsorted(keyed.ids - columns.astype(np.uint64))]
-        variances += np.bincount(columns, own * (own - 2 * means[columns] * whole), len(means))
-    return variances[1:].clip(0)
+def _most_correlated(correlations: Floats) -> Mask:
+    order = np.argsort(-np.abs(correlations).round(10), axis=1, kind="stable")
+    return order.argsort(axis=1) < _FIRST_COLUMNS

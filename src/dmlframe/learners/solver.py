@@ -9,7 +9,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.memory import reserved
-from dmlframe.core.moments import Moments, check_memory
+from dmlframe.core.moments import check_memory
 from dmlframe.core.sparse import least_squares
 from dmlframe.kernels import lasso
 from dmlframe.kernels.descent import descend, tune_mixed
@@ -93,23 +93,22 @@ def plain_lasso(task: Task, penalty: Penalty, inner: int) -> list[Solution]:
     return solutions
 
 
-def tuned_lassos(cells: Floats, width: int, rows: int, training: Mask, wanted: Mask, count: int) -> Floats:
-    """`plain_lasso` for many small problems of one shape, given each one's `cells`, and which targets are `wanted`.
+def tuned_grid(rows: int, width: int, count: int) -> Floats:
+    """The penalties that a lasso tries, as shares of the one at which its first column enters."""
+    return _falling(_span(rows, width), count)
 
-    Gives (problems, targets, folds, 1 + width) coefficients, or NaN for a problem whose solver did not converge.
+
+def each_lasso(gram: Gram, problems: Ints, factors: Floats, level: float) -> tuple[Floats, Mask]:
+    """Lassos of separate problems, each of which is one block of `gram`, and whether each converged.
+
+    A problem's penalty on a column is `level`, times its factor there, times the column's spread.
     """
-    size, (problems, targets), folds = cells.shape[-1], wanted.shape, len(training)
-    gram, most = Moments.of_cells(cells[0].copy(), width, np.inf).blank(), padded(1 + min(width, rows))
-    fixed = _padded(np.ones(width), size), _falling(_span(rows, width), count), 0.0, 0.0, np.empty(len(gram.sums)), most
-    trainings, columns = np.tile(training, (targets, 1)), np.repeat(1 + width + np.arange(targets), folds)
-    out = np.zeros((problems, targets * folds, size + 3))
-    out[..., -1] = 1
-    firsts, lasts = wanted.argmax(axis=1) * folds, (targets - wanted[:, ::-1].argmax(axis=1)) * folds
-    for own, solved, first, last in zip(cells, out, firsts.tolist(), lasts.tolist(), strict=True):
-        gram.source.cells[:], gram.source.squares[:] = own, own.diagonal(0, 2, 3)
-        lasso.solve(gram, trainings[first:last], columns[first:last], *fixed, solved[first:last])
-    out[~out[..., -1].all(axis=1)] = np.nan
-    return out[..., : 1 + width].reshape(problems, targets, folds, -1)
+    (count, width), size = factors.shape, len(gram.spread)
+    loadings, out = np.full((count, size), np.inf), np.zeros((count, size + 3))
+    loadings[:, 0], loadings[:, 1 : 1 + width] = 0, factors
+    trainings, targets = problems[:, None] == np.arange(len(gram.training)), np.full(count, 1 + width)
+    lasso.solve(gram, trainings, targets, loadings, np.array([level]), 1.0, 0.0, np.empty(2), padded(1 + width), out)
+    return out[:, : 1 + width], out[:, -1] > 0
 
 
 def _solve(
@@ -117,7 +116,7 @@ def _solve(
 ) -> list[tuple[Solution, float]]:
     """Each solution, and the penalty at which its first column enters."""
     layout, value, size = task.features.layout, penalty.value, len(factors)
-    penalties, ridge = _falling(_span(task.rows, layout.width), penalty.count), 0.0
+    penalties, ridge = tuned_grid(task.rows, layout.width, penalty.count), 0.0
     if value is not None:
         penalties, top = np.array([float(value * penalty.share)]), 1.0
         ridge = mass[-1] * value * (1 - penalty.share) / penalty.unit if penalty.share < 1 else 0.0
@@ -127,7 +126,7 @@ def _solve(
     check_memory(needed, task.work.memory_limit, layout)
     out = np.zeros((len(columns), size + 3))
     with reserved(2 * needed + gram.parts.nbytes, task.work.memory_limit):
-        lasso.solve(gram, trainings, columns, factors, penalties, top, ridge, mass, most, out)
+        lasso.solve(gram, trainings, columns, factors[None], penalties, top, ridge, mass, most, out)
     return [
         (Solution(row[: 1 + layout.width], bool(optimal), chosen if value is None else value), entry)
         for row, (chosen, entry, optimal) in zip(out, out[:, size:].tolist(), strict=True)

@@ -90,7 +90,7 @@ def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = Fals
 
     products, mass = task.sample.reduce(summarise)
     losses = products.diagonal() / mass
-    weights = np.eye(len(fits))[(losses <= losses.min() * (1 + 1e-10)).argmax()] if best_only else _mixture(products)
+    weights = np.eye(len(fits))[(losses <= losses.min() * (1 + 1e-10)).argmax()] if best_only else mixture(products)
     used = [(weight, task.fit(member)) for weight, member in zip(weights, members.values(), strict=True) if weight > 0]
     table = (Member(*row) for row in zip(members, losses * task.target.scale**2, weights, strict=True))
     blend = Blend(task, used, tuple(table), float(weights @ products @ weights) / mass * task.target.scale**2)
@@ -98,7 +98,7 @@ def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = Fals
     return blend
 
 
-def _mixture(products: Floats) -> Floats:
+def mixture(products: Floats) -> Floats:
     """Minimise w'·products·w over w ≥ 0 with Σw = 1, which keeps predictions in step with the target's origin."""
     from scipy.optimize import nnls
 

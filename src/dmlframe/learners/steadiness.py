@@ -49,9 +49,9 @@ def share_from(disagreement: Any, errors: Any, training: Mask) -> Any:
     return np.minimum(disagreement / (2 * unshared) / np.where(errors > 0, errors, np.inf), _MOST_NOISE)
 
 
-def splits_for(noise: Any, rows: int, fewest: int = 1) -> Any:
+def splits_for(noise: Any, rows: Any, fewest: int = 1) -> Any:
     """How many splits a fit with this `noise_share` is averaged over."""
-    return np.minimum(np.maximum(np.ceil(noise / _CALM), fewest), max(min(_MOST_SPLITS, 2 * MOST_ROWS // rows), 1))
+    return np.minimum(np.maximum(np.ceil(noise / _CALM), fewest), np.clip(2 * MOST_ROWS // rows, 1, _MOST_SPLITS))
 
 
 def steadied(first: Fitted, refit: Callable[[int], Fitted], fewest: int) -> Fitted:

@@ -1,0 +1,173 @@
+"""The training sets that the plug-in lasso works on: one of any kind, or many small ones side by side."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.batches import Batch
+from dmlframe.core.moments import Moments, totals
+from dmlframe.core.samples import Keyed
+from dmlframe.kernels.gram import COLLINEAR
+from dmlframe.kernels.lanes import padded
+from dmlframe.kernels.products import weighted_squares
+from dmlframe.learners.linear_model import Solution, expit, index_of
+from dmlframe.learners.regression import Regression
+from dmlframe.learners.solver import Penalty, each_lasso
+
+
+class Noise(NamedTuple):
+    rows: Ints
+    spread: Floats  # of the residual
+    scores: Floats  # for each column, the standard deviation of Σ weight · column · residual
+
+
+class Problems(Protocol):
+    """Each array's first axis is the problems, or those that `which` lists. A problem remembers its last fit."""
+
+    free: Mask  # the columns without a penalty, which are the same for all
+    mass: Floats
+    spread: Floats  # of each column
+    target_spread: Floats
+
+    def covariances(self) -> Floats:
+        """Of each column with the target."""
+
+    def solve(self, which: Ints, loadings: Floats, levels: Floats) -> Mask:
+        """Fit a lasso, and return the columns that it keeps."""
+
+    def refit(self, which: Ints, kept: Mask) -> None: ...
+
+    def noise(self, which: Ints) -> Noise: ...
+
+
+class OneProblem:
+    """One fold, with whatever it has: categories, clusters, a logistic link, or rows that only pass by."""
+
+    solution: Solution
+
+    def __init__(self, regression: Regression) -> None:
+        self.regression, self.free, self.mass = regression, regression.task.features.unpenalised, regression.mass[-1:]
+        self.spread, self.target_spread = regression.spread[None], np.array([regression.target_spread])
+
+    def covariances(self) -> Floats:
+        own = self.regression
+        products = totals(own.gram, np.array([own.column])) / self.mass
+        return (products - own.means * own.means[own.column])[:, 1 : 1 + own.width]
+
+    def solve(self, which: Ints, loadings: Floats, levels: Floats) -> Mask:
+        self.solution = self.regression.solve(loadings[0], Penalty(float(levels[0])))
+        return self.solution.coefs[None, 1:] != 0
+
+    def refit(self, which: Ints, kept: Mask) -> None:
+        self.solution = self.regression.refit(kept[0])
+
+    def noise(self, which: Ints) -> Noise:
+        return Noise(*(np.array([each]) for each in _noise(self.regression, self.solution)))
+
+
+class SmallProblems:
+    """Linear fits on numbers in memory, where a step for all the problems costs little more than a step for one.
+
+    `values` is (targets, the constant and the columns and then the target, rows), roughly centred. `weights` is
+    (targets, folds, rows), and zero outside each training set. A problem is one fold of one target.
+    """
+
+    def __init__(self, values: Floats, weights: Floats, free: Mask) -> None:
+        self.values, self.weights, self.free, self.squares = values, weights, free, values[:, 1:-1] ** 2
+        used, count = values.shape[1], weights.shape[0] * weights.shape[1]
+        cells = np.zeros((*weights.shape[:2], padded(used), padded(used)))
+        for fold in range(weights.shape[1]):
+            cells[:, fold, :used, :used] = (values * weights[:, fold, None]) @ values.swapaxes(1, 2)
+        self.gram = Moments.of_cells(cells.reshape(count, 1, *cells.shape[2:]), used - 2, np.inf).blank()
+        self.products = self.gram.source.cells[:, 0, :used, :used]
+        self.mass, self.rows = self.products[:, 0, 0], np.count_nonzero(weights, axis=2).ravel()
+        self.means, squares = (
+            each / self.mass[:, None] for each in (self.products[:, 0], self.products.diagonal(0, 1, 2))
+        )
+        variances = squares - self.means**2
+        spread = np.sqrt(np.where(variances > COLLINEAR * squares, variances, np.inf))
+        self.spread, self.target_spread = spread[:, 1:-1], spread[:, -1]
+        self.coefs, self.converged, self.penalties = np.zeros((count, used - 1)), np.ones(count, bool), np.zeros(count)
+
+    def covariances(self) -> Floats:
+        return (self.products[:, -1] / self.mass[:, None] - self.means * self.means[:, -1:])[:, 1:-1]
+
+    def solve(self, which: Ints, loadings: Floats, levels: Floats) -> Mask:
+        varies = np.isfinite(spread := self.spread[which])
+        factors = np.divide(loadings * levels[:, None], spread, out=np.full(spread.shape, np.inf), where=varies)
+        self.coefs[which], self.converged[which] = each_lasso(self.gram, which, factors, 1.0)
+        self.penalties[which] = levels
+        return self.coefs[which, 1:] != 0
+
+    def refit(self, which: Ints, kept: Mask) -> None:
+        self.coefs[which], self.converged[which] = each_lasso(
+            self.gram, which, np.where(kept | self.free, 0, np.inf), 0.0
+        )
+        self.penalties[which] = 0
+
+    def noise(self, which: Ints) -> Noise:
+        residuals = self.values[:, -1:] - self.coefs.reshape(*self.weights.shape[:2], -1) @ self.values[:, :-1]
+        pulls = self.weights * residuals
+        spread = np.sqrt(np.einsum("tfi,tfi->tf", pulls, residuals).ravel() / self.mass)
+        pulls *= pulls
+        first, second = ((pulls @ each.swapaxes(1, 2)).reshape(len(spread), -1) for each in (self.values, self.squares))
+        means = self.means[:, 1:-1]
+        variances = second - means * (2 * first[:, 1:-1] - means * first[:, :1])
+        return Noise(self.rows[which], spread[which], np.sqrt(variances[which].clip(0)))
+
+
+def _noise(regression: Regression, solution: Solution) -> tuple[int, float, Floats]:
+    """One pass over the training rows."""
+    task, fold, logistic, coefs = regression.task, regression.fold, regression.logistic, solution.coefs
+    features, layout, clustered = task.features, task.features.layout, task.work.clustered
+    means = regression.means[: 1 + layout.width].copy()
+    means[0] = 0
+    means[1 : 1 + len(layout.centre)] += layout.centre
+    count = len(layout.names)
+
+    def summarise(batch: Batch) -> tuple[int, float, Any]:
+        block, weights = features.block(batch), task.training_weights(batch, fold)
+        index = index_of(layout, block, coefs)
+        residual = task.target.values(batch, fold) - (expit(index) if logistic else index)
+        pull = weights * residual
+        scores: Any
+        if clustered:
+            numbers = batch.by_cluster(
+                0, np.concatenate([pull[None], (block.numbers - means[1 : 1 + count, None]) * pull])
+            )
+            scores = (
+                numbers,
+                *(
+                    _by_cluster_and_column(batch, codes + first, pull)
+                    for codes, first in zip(block.codes, layout.first, strict=True)
+                ),
+            )
+        else:
+            scores = weighted_squares(block.numbers, block.codes, layout.first, means, pull * pull)[1:]
+        return int(np.count_nonzero(weights)), float(pull @ residual), scores
+
+    rows, squares, scores = task.sample.reduce(summarise)
+    variances = _cluster_variances(means, *scores) if clustered else scores
+    return rows, math.sqrt(squares / regression.mass[-1]), np.sqrt(variances)
+
+
+def _by_cluster_and_column(batch: Batch, columns: Ints, pull: Floats) -> Keyed:
+    """For each level that a cluster has: the sum, and a count and total from which to tell the level's column."""
+    ids, place = np.unique(batch.clusters[0] + columns.astype(np.uint64), return_inverse=True)
+    return Keyed.of(ids, place, np.array([pull, np.ones(batch.size), columns]))
+
+
+def _cluster_variances(means: Floats, numbers: Keyed, *categories: Keyed) -> Floats:
+    """Σ over clusters of (Σ centred column · pull)². Indicators are centred by expanding the square."""
+    pulls, count = numbers.sums[0], len(numbers.sums)
+    variances = means**2 * (pulls @ pulls)
+    variances[:count] = np.einsum("jg,jg->j", numbers.sums, numbers.sums)
+    for keyed in categories:
+        own, columns = keyed.sums[0], np.rint(keyed.sums[2] / keyed.sums[1]).astype(np.int64)
+        whole = pulls[numbers.ids.searchsorted(keyed.ids - columns.astype(np.uint64))]
+        variances += np.bincount(columns, own * (own - 2 * means[columns] * whole), len(means))
+    return variances[1:].clip(0)

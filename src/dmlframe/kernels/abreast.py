@@ -9,21 +9,24 @@ Every array's last axis is the lanes. Columns are scaled so that each loading is
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
+from numpy import uint64
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.kernels.homotopy import TIE
-from dmlframe.kernels.jit import step
+from dmlframe.kernels.jit import inlined, step
 from dmlframe.kernels.lanes import WIDTH, add, if_above, item, load, minus, over, plus, put, same, store, times, zero
 
 _LEAST_PIVOT = 1e-6
 _ONE, _FINE = 0x3FF << 52, 44  # the bits of 1.0; and those dropped from a level to find its place among the penalties
 
 # Rows of `work`. `VALUE` is a coefficient where `SIGN` is not 0, and otherwise the product with the residual.
-VALUE, SIGN, _RATE, _DIRECTION, _GRADIENT, _CURVE, _COLUMN = range(7)
+VALUE, SIGN, _FREE, _RATE, _DIRECTION, _GRADIENT, _CURVE, _COLUMN = range(8)
 # Rows of `state`
-FLOOR, FAILED, _LEVEL, _PIVOT, _SIDE, _INVERSE, _STEP, _NEW_RATE, _SIZE, _TERMS = range(10)
-WORK_ROWS, STATES = 7, 13
+FLOOR, FAILED, _LEVEL, _PIVOT, _INVERSE, _STEP, _NEW_RATE, _SIZE, _TERMS = range(9)
+WORK_ROWS, STATES = 8, 12
 
 
 def places_of(penalties: Floats) -> Ints:
@@ -32,9 +35,15 @@ def places_of(penalties: Floats) -> Ints:
     return np.searchsorted(-penalties, -tops)
 
 
+def offsets(width: int, side: int) -> Ints:
+    """For each pair of columns, where their product lies in a lower triangle whose rows are `side` long."""
+    rows, columns = np.indices((width, width))
+    return (np.maximum(rows, columns) * side + np.minimum(rows, columns)).ravel() * WIDTH
+
+
 @step
 def follow(
-    swept: Floats, held: Floats, work: Floats, state: Floats, grid: Floats, places: Ints, record: Floats
+    swept: Floats, mirrored: Ints, held: Floats, work: Floats, state: Floats, grid: Floats, places: Ints, record: Floats
 ) -> None:
     """Go down to each lane's `FLOOR`, given the lower triangle of the mean products, which is overwritten.
 
@@ -48,28 +57,28 @@ def follow(
         level = add(level, if_above(value, 0.0, value, minus(0.0, value)))
         store(work, VALUE * stride + c, value)
         store(work, SIGN * stride + c, zero())
+        store(work, _FREE * stride + c, same(1.0))
         store(work, _RATE * stride + c, zero())
         store(work, _GRADIENT * stride + c, minus(0.0, load(held, width * stride + c)))
     store(state, _SIZE * WIDTH, same(1.0))
     a = b = square = size = zero()
 
     for _ in range(4 * width + 20):
-        move, pivot, side, tie = minus(level, load(state, FLOOR * WIDTH)), same(-1.0), zero(), times(TIE, level)
-        short = minus(move, tie)
-        for k in range(width):
-            c = k * WIDTH
+        tie, pivot, k = times(TIE, level), same(-1.0), zero()
+        short = minus(minus(level, load(state, FLOOR * WIDTH)), tie)
+        for c in range(0, span, WIDTH):
             value, sign, rate = load(work, c), load(work, SIGN * stride + c), load(work, _RATE * stride + c)
-            active = times(sign, sign)
-            free = minus(1.0, active)
+            free = load(work, _FREE * stride + c)
+            # An active column heads for zero, and any other for the bound that it would pass on the way to level 0.
             towards = minus(if_above(plus(value, level, rate), 0.0, free, minus(0.0, free)), sign)
             speed = plus(free, towards, rate)
             reach = if_above(speed, 1e-9, over(minus(times(free, level), times(towards, value)), speed), np.inf)
-            reach = if_above(reach, 0.0, reach, 0.0)
-            move, pivot = if_above(short, reach, reach, move), if_above(short, reach, k, pivot)
-            side, short = if_above(short, reach, towards, side), if_above(short, reach, minus(reach, tie), short)
-            store(work, _DIRECTION * stride + c, times(active, rate))
+            pivot, short = if_above(short, reach, k, pivot), if_above(short, reach, minus(reach, tie), short)
+            store(work, _DIRECTION * stride + c, minus(rate, times(free, rate)))
+            k = add(k, 1.0)
+        move = add(short, tie)
+        move = if_above(move, 0.0, move, 0.0)
         store(state, _PIVOT * WIDTH, pivot)
-        store(state, _SIDE * WIDTH, side)
 
         if len(record):
             linear, quadratic = _held_out(held, work, width, move)
@@ -96,12 +105,12 @@ def follow(
             store(work, c, plus(load(work, c), move, load(work, _RATE * stride + c)))
         level = minus(level, move)
         store(state, _LEVEL * WIDTH, level)
-        if not _sweep(swept, work, state):
+        if not _sweep(swept, mirrored, work, state):
             return
     store(state, FAILED * WIDTH, if_above(load(state, _PIVOT * WIDTH), -1.0, 1.0, load(state, FAILED * WIDTH)))
 
 
-@step
+@inlined
 def _held_out(held: Floats, work: Floats, width: int, move: Floats) -> tuple[Floats, Floats]:
     """The linear and quadratic terms of the held-out loss along the direction. Its gradient then makes the `move`."""
     stride, linear, quadratic = work.shape[1] * WIDTH, zero(), zero()
@@ -124,39 +133,43 @@ def _held_out(held: Floats, work: Floats, width: int, move: Floats) -> tuple[Flo
     return add(linear, linear), quadratic
 
 
-@step
-def _sweep(swept: Floats, work: Floats, state: Floats) -> bool:
+@inlined
+def _sweep(swept: Floats, mirrored: Ints, work: Floats, state: Floats) -> bool:
     """Let each lane's pivot enter or leave. Returns whether any lane has one."""
     width, stride, moving = len(swept) - 1, work.shape[1] * WIDTH, False
     for lane in range(WIDTH):
-        k, side = int(state[_PIVOT, lane]), state[_SIDE, lane]
+        k = int(state[_PIVOT, lane])
         state[_INVERSE, lane] = state[_STEP, lane] = 0.0
         if k < 0:
             continue
         moving, own, column = True, k * WIDTH + lane, _COLUMN * stride + lane
         for j in range(width):
-            at = max(k * stride + j * WIDTH, j * stride + k * WIDTH)
-            put(work, column + j * WIDTH, item(swept, at + lane))
-        pivot, enters = item(swept, k * stride + own), item(work, SIGN * stride + own) == 0
-        if enters and not pivot > _LEAST_PIVOT:
-            state[FAILED, lane] = 1.0
-        change = (item(work, _RATE * stride + own) + side * enters) / pivot
+            put(work, column + j * WIDTH, item(swept, mirrored[uint64(k * width + j)] + lane))
+        pivot, enters = item(swept, k * stride + own), item(work, _FREE * stride + own)
+        old, value = item(work, SIGN * stride + own), item(work, VALUE * stride + own)
+        new = math.copysign(enters, value)
+        state[FAILED, lane] += enters * (not pivot > _LEAST_PIVOT)
+        change = (item(work, _RATE * stride + own) + new) / pivot
         state[_INVERSE, lane], state[_STEP, lane] = -1 / pivot, -change
-        state[_NEW_RATE, lane] = change if enters else side - change
+        state[_NEW_RATE, lane] = (2 * enters - 1) * change - old
         state[_SIZE, lane] += 2 * enters - 1
         # With this in its own place, the pivot's row and column take the same update as all the others.
         put(work, _COLUMN * stride + own, pivot + 1 - 2 * enters)
-        put(work, VALUE * stride + own, 0.0 if enters else -side * state[_LEVEL, lane])
-        put(work, SIGN * stride + own, side * enters)
+        put(work, VALUE * stride + own, old * state[_LEVEL, lane])
+        put(work, SIGN * stride + own, new)
+        put(work, _FREE * stride + own, 1 - enters)
     if not moving:
         return False
     inverse, change = load(state, _INVERSE * WIDTH), load(state, _STEP * WIDTH)
-    for i in range(width):
-        entry, at = load(work, _COLUMN * stride + i * WIDTH), _RATE * stride + i * WIDTH
-        store(work, at, plus(load(work, at), change, entry))
-        factor = times(entry, inverse)
-        for c in range(0, (i + 1) * WIDTH, WIDTH):
-            store(swept, i * stride + c, plus(load(swept, i * stride + c), factor, load(work, _COLUMN * stride + c)))
+    for c in range(0, width * WIDTH, WIDTH):
+        store(work, _RATE * stride + c, plus(load(work, _RATE * stride + c), change, load(work, _COLUMN * stride + c)))
+    for i in range(0, width, 2):  # an odd last row takes the target's along, which is no longer needed
+        upper = times(inverse, load(work, _COLUMN * stride + i * WIDTH))
+        lower = times(inverse, load(work, _COLUMN * stride + (i + 1) * WIDTH))
+        for c in range(0, (i + 2) * WIDTH, WIDTH):
+            entry, at = load(work, _COLUMN * stride + c), i * stride + c
+            store(swept, at, plus(load(swept, at), upper, entry))
+            store(swept, at + stride, plus(load(swept, at + stride), lower, entry))
     for lane in range(WIDTH):
         k = int(state[_PIVOT, lane])
         if k >= 0:

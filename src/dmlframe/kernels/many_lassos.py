@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dmlframe.core.arrays import Codes, Floats, Ints
-from dmlframe.kernels.abreast import FAILED, FLOOR, SIGN, STATES, VALUE, WORK_ROWS, follow, places_of
+from dmlframe.kernels.abreast import FAILED, FLOOR, SIGN, STATES, VALUE, WORK_ROWS, follow, offsets, places_of
 from dmlframe.kernels.gram import COLLINEAR
 from dmlframe.kernels.jit import kernel, step
 from dmlframe.kernels.lanes import WIDTH, add, item, load, minus, over, padded, plus, put, store, times, zero
@@ -27,11 +27,12 @@ def tuned(
     tile, cells = _aligned(int(np.diff(starts).max()), columns + 1), _aligned(shape[0] + 1, shape[1] + 1, size)
     out = np.zeros((count, shape[0], columns))
     record, losses = np.empty((WIDTH, len(grid) + 1, 4)), np.empty((2, len(grid)))
-    side, ends = -(-columns // 4) * 4, np.empty((2, WIDTH), np.int64)
+    side = -(-(columns - 1) // 4) * 4 + 1  # rows go in fours, and those of an odd length share no sets of the cache
+    ends = np.empty((2, WIDTH), np.int64)
     _tune(
         controls, groups, targets, np.ascontiguousarray(order[:, by_cell]), starts, tile, cells, _aligned(2, size),
-        _aligned(3, columns), _aligned(columns, side), _aligned(side, side), _aligned(WORK_ROWS, side),
-        _aligned(STATES), record, losses, ends, grid, places_of(grid), padded(columns), out,
+        _aligned(3, columns), _aligned(columns, side), offsets(columns - 1, side), _aligned(side, side),
+        _aligned(WORK_ROWS, side), _aligned(STATES), record, losses, ends, grid, places_of(grid), padded(columns), out,
     )  # fmt: skip
     return out
 
@@ -46,8 +47,8 @@ def _aligned(*shape: int) -> Floats:
 @kernel
 def _tune(
     controls: Floats, groups: Ints, targets: Floats, order: Ints, starts: Ints, tile: Floats, cells: Floats,
-    pair: Floats, by_column: Floats, swept: Floats, held: Floats, work: Floats, state: Floats, record: Floats,
-    losses: Floats, ends: Ints, grid: Floats, places: Ints, most: int, out: Floats,
+    pair: Floats, by_column: Floats, swept: Floats, mirrored: Ints, held: Floats, work: Floats, state: Floats,
+    record: Floats, losses: Floats, ends: Ints, grid: Floats, places: Ints, most: int, out: Floats,
 ) -> None:  # fmt: skip
     folds, inner, width = cells.shape[0] - 1, cells.shape[1] - 1, len(swept) - 1
     means, scales = by_column[0], by_column[1]
@@ -66,7 +67,7 @@ def _tune(
                         put(record, at, 0.0)
                 _split(cells, fold, path - 1 if 0 < path <= inner else inner, pair)
                 _centre(pair, by_column, swept, held)
-                follow(swept, held, work, state, grid, places, record[: WIDTH if path <= inner else 0])
+                follow(swept, mirrored, held, work, state, grid, places, record[: WIDTH if path <= inner else 0])
                 for lane in range(WIDTH if path == 0 or path == inner else 0):
                     total = cells[folds, inner, 0, lane] - cells[fold, inner, 0, lane]
                     scouted = total > ROWS_TO_SCOUT * most

@@ -21,7 +21,7 @@ from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.plugin import PluginLasso
 from dmlframe.learners.plugin_problems import SmallProblems
 from dmlframe.learners.solver import tuned_grid
-from dmlframe.learners.stack import mixture
+from dmlframe.learners.stack import mixture_of_two
 from dmlframe.learners.steadiness import share_from, splits_for
 
 
@@ -123,13 +123,14 @@ class Bulk:
 
     def _stacked(self, groups: Ints, targets: Floats, block: Codes, lassos: Floats, held_out: Floats) -> Floats:
         """The coefficients of the stack of these lassos and the plug-in lasso."""
-        controls = self.controls[groups]
-        weights = controls[:, :1] * (block[:, None] != np.arange(self.folds)[:, None])
-        values, free = np.concatenate([controls, targets[:, None]], axis=1), np.zeros(controls.shape[1] - 1, bool)
-        PluginLasso().settle(problems := SmallProblems(values, weights, free))
+        controls, width = self.controls[groups], self.controls.shape[1] - 1
+        values = np.empty((width + 1, *targets.shape))
+        values[:-1], values[-1] = controls[:, 1:].swapaxes(0, 1), targets
+        problems = SmallProblems(values, controls[:, 0], block, self.training, np.zeros(width, bool))
+        PluginLasso().settle(problems)
         plugins = problems.coefs.reshape(lassos.shape)
         errors = np.stack([held_out, *_predictions(plugins, controls, block, 1)], axis=1) - targets[:, None]
-        first, second = np.array([mixture(each) for each in errors @ errors.swapaxes(1, 2)]).T[..., None, None]
+        first, second = mixture_of_two(errors @ errors.swapaxes(1, 2)).T[..., None, None]
         return np.where(problems.converged.reshape(len(groups), -1, 1), first * lassos + second * plugins, np.nan)
 
 

@@ -17,7 +17,7 @@ from dmlframe.learners.regression import Regression
 from dmlframe.learners.task import Task
 
 _ROUNDS, _FIRST_COLUMNS = 15, 5
-_FEW_PRODUCTS = 1.5e7  # over rows and folds, up to which summing them anew costs less than calls for each fold
+_FEW_PRODUCTS = 5e6  # up to which summing them anew costs less than calls for each fold
 
 
 @dataclass(eq=False)
@@ -61,14 +61,14 @@ class PluginLasso(Learner):
     def _all_folds_at_once(self, task: Task) -> list[Solution]:
         """Nothing, unless the task is small and plain."""
         layout, batches = task.features.layout, task.sample.resident or ()
-        small = task.work.rows * task.folds.count * (layout.width + 10) ** 2 <= _FEW_PRODUCTS
+        small = (task.work.rows + 20 * task.folds.count) * (layout.width + 10) ** 2 <= _FEW_PRODUCTS
         if not small or len(batches) != 1 or layout.levels or task.work.clustered or task.target.count > 1:
             return []
         (batch,), centre = batches, task.target.centre
         numbers = task.features.block(batch).numbers - layout.centre[:, None]
-        values = np.vstack([np.ones(batch.size), numbers, task.target.values(batch) - centre])
-        weights = task.weights(batch) * task.folds.training[:, task.folds.split.block(batch)]
-        self.settle(problems := SmallProblems(values[None], weights[None], task.features.unpenalised))
+        values = np.ascontiguousarray(np.vstack([numbers, task.target.values(batch) - centre])[:, None])
+        weights, block = task.weights(batch)[None], task.folds.split.block(batch)[None]
+        self.settle(problems := SmallProblems(values, weights, block, task.folds.training, task.features.unpenalised))
         problems.coefs[:, 0] += centre
         return list(map(Solution, problems.coefs, problems.converged.tolist(), problems.penalties.tolist()))
 

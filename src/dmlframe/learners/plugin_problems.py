@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.arrays import Codes, Floats, Ints, Mask
 from dmlframe.core.batches import Batch
 from dmlframe.core.moments import Moments, totals
 from dmlframe.core.samples import Keyed
 from dmlframe.kernels.gram import COLLINEAR
 from dmlframe.kernels.lanes import padded
-from dmlframe.kernels.products import weighted_squares
+from dmlframe.kernels.products import cell_products, mirror, weighted_squares
+from dmlframe.kernels.residuals import score_squares
 from dmlframe.learners.linear_model import Solution, expit, index_of
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.solver import Penalty, each_lasso
@@ -72,19 +73,22 @@ class OneProblem:
 class SmallProblems:
     """Linear fits on numbers in memory, where a step for all the problems costs little more than a step for one.
 
-    `values` is (targets, the constant and the columns and then the target, rows), roughly centred. `weights` is
-    (targets, folds, rows), and zero outside each training set. A problem is one fold of one target.
+    `values` is (the columns and then the target, targets, rows), roughly centred. `weights` and `block` are (targets,
+    rows), and `training` gives each fold's blocks. A problem is one fold of one target.
     """
 
-    def __init__(self, values: Floats, weights: Floats, free: Mask) -> None:
-        self.values, self.weights, self.free, self.squares = values, weights, free, values[:, 1:-1] ** 2
-        used, count = values.shape[1], weights.shape[0] * weights.shape[1]
-        cells = np.zeros((*weights.shape[:2], padded(used), padded(used)))
-        for fold in range(weights.shape[1]):
-            cells[:, fold, :used, :used] = (values * weights[:, fold, None]) @ values.swapaxes(1, 2)
-        self.gram = Moments.of_cells(cells.reshape(count, 1, *cells.shape[2:]), used - 2, np.inf).blank()
-        self.products = self.gram.source.cells[:, 0, :used, :used]
-        self.mass, self.rows = self.products[:, 0, 0], np.count_nonzero(weights, axis=2).ravel()
+    def __init__(self, values: Floats, weights: Floats, block: Codes, training: Mask, free: Mask) -> None:
+        self.values, self.free, (folds, blocks) = values, free, training.shape
+        self.weights = np.ascontiguousarray(weights[:, None] * training.take(block, axis=1).swapaxes(0, 1))
+        used, count, flat = 1 + len(values), len(weights) * folds, values.reshape(len(values), -1)
+        cells = np.zeros((len(weights) * blocks, size := padded(used), size))
+        cell = (block + blocks * np.arange(len(block), dtype=np.int32)[:, None]).ravel()
+        no_levels = np.empty((0, len(cell)), np.int32), np.empty(0, np.int64)
+        cell_products(flat[:-1], *no_levels, flat[-1:], np.arange(used), np.zeros(used), weights.ravel(), cell, cells)
+        mirror(cells)
+        cells = (training.astype(float) @ cells.reshape(len(weights), blocks, -1)).reshape(count, 1, size, size)
+        self.gram, self.products = Moments.of_cells(cells, used - 2, np.inf).blank(), cells[:, 0, :used, :used]
+        self.mass, self.rows = self.products[:, 0, 0], np.count_nonzero(self.weights, axis=2).ravel()
         self.means, squares = (
             each / self.mass[:, None] for each in (self.products[:, 0], self.products.diagonal(0, 1, 2))
         )
@@ -110,14 +114,9 @@ class SmallProblems:
         self.penalties[which] = 0
 
     def noise(self, which: Ints) -> Noise:
-        residuals = self.values[:, -1:] - self.coefs.reshape(*self.weights.shape[:2], -1) @ self.values[:, :-1]
-        pulls = self.weights * residuals
-        spread = np.sqrt(np.einsum("tfi,tfi->tf", pulls, residuals).ravel() / self.mass)
-        pulls *= pulls
-        first, second = ((pulls @ each.swapaxes(1, 2)).reshape(len(spread), -1) for each in (self.values, self.squares))
-        means = self.means[:, 1:-1]
-        variances = second - means * (2 * first[:, 1:-1] - means * first[:, :1])
-        return Noise(self.rows[which], spread[which], np.sqrt(variances[which].clip(0)))
+        out = np.empty((len(which), len(self.values)))
+        score_squares(self.values, self.weights, which, self.coefs, self.means, np.empty(self.values.shape[2]), out)
+        return Noise(self.rows[which], np.sqrt(out[:, 0] / self.mass[which]), np.sqrt(out[:, 1:]))
 
 
 def _noise(regression: Regression, solution: Solution) -> tuple[int, float, Floats]:

@@ -18,6 +18,7 @@ from dmlframe.learners.names import labelled
 from dmlframe.learners.task import CrossFitter, Fitted, Member, Sum, Task
 
 _EDGE = 1e-6  # how near a probability may come to 0 or 1
+_RIDGE = 1e-6  # shares the weight evenly between members that agree, where rounding would otherwise decide
 
 
 @dataclass(eq=False)
@@ -90,7 +91,7 @@ def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = Fals
 
     products, mass = task.sample.reduce(summarise)
     losses = products.diagonal() / mass
-    weights = np.eye(len(fits))[(losses <= losses.min() * (1 + 1e-10)).argmax()] if best_only else mixture(products)
+    weights = np.eye(len(fits))[(losses <= losses.min() * (1 + 1e-10)).argmax()] if best_only else _mixture(products)
     used = [(weight, task.fit(member)) for weight, member in zip(weights, members.values(), strict=True) if weight > 0]
     table = (Member(*row) for row in zip(members, losses * task.target.scale**2, weights, strict=True))
     blend = Blend(task, used, tuple(table), float(weights @ products @ weights) / mass * task.target.scale**2)
@@ -98,18 +99,25 @@ def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = Fals
     return blend
 
 
-def mixture(products: Floats) -> Floats:
+def _mixture(products: Floats) -> Floats:
     """Minimise w'·products·w over w ≥ 0 with Σw = 1, which keeps predictions in step with the target's origin."""
-    from scipy.optimize import nnls
-
     size = np.sqrt(products.diagonal())
     if size.min() == 0:
         return np.eye(len(size))[size.argmin()]
+    if len(size) == 2:
+        return mixture_of_two(products)
+    from scipy.optimize import nnls
+
     # With u = size·w, the solution is in proportion to that of: minimise u'Cu/2 − u'(1/size) over u ≥ 0.
-    # The small ridge shares the weight evenly between members that agree, where rounding would otherwise decide.
-    root = np.linalg.cholesky(products / np.outer(size, size) + 1e-6 * np.eye(len(size)))
+    root = np.linalg.cholesky(products / np.outer(size, size) + _RIDGE * np.eye(len(size)))
     weights = nnls(root.T, np.linalg.solve(root, size.min() / size))[0] / size
     return weights / weights.sum()
+
+
+def mixture_of_two(products: Floats) -> Floats:
+    """The same for two members with some error, in closed form. Any leading axes are separate problems."""
+    weights = np.maximum(products.diagonal(0, -1, -2)[..., ::-1] * (1 + _RIDGE) - products[..., 0, 1:], 0)
+    return weights / weights.sum(axis=-1, keepdims=True)
 
 
 def _bounded(task: Task, predictions: Floats) -> Floats:

@@ -22,6 +22,7 @@ from dmlframe.kernels.lanes import padded
 from dmlframe.learners import Lasso
 from dmlframe.learners.auto import Auto
 from dmlframe.learners.bulk import Bulk
+from dmlframe.learners.plugin_problems import FEW_FOLDS
 from dmlframe.planning.plan import Plan
 from dmlframe.results.values import Estimate
 from dmlframe.scheduling.jobs import Job
@@ -105,7 +106,7 @@ def _is_plain(plan: Plan, schemas: Sequence[Schema]) -> bool:
         for each in schema.fields
     )
     alone = len(schema.fields) == 2 + len(roles.x) and not roles.always and 0 < len(roles.x) <= _MOST_CONTROLS
-    return known and defaults and numbers and alone and plan.folds > 2
+    return known and defaults and numbers and alone and 2 < plan.folds <= FEW_FOLDS
 
 
 def _screen(values: Floats, ids: Hashes, rows: Ints) -> tuple[Mask, Mask]:

@@ -24,6 +24,8 @@ from dmlframe.learners.solver import tuned_grid
 from dmlframe.learners.stack import mixture_of_two
 from dmlframe.learners.steadiness import share_from, splits_for
 
+_NO_CATEGORIES = Layout((), (), (), np.empty(0))
+
 
 class Fits(NamedTuple):
     """One target's fit in each of some groups."""
@@ -132,9 +134,6 @@ class Bulk:
         errors = np.stack([held_out, *_predictions(plugins, controls, block, 1)], axis=1) - targets[:, None]
         first, second = mixture_of_two(errors @ errors.swapaxes(1, 2)).T[..., None, None]
         return np.where(problems.converged.reshape(len(groups), -1, 1), first * lassos + second * plugins, np.nan)
-
-
-_NO_CATEGORIES = Layout((), (), (), np.empty(0))
 
 
 def squares(values: Floats) -> Floats:

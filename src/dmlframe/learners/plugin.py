@@ -12,12 +12,12 @@ from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.errors import check_number
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution
-from dmlframe.learners.plugin_problems import OneProblem, Problems, SmallProblems
+from dmlframe.learners.plugin_problems import FEW_FOLDS, OneProblem, Problems, SmallProblems
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.task import Task
 
 _ROUNDS, _FIRST_COLUMNS = 15, 5
-_FEW_PRODUCTS = 5e6  # up to which summing them anew costs less than calls for each fold
+_FEW_PRODUCTS, _NARROW = 5e6, 64  # up to which summing them anew costs less than calls for each fold
 
 
 @dataclass(eq=False)
@@ -61,7 +61,8 @@ class PluginLasso(Learner):
     def _all_folds_at_once(self, task: Task) -> list[Solution]:
         """Nothing, unless the task is small and plain."""
         layout, batches = task.features.layout, task.sample.resident or ()
-        small = (task.work.rows + 20 * task.folds.count) * (layout.width + 10) ** 2 <= _FEW_PRODUCTS
+        small = task.work.rows * (layout.width + 10) ** 2 <= _FEW_PRODUCTS and task.folds.split.blocks <= FEW_FOLDS
+        small = small and layout.width <= _NARROW
         if not small or len(batches) != 1 or layout.levels or task.work.clustered or task.target.count > 1:
             return []
         (batch,), centre = batches, task.target.centre

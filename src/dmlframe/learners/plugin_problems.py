@@ -19,6 +19,8 @@ from dmlframe.learners.linear_model import Solution, expit, index_of
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.solver import Penalty, each_lasso
 
+FEW_FOLDS = 20  # up to which an array with every row for every fold is small
+
 
 class Noise(NamedTuple):
     rows: Ints

@@ -52,7 +52,8 @@ def test_groups_in_bulk_equal_their_own_fits(monkeypatch, sizes, width, options)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "width", "least"), [([470, 500, 640, 810, 900, 1300, 2000, 560], 8, 5), ([35, 41, 49, 38] * 2, 4, 6)]
+    ("sizes", "width", "least"),
+    [([470, 500, 640, 810, 900, 1300, 2000, 560], 8, 5), ([35, 41, 49, 38] * 2, 4, 6), ([500] * 8, 20, 3)],
 )
 def test_the_default_in_bulk_equals_each_own_fit(monkeypatch, sizes, width, least):
     assert len(in_bulk(draw(sizes, width), monkeypatch, learner="auto")) >= least

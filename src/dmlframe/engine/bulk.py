@@ -51,9 +51,8 @@ def fit_ordinary_groups(source: Source, groups: Groups, job: Job[Estimate]) -> d
         present = np.arange(rows.max()) < rows[:, None]
         places = order[starts[chosen, None] + np.arange(rows.max()) * present]
         values = np.array([column[places] for column in columns], float)
-        ids = hash_rows(values[2:].reshape(len(roles.x), -1), np.empty((0, places.size), np.int32)).reshape(
-            places.shape
-        )
+        no_levels = np.empty((0, places.size), np.int32)
+        ids = hash_rows(values[2:].reshape(len(roles.x), -1), no_levels).reshape(places.shape)
         usable, surely = _screen(values, ids, rows)
         for place in np.flatnonzero(usable & ~surely):
             usable[place] = _survey_finds_nothing(groups, int(chosen[place]), schema, plan)
@@ -70,17 +69,21 @@ def fit_ordinary_groups(source: Source, groups: Groups, job: Job[Estimate]) -> d
             if not math.isnan(numbers[1])
         ]
 
-    taken = [
-        rows for rows in set(groups.sizes) if 2 * plan.folds <= rows <= _MOST_ROWS and bulk.takes(rows, len(roles.x))
-    ]
+    with closing(progress), single_threaded_blas():
+        chunks = _chunks(sizes, len(roles.x), plan.folds)
+        return {row.group: row for rows in Workers(plan.threads).map(fit, chunks) for row in rows}
+
+
+def _chunks(sizes: Ints, width: int, folds: int) -> list[Ints]:
+    """The groups whose shape allows the bulk, largest first, so that those fitted together are of about one size."""
+    taken = [rows for rows in np.unique(sizes).tolist() if 2 * folds <= rows <= _MOST_ROWS and bulk.takes(rows, width)]
     ranked, chunks = (-sizes).argsort(kind="stable"), []
     ranked = ranked[np.isin(sizes[ranked], taken)]
     while len(ranked):
-        count = padded(min(_VALUES // (len(columns) * int(sizes[ranked[0]])), _MOST_TOGETHER))
+        count = padded(min(_VALUES // ((width + 2) * int(sizes[ranked[0]])), _MOST_TOGETHER))
         chunks.append(ranked[:count])
         ranked = ranked[count:]
-    with closing(progress), single_threaded_blas():
-        return {row.group: row for rows in Workers(plan.threads).map(fit, chunks) for row in rows}
+    return chunks
 
 
 def _is_plain(plan: Plan, schemas: Sequence[Schema]) -> bool:

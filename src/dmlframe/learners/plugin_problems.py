@@ -9,7 +9,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Codes, Floats, Ints, Mask
 from dmlframe.core.batches import Batch
-from dmlframe.core.moments import Moments, totals
+from dmlframe.core.moments import totals
 from dmlframe.core.samples import Keyed
 from dmlframe.kernels.gram import COLLINEAR
 from dmlframe.kernels.lanes import padded
@@ -88,8 +88,8 @@ class SmallProblems:
         no_levels = np.empty((0, len(cell)), np.int32), np.empty(0, np.int64)
         cell_products(flat[:-1], *no_levels, flat[-1:], np.arange(used), np.zeros(used), weights.ravel(), cell, cells)
         mirror(cells)
-        cells = (training.astype(float) @ cells.reshape(len(weights), blocks, -1)).reshape(count, 1, size, size)
-        self.gram, self.products = Moments.of_cells(cells, used - 2, np.inf).blank(), cells[:, 0, :used, :used]
+        self.cells = (training.astype(float) @ cells.reshape(len(weights), blocks, -1)).reshape(count, size, size)
+        self.products = self.cells[:, :used, :used]
         self.mass, self.rows = self.products[:, 0, 0], np.count_nonzero(self.weights, axis=2).ravel()
         self.means, squares = (
             each / self.mass[:, None] for each in (self.products[:, 0], self.products.diagonal(0, 1, 2))
@@ -105,13 +105,13 @@ class SmallProblems:
     def solve(self, which: Ints, loadings: Floats, levels: Floats) -> Mask:
         varies = np.isfinite(spread := self.spread[which])
         factors = np.divide(loadings * levels[:, None], spread, out=np.full(spread.shape, np.inf), where=varies)
-        self.coefs[which], self.converged[which] = each_lasso(self.gram, which, factors, 1.0)
+        self.coefs[which], self.converged[which] = each_lasso(self.cells, which, factors, 1.0)
         self.penalties[which] = levels
         return self.coefs[which, 1:] != 0
 
     def refit(self, which: Ints, kept: Mask) -> None:
         self.coefs[which], self.converged[which] = each_lasso(
-            self.gram, which, np.where(kept | self.free, 0, np.inf), 0.0
+            self.cells, which, np.where(kept | self.free, 0, np.inf), 0.0
         )
         self.penalties[which] = 0
 

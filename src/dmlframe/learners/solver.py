@@ -9,7 +9,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.memory import reserved
-from dmlframe.core.moments import check_memory
+from dmlframe.core.moments import Moments, check_memory
 from dmlframe.core.sparse import least_squares
 from dmlframe.kernels import lasso
 from dmlframe.kernels.descent import descend, tune_mixed
@@ -19,6 +19,7 @@ from dmlframe.learners.linear_model import Solution
 from dmlframe.learners.task import Task
 
 _SAME_ROWS = np.empty((0, 0), bool)
+_TOGETHER = 40  # problems in one call, each of which passes over the blocks of all the others
 
 
 @dataclass(frozen=True)
@@ -98,16 +99,19 @@ def tuned_grid(rows: int, width: int, count: int) -> Floats:
     return _falling(_span(rows, width), count)
 
 
-def each_lasso(gram: Gram, problems: Ints, factors: Floats, level: float) -> tuple[Floats, Mask]:
-    """Lassos of separate problems, each of which is one block of `gram`, and whether each converged.
+def each_lasso(cells: Floats, problems: Ints, factors: Floats, level: float) -> tuple[Floats, Mask]:
+    """Lassos of separate problems, each from the products in one of `cells`, and whether each converged.
 
     A problem's penalty on a column is `level`, times its factor there, times the column's spread.
     """
-    (count, width), size = factors.shape, len(gram.spread)
+    (count, width), size = factors.shape, cells.shape[-1]
     loadings, out = np.full((count, size), np.inf), np.zeros((count, size + 3))
     loadings[:, 0], loadings[:, 1 : 1 + width] = 0, factors
-    trainings, targets = problems[:, None] == np.arange(len(gram.training)), np.full(count, 1 + width)
-    lasso.solve(gram, trainings, targets, loadings, np.array([level]), 1.0, 0.0, np.empty(2), padded(1 + width), out)
+    fixed = np.array([level]), 1.0, 0.0, np.empty(2), padded(1 + width)
+    for start in range(0, count, _TOGETHER):
+        part = slice(start, start + _TOGETHER)
+        gram = Moments.of_cells(own := cells[problems[part], None], width, np.inf).blank()
+        lasso.solve(gram, np.eye(len(own), dtype=bool), np.full(len(own), 1 + width), loadings[part], *fixed, out[part])
     return out[:, : 1 + width], out[:, -1] > 0
 
 

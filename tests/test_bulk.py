@@ -80,6 +80,14 @@ def test_ties_and_long_tails_are_ordinary(monkeypatch):
     assert len(in_bulk(frame, monkeypatch)) >= 16
 
 
+def test_numbers_that_act_as_labels_take_the_general_path(monkeypatch):
+    level = pl.int_range(pl.len()).over("g") % pl.when(g=0).then(6).otherwise(5)
+    effect = 3 * (level % 2)
+    frame = draw([600] * 8, 3).with_columns(x1=level, d=pl.col("d") + effect, y=pl.col("y") + 5 * effect)
+    done = in_bulk(frame, monkeypatch)
+    assert done and 0 not in done
+
+
 def test_a_group_that_needs_a_message_takes_the_general_path(monkeypatch):
     frame, first = draw([100] * 20 + [12], 4), pl.int_range(pl.len()).over("g") < 3
     troubles = [

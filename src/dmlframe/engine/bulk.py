@@ -32,6 +32,7 @@ from dmlframe.sources.memory import MemorySource
 
 _FEWEST_GROUPS, _MOST_ROWS, _MOST_CONTROLS = 8, 2000, 32  # on more rows, some steps would look at only a sample
 _VALUES, _MOST_TOGETHER = 300_000, 256  # values and groups at a time, which then stay in the cache
+_FEW_LEVELS, _ALL_SURVEYED = 5, 1000  # levels that the survey never takes for labels; rows of which it sees all
 _ROOM = 1e8  # bytes, with which no step of such a group's own fit is cut short
 
 
@@ -129,7 +130,8 @@ def _screen_one_size(values: Floats, ids: Hashes) -> tuple[Mask, Mask]:
     usable &= (high - low > 1e-6 * size).all(axis=0) & np.diff(np.sort(ids, axis=1)).all(axis=1)
     tied, rows = levels < ids.shape[1] - 3, ids.shape[1]
     wild = may_be_wild(ordered, high - low) & (levels > 2)
-    return usable, (levels[1] == rows) & ~(tied & (levels > 2))[2:].any(axis=0) & ~wild.any(axis=0)
+    plain = (levels[1] == rows) & ~(tied & (levels > _FEW_LEVELS))[2:].any(axis=0) & ~wild.any(axis=0)
+    return usable, plain & (rows <= _ALL_SURVEYED)
 
 
 def _centred(values: Floats, present: Mask) -> tuple[Floats, Floats, Floats]:

@@ -36,11 +36,21 @@ def threads_for(n_jobs: int | None) -> int:
     return usable_cores() if n_jobs is None or n_jobs == -1 else int(n_jobs)
 
 
+_several: weakref.WeakSet[Workers] = weakref.WeakSet()
+
+
+def cores_to_spare() -> bool:
+    """Whether a call that is under way may use more than one core, and has more than one."""
+    return bool(_several) and usable_cores() > 1
+
+
 class Workers:
     """Maps work over threads. The caller takes a share of it, so that nested calls cannot wait on each other."""
 
     def __init__(self, count: int = 1) -> None:
         self.count = count
+        if count > 1:
+            _several.add(self)
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """The results in order, or the first failure, after which no item starts. Ctrl-C waits only briefly."""

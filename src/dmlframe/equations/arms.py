@@ -18,11 +18,10 @@ from dmlframe.equations.base import Context
 from dmlframe.equations.contrasts import Contrast
 from dmlframe.equations.propensity import propensity_of
 from dmlframe.learners.auto import Auto
-from dmlframe.learners.borrowing import Borrowing
+from dmlframe.learners.borrowing import Borrowing, Pooled, pools
 from dmlframe.learners.steadiness import MOST_ROWS, as_steady_as
 from dmlframe.learners.task import Fitted, Known, Sum
 
-_AMPLE = 5000  # rows in an arm that has no need to borrow
 _STEADY = 80  # effective rows in an arm, below which one split leaves too much to the seed
 
 
@@ -82,18 +81,25 @@ class Arms:
 
     def _fit(self, role: str, target: Target, place: int) -> Fitted:
         context, arms = self.context, arms_of(self.part)
-        arm, learner = arms[place], getattr(context.learners, role)
-        if not context.census.arms[self.part.name][
-            place
-        ].learnable:  # there will be no interval, but there is an estimate
+        arm = arms[place]
+        # An arm too small to learn from gets no interval, but it has an estimate.
+        if not context.census.arms[self.part.name][place].learnable:
             task = context.task(role, target, arm)
             total, mass = task.sample.reduce(
                 lambda batch: (task.weights(batch) @ target.values(batch), task.weights(batch).sum())
             )
             return Known(task, total / mass)
-        lender = max(arms, key=lambda each: each.rows)
-        borrows = isinstance(learner, Auto) and context.score == "auto" and arm != lender and arm.rows < _AMPLE
-        return context.fit(role, target, arm, Borrowing(learner, lender) if borrows else None)
+        return context.fit(role, target, arm, Borrowing(tuple(arms)) if self._borrows(role) else None)
+
+    def _borrows(self, role: str) -> bool:
+        return isinstance(getattr(self.context.learners, role), Auto) and self.context.score == "auto"
+
+    def rough_fit(self, role: str, target: Target, place: int) -> Fitted:
+        """A model that is only to show an arm's noise: the pooled one, if the first arm has already paid for it."""
+        arms = tuple(arms_of(self.part))
+        if self.strata is None and self._borrows(role) and pools(self.context.task(role, target, arms[0])):
+            return self.context.task(role, target, arms[place]).fit(Pooled(arms))
+        return self.fits(role, target, [place])[0]
 
 
 def _weight_sums(contrasts: Sequence[Contrast], batch: Batch) -> Floats:

@@ -71,7 +71,7 @@ def _on_sample(arms: Arms, contrast: Contrast, equation: Equation) -> Equation:
     The first is never seen. It is taken to be as large as the treated rows' own noise or as their counterparts',
     whichever is larger, which also covers the mean effect given the controls.
     """
-    (reference,), (own,) = equation.fits["y"], arms.fits("y", equation.outcome, [contrast.arm])
+    (reference,), own = equation.fits["y"], arms.rough_fit("y", equation.outcome, contrast.arm)
 
     def residuals(batch: Batch) -> Floats:
         return (contrast.weights(batch).arms > 0) * np.array([reference.residual(batch), own.residual(batch)])

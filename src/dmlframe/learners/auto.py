@@ -60,14 +60,19 @@ def _bend(task: Task) -> Bend:
     return task.work.once(("bend", lasso), lambda: bend(lasso, SAMPLE)) if takes(task) else Bend.CLEAR
 
 
+def has_curves(task: Task) -> bool:
+    """Whether the rows call for adaptive splines, and can support them."""
+    return task.rows >= FEWEST_FOR_TREES and takes(task) and _bend(task) == Bend.CLEAR
+
+
 def _smooth_members(task: Task) -> dict[str, CrossFitter]:
     members: dict[str, CrossFitter] = {"lasso": Lasso()}
     width, binary = task.features.layout.width, task.target.binary
     if width and not (binary and task.rows > max(_AMPLE, 1000 * width)):
         members["plugin_lasso"] = _Refitted() if binary else PluginLasso()
-    if bent := _bend(task):
+    if _bend(task):
         members["spline_lasso"] = GuardedSplineLasso()
-        if bent == Bend.CLEAR and task.rows >= FEWEST_FOR_TREES and takes(task):
+        if has_curves(task):
             members["adaptive_splines"] = splines = AdaptiveSplines(SAMPLE)
             if not binary:
                 members["kernel_ridge"] = KernelRidge(splines)

@@ -172,10 +172,11 @@ class Search:
         """Forward selection among the offers, each freed exactly of the terms before it."""
         if not offers:
             return []
-        pool, basis = self.table.of(offers) * fit.root, fit.whitener @ fit.design
-        sizes, leverage = np.einsum("ti,ti->t", pool, pool), np.einsum("ti,ti->i", basis, basis)
-        pool -= (pool @ basis.T) @ basis
-        gram, residual = pool @ pool.T, fit.residual - (basis @ fit.residual) @ basis
+        pool, basis = self.table.of(offers), fit.whitener @ fit.design
+        pool *= fit.root
+        gram, inside, leverage = pool @ pool.T, pool @ basis.T, np.einsum("ti,ti->i", basis, basis)
+        sizes, residual = gram.diagonal(), fit.residual - (basis @ fit.residual) @ basis
+        gram = gram - inside @ inside.T
         slopes, mixes, later = pool @ residual, np.eye(len(pool)), np.arange(len(pool))
         prices, first = _EAGER * np.array([self.price(term) for term in offers]) + 1e-3 * later, 0.0
         chosen: list[Term] = []
@@ -186,7 +187,8 @@ class Search:
             # Far weaker offers wait for the next sweep, which may find better ones.
             if gains[best] <= max(prices[best] * fit.noise, 0.1 * first):
                 break
-            unit = mixes[best] @ pool / math.sqrt(norms[best])
+            used = np.flatnonzero(mixes[best])
+            unit = (mixes[best, used] @ pool[used] - mixes[best] @ inside @ basis) / math.sqrt(norms[best])
             left, reach = residual - (unit @ residual) * unit, leverage + unit**2
             # The noise where the term lives, from errors that leave each row out: a few wild rows make no term.
             local = float(np.square(unit * left / np.maximum(1 - reach, 1e-3)).sum())

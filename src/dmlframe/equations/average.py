@@ -13,7 +13,7 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError
 from dmlframe.design.build import Treatment
-from dmlframe.equations.base import Context, Equation, RowValues
+from dmlframe.equations.base import Check, Context, Equation, RowValues
 from dmlframe.equations.contrasts import Contrast
 from dmlframe.equations.leftovers import arm_correlations
 from dmlframe.equations.overlap import overlap_checks
@@ -87,6 +87,7 @@ def equation(
             "errors": lambda batch: np.array([in_own_arm(Fitted.predicted, batch), residual(batch)]),
         }
 
+    checks = overlap_checks(context.plain, contrast, effects, residual, sides) + _model_checks(contrast, fits, sides)
     return Equation(
         fits[0].task.target,
         (context.labels(treatment, treatment.contrasts[contrast.arm - 1], per_unit=False),),
@@ -94,14 +95,29 @@ def equation(
         context.folds,
         {"y": fits, "d": propensity.fits},
         arms=arms,
-        checks=()
-        if context.census.shortfall(treatment.name, arms)
-        else overlap_checks(context.plain, contrast, effects, residual, sides),
+        checks=() if context.census.shortfall(treatment.name, arms) else checks,
         leftovers=partial(
             arm_correlations, context, fits, propensity.fits[min(arms[-1], len(propensity.fits) - 1)], noise
         ),
         offers=every_offer,
     )
+
+
+def _model_checks(contrast: Contrast, fits: Sequence[Fitted], sides: Sequence[int]) -> list[Check]:
+    """How far the estimate would move under a rival outcome model, which the interval then allows for.
+
+    Two models that agree on an arm's own rows may part in a tail that only the other arm reaches.
+    """
+    rivals = [(side, fit.rivals) for side, fit in zip(sides, fits, strict=False) if fit.rivals is not None]
+
+    def summarise(root: Root, batch: Batch) -> Floats:
+        focus, scale, arms, _ = contrast.weights(batch)
+        return np.array([(batch.weights * (focus * scale - arms[side])) @ apart(batch) for side, apart in rivals])
+
+    def judge(sums: Floats, root: Root, std_error: float) -> tuple[float, None]:
+        return float(np.linalg.norm(root.bread[0, 0] * sums)), None
+
+    return [Check(summarise, judge)] if rivals and not contrast.propensity.known else []
 
 
 def conditional(equation: Equation) -> Equation:

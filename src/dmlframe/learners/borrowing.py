@@ -42,6 +42,11 @@ class Borrowing:
         if len(members) == 1:
             return own
         blend = stack(task, members)
+        if pools(task):
+            # Where one fits far worse than the other, their difference is mostly that one's error.
+            losses, pooled = [member.loss for member in blend.members[:2]], task.fit(Pooled(self.arms))
+            trust = min(losses) / max(*losses, 1e-300)
+            blend.rivals = lambda batch: trust * (own.predicted(batch) - pooled.predicted(batch))
         blend.members, blend.kept = own.members, own.kept
         return blend
 

@@ -252,6 +252,7 @@ class Fitted(ABC):
     splits = 1  # how many splits its predictions are averaged over
     widening = 1.0  # what choices that it made on all the rows multiply a variance by
     noise: float | None = None  # see `steadiness.noise_share`
+    rivals: Callable[[Batch], Floats] | None = None  # the difference between two models that fit about equally well
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -313,7 +314,7 @@ class Sum(Fitted):
     def __init__(self, task: Task, parts: Sequence[tuple[float, Fitted]], constant: float = 0.0) -> None:
         super().__init__(task)
         self.parts, self.constant = parts, constant
-        self.kept, self.members = parts[0][1].kept, parts[0][1].members
+        self.kept, self.members, self.rivals = parts[0][1].kept, parts[0][1].members, parts[0][1].rivals
         self.notes = tuple(dict.fromkeys(note for _, fit in parts for note in fit.notes))
 
     def _total(self, values: Callable[[Fitted], Floats]) -> Floats:

@@ -28,7 +28,9 @@ def ihdp(surface, rng):
 
 
 def nsw():
-    trial, survey = (pl.from_pandas(each.load_pandas().data) for each in (causaldata.nsw_mixtape, causaldata.cps_mixtape))
+    trial, survey = (
+        pl.from_pandas(each.load_pandas().data) for each in (causaldata.nsw_mixtape, causaldata.cps_mixtape)
+    )
     x = ["age", "educ", "black", "hisp", "marr", "nodegree", "re74", "re75"]
     mixed = pl.concat([trial.filter(treat=1), survey], how="vertical_relaxed")
     with warnings.catch_warnings():
@@ -36,7 +38,10 @@ def nsw():
         found = {
             "The experiment, unadjusted": trial.dml.fit("re78", "treat", x, method="unadjusted"),
             "Against the survey, unadjusted": mixed.dml.fit("re78", "treat", x, method="unadjusted"),
-        } | {f"Against the survey, {each}": mixed.dml.fit("re78", "treat", x, estimand="att", learner=each) for each in LEARNERS}
+        } | {
+            f"Against the survey, {each}": mixed.dml.fit("re78", "treat", x, estimand="att", learner=each)
+            for each in LEARNERS
+        }
     figures = ["estimate", "conf_low", "conf_high"]
     markdown(
         ["Effect on 1978 earnings, $", "Estimate", "From", "To"],

@@ -90,3 +90,18 @@ def test_degenerate_targets_are_fitted(name):
     x = np.c_[x, x, x[:, 0] > 0] if name == "copies" else x
     found = Auto().fit(x, y, np.exp(4 * rng.standard_normal(400)) if name == "wide weights" else None).predict(x)
     assert np.median(np.abs(found - y)) < 0.15 * y.std()
+
+
+def rare_jump(seed):
+    """The outcome leaps by 30 in a tail that holds about 40 treated rows and 4 untreated ones."""
+    rng, n = np.random.default_rng(seed), 1500
+    x = rng.standard_normal((3, n))
+    tail = x[0] > 1.9
+    d = rng.random(n) < np.where(tail, 0.9, 0.4)
+    return pl.DataFrame(x.T).with_columns(d=d, y=d + 30 * tail + x[1] ** 2 + rng.standard_normal(n))
+
+
+def test_a_jump_that_one_arm_barely_reaches_is_learned_from_the_other():
+    """Missing the jump in the untreated arm's model would move the ATT by about 2."""
+    found = pl.concat(rare_jump(seed).dml.fit("y", "d", pl.all(), estimand="att", n_jobs=1) for seed in range(4))
+    assert (found["estimate"] - 1).abs().max() < 0.3

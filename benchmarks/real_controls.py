@@ -9,7 +9,6 @@ import warnings
 from functools import partial
 
 import causaldata
-import numpy as np
 import polars as pl
 from econml.data.dgps import ihdp_surface_A, ihdp_surface_B
 from simulation import draws, markdown, records, summary

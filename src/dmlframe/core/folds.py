@@ -38,6 +38,12 @@ class Split:
         """From the places of every row of a resident sample."""
         return Split(blocks, lambda batch: (block[batch.span], rank[batch.span]))
 
+    @functools.cached_property
+    def merged(self) -> Split:
+        """One block, with the same inner folds."""
+        token, place = self.token, self.place
+        return Split(1, lambda batch: (np.zeros(batch.size, np.int32), batch.once(token, place)[1]))
+
     def block(self, batch: Batch) -> Codes:
         return batch.once(self.token, self.place)[0]
 

@@ -15,7 +15,7 @@ import numpy as np
 from dmlframe.core import moments
 from dmlframe.core.arrays import Codes, Floats, Mask
 from dmlframe.core.batches import Arm, Batch, Block, Features, Target
-from dmlframe.core.folds import Folds, Split
+from dmlframe.core.folds import Folds
 from dmlframe.core.interrupts import aside
 from dmlframe.core.moments import Moments
 from dmlframe.core.samples import Sample
@@ -190,8 +190,7 @@ class Task:
 
     def alone(self, fold: int) -> Task:
         """One fold's training rows as a task of one block, whose sums leave the other rows out."""
-        split, target = self.folds.split, self.target
-        merged = Split(1, lambda batch: (np.zeros(batch.size, np.int32), batch.once(split.token, split.place)[1]))
+        merged, target = self.folds.split.merged, self.target
         trains = Target("training", lambda batch: np.sign(self.training_weights(batch, fold))[None], 0.0)
         version = replace(target, versions=lambda batch: target.values(batch, fold)[None], count=1)
         return replace(self, folds=Folds.crossed(merged), target=version, arm=Arm(trains, 1.0, self.rows, "training"))

@@ -21,6 +21,7 @@ from dmlframe.learners.task import CrossFitter, Fitted, Member, Task
 FEWEST_FOR_CURVES = 50
 FEWEST_FOR_TREES = 200
 SAMPLE = 50_000  # rows for the members that need rows
+_MANY_VALUES = 40_000
 _AMPLE = 100_000  # rows on which, at 1,000 to a column, a lasso shrinks too little for a refit to gain
 
 
@@ -56,8 +57,12 @@ def _bend(task: Task) -> Bend:
     """How far lines fall short. Where the controls are too many to test, the members screen for themselves."""
     if task.rows < FEWEST_FOR_CURVES or not task.features.layout.width:
         return Bend.NONE
-    lasso = with_held_out_rows(task).fit(Lasso())
-    return task.work.once(("bend", lasso), lambda: bend(lasso, SAMPLE)) if takes(task) else Bend.CLEAR
+    return _left_by(task, Lasso()) if takes(task) else Bend.CLEAR
+
+
+def _left_by(task: Task, learner: CrossFitter) -> Bend:
+    fit = with_held_out_rows(task).fit(learner)
+    return task.work.once(("bend", fit), lambda: bend(fit, SAMPLE))
 
 
 def has_curves(task: Task) -> bool:
@@ -70,13 +75,15 @@ def _smooth_members(task: Task) -> dict[str, CrossFitter]:
     width, binary = task.features.layout.width, task.target.binary
     if width and not (binary and task.rows > max(_AMPLE, 1000 * width)):
         members["plugin_lasso"] = _Refitted() if binary else PluginLasso()
-    if _bend(task):
+    curves: dict[str, CrossFitter] = {}
+    if has_curves(task):
+        curves["adaptive_splines"] = splines = AdaptiveSplines(SAMPLE)
+        if not binary:
+            curves["kernel_ridge"] = KernelRidge(splines)
+    # On many values the spline lasso costs more than all the others, so it joins only if the splines left something.
+    if _left_by(task, splines) if curves and task.rows * width > _MANY_VALUES else _bend(task):
         members["spline_lasso"] = GuardedSplineLasso()
-        if has_curves(task):
-            members["adaptive_splines"] = splines = AdaptiveSplines(SAMPLE)
-            if not binary:
-                members["kernel_ridge"] = KernelRidge(splines)
-    return members
+    return members | curves
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from dmlframe import DMLError, estimands
 from dmlframe.estimands.base import NAMED
 
 X = ["age", "region", "score"]
-EVERY = {name: kind() for name, kind in NAMED.items()}
+PLAIN = {name: kind for name, kind in NAMED.items() if not kind.roles}  # the others need frames of their own
+EVERY = {name: kind() for name, kind in PLAIN.items()}
 EVERY |= {each.label: each for each in (estimands.ATE(sample=True), estimands.ATT(sample=True))}
 
 # Each question, what an estimand must declare to answer it, and whether it reads further columns of the frame.
@@ -73,7 +74,7 @@ def analysis(data, options):
 
 
 def test_the_registry_names_every_estimand():
-    assert sorted(get_args(estimands.EstimandName)) == sorted(NAMED)
+    assert sorted(get_args(estimands.EstimandName)) == sorted(PLAIN)
     assert all(getattr(estimands, kind.__name__) is kind for kind in NAMED.values())
 
 

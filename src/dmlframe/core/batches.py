@@ -119,6 +119,7 @@ class Batch:
     positions: Ints  # in the frame; in a stream they mean nothing
     extra: Any = None  # further columns that a later question asked the source for
     start: int = 0  # rows in earlier batches, when the sample is resident
+    running: Floats | None = None  # the running variable of a discontinuity
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @property

@@ -193,6 +193,7 @@ class _Recipe(NamedTuple):
             raw.positions,
             raw.extra,
             raw.start,
+            raw.numbers[schema.numbers[roles.running[0]]] if roles.running else None,
         )
 
 

@@ -43,9 +43,9 @@ class Schema:
         """Numbers, then levels, then hashes."""
         roles = self.roles
         names = (*roles.y, *roles.d, *self.instruments, *self.controls, *roles.weights, *roles.propensity)
-        names += (*roles.folds, *roles.design)
+        names += (*roles.folds, *roles.design, *roles.time, *roles.running)
         ordered = sorted((self.values[name] for name in dict.fromkeys(names)), key=lambda field: field.kind == "level")
-        hashed = dict.fromkeys(roles.cluster + roles.absorb + roles.key + roles.marks)
+        hashed = dict.fromkeys(roles.cluster + roles.absorb + roles.key + roles.marks + roles.unit)
         return (*ordered, *(self.labels[name] for name in hashed))
 
     @cached_property

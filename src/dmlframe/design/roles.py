@@ -24,6 +24,9 @@ class Roles:
     key: tuple[Name, ...] = ()
     folds: tuple[Name, ...] = ()
     propensity: tuple[Name, ...] = ()
+    unit: tuple[Name, ...] = ()  # this and the next two are named by an estimand
+    time: tuple[Name, ...] = ()
+    running: tuple[Name, ...] = ()
     stratify: tuple[Name, ...] = ()
     design: tuple[Name, ...] = ()  # the column in which residuals carry their design
     marks: tuple[Name, ...] = ()  # columns whose cells that design may cluster on or absorb
@@ -36,14 +39,16 @@ class Roles:
 
 
 ROLES = [role.name for role in fields(Roles)]
+OF_ESTIMANDS = ("unit", "time", "running")
 
 # A pair that is not listed, in either order, may share a column.
 _CONTRADICTIONS = {
     "y": set(ROLES) - {"y"},
-    "d": {"z", "x", "always", "by", "absorb", "folds", "weights", "propensity"},
+    "d": {"z", "x", "always", "by", "absorb", "folds", "weights", "propensity", *OF_ESTIMANDS},
     "z": {"x", "always", "by", "absorb", "folds", "weights", "propensity"},
     "folds": {"x", "always", "by", "weights", "propensity"},
-    "by": {"cluster", "key"},  # a group would be a single cluster, or a single row
+    "by": {"cluster", "key", *OF_ESTIMANDS},  # a group would be a single cluster, row, unit or period
+    "unit": {"time"},
     "key": {"absorb"},
 }
 # A column with one of the later roles is held fixed already, so the first role has nothing left to do.

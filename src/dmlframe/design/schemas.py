@@ -41,6 +41,8 @@ def schema_of(
     for role in ("weights", "propensity"):
         for name in getattr(roles, role):
             read(name, columns.number_field, role)
+    for name in roles.running:
+        read(name, columns.number_field, "running")
     for role in ("x", "z"):  # after the weights, since a column that is both is described as a control
         for name in getattr(roles, role):
             read(name, columns.control_field, role)
@@ -49,7 +51,7 @@ def schema_of(
     values |= {name: columns.fold_field(column(name)) for name in roles.folds}
     labels = {
         name: columns.label_field(column(name), role)
-        for role in ("key", "absorb", "cluster", "by")
+        for role in ("key", "absorb", "cluster", "by", "unit")
         for name in getattr(roles, role)
     }
     return Schema(roles, values, labels, missing)

@@ -81,6 +81,10 @@ def _estimated(
     shared: tuple[str, ...],
 ) -> Estimate:
     """The row with its numbers. Where the data cannot bear an interval, it has the estimate alone, and the reason."""
+    own = repeats[0].own
+    row = replace(row, n_obs=own.rows or row.n_obs)
+    if own.reference:
+        return replace(row, estimate=0.0, warns=False)
     reasons = (prepared.shortfall(row.term, arms), *(notes.withheld(each, j, row.term) for each in repeats))
     if reason := next(filter(None, reasons), None):
         found = tuple(dict.fromkeys((reason, *shared, *notes.dropped(prepared))))
@@ -89,7 +93,7 @@ def _estimated(
     row = row.with_interval(estimates, [each.solution for each in repeats], j, tests)
     weakness = (weak.note(row.weak, prepared.plan.level),) if row.weak else ()
     alerts = tuple(dict.fromkeys(shared + weakness + notes.alerts(repeats, prepared.plan)))
-    return replace(row, notes=alerts + notes.remarks(prepared, repeats, row.dof), warns=bool(alerts))
+    return replace(row, notes=alerts + own.remarks + notes.remarks(prepared, repeats, row.dof), warns=bool(alerts))
 
 
 def _estimate(repeat: Repeat, coefficient: int, request: Request) -> float:

@@ -46,7 +46,9 @@ def solve_all(prepared: Prepared, equations: Sequence[Equation], seed: int) -> d
     summaries = dict(zip(fits, map(Nuisance.of, fits, losses), strict=True))
     found: dict[Equation, tuple[Root, Any, Any, Any]] = {}
     for equation, sums, of_folds, missed in zip(equations, all_sums, fold_sums, leftovers, strict=True):
-        nuisances = {role: [summaries[fit] for fit in own] for role, own in equation.fits.items()}
+        nuisances = equation.own.nuisances or {
+            role: [summaries[fit] for fit in own] for role, own in equation.fits.items()
+        }
         try:
             if not prepared.plan.given:
                 equation.screen(nuisances)
@@ -85,11 +87,14 @@ def _repeat(
 ) -> Repeat:
     """A root with its variance, the tests of its first stage, and the verdicts of its checks."""
     meat, reduced_form, *summaries = second_pass
-    count, withheld, tests, alerts = len(root.estimate), None, [], []
+    count, withheld, tests, alerts = len(root.estimate), equation.own.withheld, [], []
     try:
         solution = Solution(root, *sandwich.solved(meat, root.parameters))
     except InapplicableError as error:
-        solution, withheld = Solution(root, np.full((count, count), np.nan), *np.full((2, count), np.nan)), str(error)
+        solution, withheld = (
+            Solution(root, np.full((count, count), np.nan), *np.full((2, count), np.nan)),
+            withheld or str(error),
+        )
     if equation.instrument is not None and withheld is None:
         covariance = sandwich.covariance(reduced_form, root.parameters)
         tests = weak.AndersonRubin.each(root, covariance, solution.dofs, equation.instrument)
@@ -98,7 +103,7 @@ def _repeat(
         alerts += [alert] if alert else []
         if sandwich.kind == "auto":
             solution = solution._replace(covariance=solution.covariance + shift**2)
-    solution, missed = widened(solution, sum(each.sums[3] for each in nuisances["y"]), leftovers)
+    solution, missed = widened(solution, sum(each.sums[3] for each in nuisances.get("y", ())), leftovers)
     alerts += [missed] if missed else []
     by_fold = None if fold_sums is None else fold_estimates(fold_sums)
     return Repeat(
@@ -112,6 +117,7 @@ def _repeat(
         by_fold=by_fold,
         alerts=tuple(alerts),
         withheld=withheld,
+        own=equation.own,
     )
 
 
@@ -121,7 +127,8 @@ def _sandwich_of(prepared: Prepared, equation: Equation) -> Sandwich:
         return prepared.sandwich
     if prepared.plan.given:
         return replace(prepared.sandwich, inflation=prepared.facts.get("inflation", {}).get(equation.outcome.name, 1.0))
-    fits = equation.fits
+    if not (fits := equation.fits):
+        return replace(prepared.sandwich, inflation=equation.own.inflation)
     return replace(prepared.sandwich, inflation=inflation(fits["y"], fits.get("z") or fits["d"]))
 
 

@@ -157,6 +157,17 @@ class Check(NamedTuple):
     judge: Callable[[Any, Root, float], tuple[float, str | None]]
 
 
+class Own(NamedTuple):
+    """What an equation says for itself, where it rests on only some of the design's rows."""
+
+    rows: int | None = None  # in place of the design's count
+    withheld: str | None = None  # why it has no interval
+    remarks: tuple[str, ...] = ()  # notes that call for no warning
+    reference: bool = False  # whether it is zero by construction, and so has no error
+    nuisances: Mapping[str, Sequence[Nuisance]] | None = None  # by role, in place of `fits` on all the rows
+    inflation: float = 1.0  # of the variance, for the dependence between the folds of those
+
+
 @dataclass(frozen=True, eq=False)
 class Equation:
     """A score, with the labels of its coefficients and the fits that it came from.
@@ -185,6 +196,7 @@ class Equation:
     leftovers: Callable[[], list[float]] = list  # what the learners missed, as `leftovers.py` measures it
     checks: Sequence[Check] = ()
     offers: Callable[[Root, int], dict[str, Any]] = lambda root, coefficient: {}
+    own: Own = field(default_factory=Own)
 
 
 def labels_of(context: Context) -> list[dict[str, Any]]:

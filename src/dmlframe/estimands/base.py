@@ -32,9 +32,10 @@ class Estimand(ABC):
     treatment: ClassVar[Literal["arms", "regressors"]]
     instruments: ClassVar[Literal["unused", "optional", "required"]] = "unused"
     is_effect: ClassVar[bool] = True  # False for a level of the outcome, which a title must not call an effect
-    columns: ClassVar[tuple[str, ...]] = ()  # that its labels add to the result
     in_bulk: ClassVar[bool] = False  # whether `equations/bulk.py` computes it for many groups at once
     answers: ClassVar[tuple[Question, ...]] = ()
+    roles: ClassVar[tuple[str, ...]] = ()  # its fields that name a column; a design that has any can do without `x`
+    streams: ClassVar[bool] = True  # False if it needs all of a group's rows in memory
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -47,10 +48,14 @@ class Estimand(ABC):
     @property
     def label(self) -> str:
         """What the `estimand` column says: the name, with any option that is not at its default."""
-        changed = [
-            f"{each.name}={value!r}" for each in fields(self) if (value := vars(self)[each.name]) != each.default
-        ]
+        options = (each for each in fields(self) if each.name not in self.roles and each.repr)
+        changed = [f"{each.name}={value!r}" for each in options if (value := vars(self)[each.name]) != each.default]
         return f"{self.name}({', '.join(changed)})" if changed else self.name
+
+    @property
+    def added(self) -> tuple[str, ...]:
+        """The columns that its labels add to the result."""
+        return ()
 
     def objection(self, method: str, roles: Roles) -> str | None:
         """Why a method cannot estimate it."""
@@ -72,4 +77,10 @@ class Estimand(ABC):
 def as_estimand(value: Any) -> Estimand:
     if isinstance(value, type) and issubclass(value, Estimand):
         raise DMLError(f"An estimand must be an object, not a class: pass {value.__name__}().")
-    return value if isinstance(value, Estimand) else NAMED[one_of("estimand", value, NAMED)]()
+    if isinstance(value, Estimand):
+        return value
+    kind = NAMED[one_of("estimand", value, NAMED)]
+    if kind.roles:
+        call = f"{kind.__name__}({', '.join(f'{role}=...' for role in kind.roles)})"
+        raise DMLError(f"estimand={value!r} needs columns of its own. Pass dmlframe.estimands.{call}.")
+    return kind()

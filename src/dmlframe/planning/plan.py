@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, get_args
 
@@ -10,10 +11,10 @@ from dmlframe.core.errors import DMLError, check_number, one_of
 from dmlframe.core.machine import usable_memory
 from dmlframe.core.workers import threads_for
 from dmlframe.design.raw import Schema
-from dmlframe.design.roles import Name, Roles
+from dmlframe.design.roles import Name, Roles, as_list
 from dmlframe.design.splitting import MOST_FOLDS
 from dmlframe.equations.base import Learners
-from dmlframe.estimands import Coef
+from dmlframe.estimands import Coef, Estimand
 from dmlframe.estimands.base import CROSS_FITTED
 from dmlframe.learners.given import Given
 from dmlframe.planning.carried import Carried
@@ -92,8 +93,9 @@ class Plan(FitOptions):
 def plan_of(source: S, options: FitOptions) -> tuple[S, Plan]:
     """Check the options of a verb that learns. The source comes back with any columns that expressions made."""
     estimands = estimands_of(options.estimand)
-    source, roles = _resolved(source, options)
-    if options.x is None and options.propensity is None:
+    source, roles = _resolved(source, options, estimands)
+    estimands = [replace(each, **{role: getattr(roles, role)[0] for role in each.roles}) for each in estimands]
+    if options.x is None and options.propensity is None and not all(each.roles for each in estimands):
         raise DMLError("x= is required: name the controls, or pass x=[] for none.")
     if not isinstance(options.folds, numbers.Number) and not roles.folds:
         raise DMLError("folds= must be a count, a column or a list of columns.")
@@ -115,14 +117,19 @@ def plan_of_residuals(source: S, **given: Any) -> tuple[S, Plan]:
     return source, _checked(options, roles, tuple(Request(each, None, Coef(), learners) for each in methods), carried)
 
 
-def _resolved(source: S, options: FitOptions) -> tuple[S, Roles]:
+def _resolved(source: S, options: FitOptions, estimands: Sequence[Estimand] = ()) -> tuple[S, Roles]:
     folds, propensity = options.folds, options.propensity
     known = isinstance(propensity, numbers.Number) or (isinstance(propensity, str) and propensity == "constant")
+    own: dict[str, list[Any]] = {role: [] for each in estimands for role in each.roles}
+    for each in estimands:
+        for role in each.roles:
+            own[role] += as_list(getattr(each, role))
     source, roles = source.resolved(
         {role: getattr(options, role) for role in _COLUMNS}
+        | own
         | {"folds": None if isinstance(folds, numbers.Number) else folds, "propensity": None if known else propensity}
     )
-    for role in ("y", "d"):
+    for role in ("y", "d", *own):
         if not getattr(roles, role):
             raise DMLError(f"{role}= names no column.")
     if roles.propensity and len(roles.z or roles.d) > 1:
@@ -178,6 +185,6 @@ def check_report(level: float, adjust: str | None) -> None:
 
 def check_keys(plan: Plan, kind: Kind) -> None:
     """Refuse, before any work, a group's key that the result would have twice."""
-    own = dict.fromkeys([*_RESULT_COLUMNS, *(name for request in plan.requests for name in request.estimand.columns)])
+    own = dict.fromkeys([*_RESULT_COLUMNS, *(name for request in plan.requests for name in request.estimand.added)])
     if plan.roles.by:
         kind.check_distinct(own, plan.roles.by)

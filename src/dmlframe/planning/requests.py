@@ -72,8 +72,8 @@ def requests_of(options: FitOptions, estimands: list[Estimand], roles: Roles) ->
 
 
 def estimands_of(value: Any) -> list[Estimand]:
-    """The distinct estimands in `estimand=`."""
-    if not (found := list(dict.fromkeys(map(as_estimand, as_list(value))))):
+    """The estimands in `estimand=`."""
+    if not (found := list(map(as_estimand, as_list(value)))):
         raise DMLError("estimand= is empty. Name one, such as 'coef' or 'ate'.")
     return found
 

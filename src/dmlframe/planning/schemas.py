@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from dmlframe.design.columns import Field
 from dmlframe.design.raw import Schema
-from dmlframe.design.roles import Name
+from dmlframe.design.roles import OF_ESTIMANDS, Name
 from dmlframe.design.schemas import schema_of
 from dmlframe.planning.plan import Plan
 from dmlframe.planning.requests import Request
@@ -42,10 +43,13 @@ def schemas_of(whole: Schema, plan: Plan) -> list[Schema]:
     kinds = defaultdict(list)
     for place, request in enumerate(plan.requests):
         jointly = divides and plan.adapts(request) and request.estimand.treatment == "regressors"
-        kinds[_missing(plan, request), jointly].append(place)
+        kinds[_missing(plan, request), jointly, request.estimand.roles].append(place)
     schemas: list[Schema] = []
-    for (missing, jointly), places in kinds.items():
-        schema = whole if len(kinds) == 1 else replace(whole, missing=missing, requests=tuple(places))
+    for (missing, jointly, own), places in kinds.items():
+        schema = whole
+        if len(kinds) > 1:
+            unused: dict[str, Any] = {role: () for role in OF_ESTIMANDS if role not in own}
+            schema = replace(whole, roles=replace(roles, **unused), missing=missing, requests=tuple(places))
         if jointly:
             schemas += _joint_or_paired(schema)
         else:

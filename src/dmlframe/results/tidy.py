@@ -48,7 +48,7 @@ def frame(
 ) -> Any:
     """The caller's kind of frame: the groups, any further `keys`, the labels of `rows`, and then `columns`."""
     labels = [text(name, map(label, rows)) for name, label in _LABELS.items()]
-    added = dict.fromkeys(name for request in results.plan.requests for name in request.estimand.columns)
+    added = dict.fromkeys(name for request in results.plan.requests for name in request.estimand.added)
     shown = [name for name in added if any(name in row.labels for row in rows)] if rows is not results.rows else added
     labels[2:2] = [pl.Series(name, [row.labels.get(name) for row in rows], strict=False) for name in shown]
     table = pl.DataFrame([*(each.cast(pl.Float64) if each.dtype == pl.Null else each for each in labels), *columns])

@@ -17,7 +17,7 @@ from dmlframe.core.samples import Sample
 from dmlframe.design.absorb import Effects
 from dmlframe.design.census import Census
 from dmlframe.design.roles import Roles
-from dmlframe.equations.base import Nuisance, RowValues
+from dmlframe.equations.base import Nuisance, Own, RowValues
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Solution
 from dmlframe.inference.summary import over_repeats
@@ -41,6 +41,7 @@ class Repeat:
     by_fold: Floats | None  # (folds, coefficients), where DML1 was asked for
     alerts: tuple[str, ...]
     withheld: str | None  # why there is no variance
+    own: Own
     offers: Sequence[Mapping[str, Any]] = ()  # for each coefficient; `Equation` lists them
 
     def holding(self, values_of: Callable[[RowValues], Any]) -> Repeat:

@@ -26,6 +26,9 @@ def why_not_streamable(plan: Plan) -> str | None:
     roles = plan.roles
     if roles.absorb:
         return "absorb= cannot stream. Put a category of up to a few hundred levels in x=, or raise memory_limit=."
+    for request in plan.requests:
+        if not request.estimand.streams:
+            return f"estimand={request.estimand.label!r} cannot stream. Use fewer columns, or raise memory_limit=."
     if roles.key or roles.cluster:
         return None
     if not plan.given:

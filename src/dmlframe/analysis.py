@@ -19,6 +19,7 @@ from dmlframe.planning.plan import check_report
 from dmlframe.report import summary
 from dmlframe.report.charts import Chart, Rows
 from dmlframe.report.curve import Cate
+from dmlframe.report.discontinuity import plot_discontinuity
 from dmlframe.report.overlap import plot_overlap
 from dmlframe.report.residuals import plot_residuals
 from dmlframe.report.sensitivity import plot_sensitivity
@@ -162,6 +163,17 @@ class Analysis(Generic[Frame]):
             bins: The most points in a panel, or for each arm.
         """
         return plot_residuals(self._results, rows, bins)
+
+    def plot_discontinuity(self, rows: Rows = None, bins: int = 15) -> Chart:
+        """The outcome's weighted means in bins of an `RD`'s running variable, with the fitted curves and their jump.
+
+        A fuzzy design gets a second panel, for the treatment.
+
+        Args:
+            rows: Which fits get a panel, as positions in `tidy()`. By default the first 12.
+            bins: The most points on each side of the cutoff.
+        """
+        return plot_discontinuity(self._results, rows, bins)
 
     def plot_sensitivity(
         self, rows: Rows = None, rho: float = 1.0, benchmark: Any = None, level: float | None = None

@@ -41,7 +41,7 @@ class Field:
     warning: str | None = None  # something to warn about
     ordered: bool = True  # False where the levels are merely alphabetical, or reference= reversed their own order
     note: str | None = None  # a choice in the reading that the result must state
-    dtype: pl.DataType | None = None  # of a column that may serve as a control
+    dtype: pl.DataType | None = None  # of a running variable, or a column that may serve as a control
     native: Any = None  # as in `Column`
 
     @cached_property
@@ -186,7 +186,7 @@ def number_field(column: Column, role: str) -> Field:
     if column.dtype.is_temporal() and role not in ("y", "running"):
         raise DMLError(f"Column {column.name!r} in {role}= has type {column.dtype}. Cast it to a number.")
     if not is_text(column.dtype):
-        return Field(column.name, "number")
+        return Field(column.name, "number", dtype=column.dtype if role == "running" else None)
     labels = observed_levels(column)
     text.check_not_numbers(column.name, labels, may_be_labels=False)
     if len(labels):

@@ -44,6 +44,7 @@ def identify_rows(design: Design) -> Design:
             tied = rows[rows.searchsorted(batch.start) : rows.searchsorted(batch.start + batch.size)] - batch.start
             targets = np.roll(batch.targets.take(tied, axis=1), -len(design.outcomes), axis=0)
             parts.append([*targets, _fingerprint(batch, tied), batch.weights[tied].astype(np.float32)])
+            parts[-1] += [] if batch.running is None else [batch.running[tied]]
         return [np.concatenate(key) for key in zip(*parts, strict=True)]
 
     ids, copies = folds.distinguish(ids, tiebreak)

@@ -66,7 +66,7 @@ class Prepared:
         context = partial(
             Context, self.fitted, self.work, folds, seed=salt(plan.seed, repeat), within=self.within, score=plan.score,
             propensity=plan.propensity, clip=plan.clip, census=self.census, doses=self.doses, repeat=repeat,
-            refold=partial(self._refolded, folds) if plan.steadies else None,
+            refold=partial(self._refolded, folds) if plan.steadies else None, vcov=plan.vcov,
         )  # fmt: skip
         return [context(learners=request.learners, method=request.method) for request in requests], notes
 
@@ -108,7 +108,7 @@ def prepare(first: FirstPass, plan: Plan) -> list[Prepared]:
     check_wild(survey, profile)
     if plan.infers and not schema.roles.absorb and (design := cluster_on_units(survey)).units:
         survey = Survey.of(design)
-    if plan.propensity is None:
+    if plan.propensity is None and not all(request.estimand.randomised for request in plan.requests):
         design = replace(design, notes=design.notes + missing_confounders(survey))
     adapting = tuple(request for request in plan.requests if plan.adapts(request) and plan.propensity is None)
     found = []

@@ -123,6 +123,8 @@ def _repeat(
 
 def _sandwich_of(prepared: Prepared, equation: Equation) -> Sandwich:
     """The group's sandwich, with the allowance for the dependence between this equation's folds."""
+    if equation.own.corrected and prepared.sandwich.kind.startswith("HC"):
+        return replace(prepared.sandwich, kind="HC0")
     if prepared.sandwich.kind != "auto":
         return prepared.sandwich
     if prepared.plan.given:

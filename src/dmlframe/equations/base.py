@@ -48,6 +48,7 @@ class Context:
     method: str
     doses: Mapping[Hashable, tuple[float, ...]]  # the values of each numeric treatment that has only a few
     repeat: int
+    vcov: str
     refold: Callable[[int], Folds] | None = None  # further splits, under `repeats="auto"`
     fewest_splits: int = 1
 
@@ -163,6 +164,7 @@ class Own(NamedTuple):
     rows: int | None = None  # in place of the design's count
     withheld: str | None = None  # why it has no interval
     remarks: tuple[str, ...] = ()  # notes that call for no warning
+    corrected: bool = False  # whether its residuals hold the correction that HC1, HC2 or HC3 asks for
     reference: bool = False  # whether it is zero by construction, and so has no error
     nuisances: Mapping[str, Sequence[Nuisance]] | None = None  # by role, in place of `fits` on all the rows
     inflation: float = 1.0  # of the variance, for the dependence between the folds of those

@@ -8,5 +8,6 @@ from dmlframe.estimands.base import Estimand as Estimand
 from dmlframe.estimands.coef import Coef as Coef
 from dmlframe.estimands.late import LATE as LATE
 from dmlframe.estimands.mean import Mean as Mean
+from dmlframe.estimands.rd import RD as RD
 
 EstimandName = Literal["coef", "ate", "att", "late", "mean"]  # the registry: each is the `name` of a class above

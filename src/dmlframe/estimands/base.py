@@ -32,6 +32,7 @@ class Estimand(ABC):
     treatment: ClassVar[Literal["arms", "regressors"]]
     instruments: ClassVar[Literal["unused", "optional", "required"]] = "unused"
     is_effect: ClassVar[bool] = True  # False for a level of the outcome, which a title must not call an effect
+    randomised: ClassVar[bool] = False  # whether its design alone identifies it, so that controls only add precision
     in_bulk: ClassVar[bool] = False  # whether `equations/bulk.py` computes it for many groups at once
     answers: ClassVar[tuple[Question, ...]] = ()
     roles: ClassVar[tuple[str, ...]] = ()  # its fields that name a column; a design that has any can do without `x`

@@ -64,7 +64,7 @@ class Plan(FitOptions):
 
     def adapts(self, request: Request) -> bool:
         """Whether a request gets the default treatment of arms and levels, and not a textbook's."""
-        return request.crossed and self.score == "auto"
+        return request.crossed and self.score == "auto" and not request.estimand.randomised
 
     @property
     def given(self) -> bool:

@@ -30,7 +30,8 @@ def _missing(plan: Plan, request: Request) -> str:
     """How a request treats a missing control. By default an experiment keeps the row, as do learners that can."""
     if plan.missing != "auto":
         return plan.missing
-    keeps = plan.propensity is not None or (request.crossed and all(each.takes_missing for each in request.learners))
+    experiment = plan.propensity is not None or request.estimand.randomised
+    keeps = experiment or (request.crossed and all(each.takes_missing for each in request.learners))
     return "indicator" if keeps else "drop"
 
 

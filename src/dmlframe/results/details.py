@@ -42,7 +42,8 @@ def glance(results: Results) -> Any:
     settings = {"seed": results.plan.seed % 2**63, "vcov": results.plan.vcov}
     records = [(row, {"n_obs": row.n_obs, **settings, **_facts(row, results.plan.level)}) for row in results.rows]
     own = [name for _, evidence in _estimated(results) for name in evidence.offers.get("facts", ())]
-    return table(results, records, _GLANCE | {name: pl.Float64 for name in own if name not in _GLANCE})
+    types = {name: pl.Int64 if name.startswith("n_") else pl.Float64 for name in own if name not in _GLANCE}
+    return table(results, records, _GLANCE | types)
 
 
 def _facts(row: Estimate, level: float) -> dict[str, Any]:

@@ -57,6 +57,7 @@ DESIGNS = {
     "skewed_running": {"skewed": True, "rows": 5000},
     "rare_events": {"events": 0.05, "rows": 3000},
     "weights": {"weighted": True},
+    "700_values": {"step": 0.0025, "rows": 5000},
     "40_values": {"step": 0.05, "rows": 5000},
     "17_values": {"step": 0.1, "rows": 5000},
     "30_clusters": {"clusters": 30},
@@ -106,7 +107,9 @@ def speed():
 
     def theirs():
         y, d, running = (frame[name].cast(pl.Float64).to_numpy() for name in ("y", "d", "running"))
-        model = dml_rs.RDFlex(dml_rs.LassoCV()).fit(frame.select(cs.starts_with("x")).to_numpy(), y, d, running)
+        model = dml_rs.RDFlex(dml_rs.LassoCV(alphas=100, cv=10)).fit(
+            frame.select(cs.starts_with("x")).to_numpy(), y, d, running
+        )
         return model.coef_[2], model.se_[2]
 
     times, answers = best_times({"dmlframe": ours, "dml-rs": theirs})

@@ -114,7 +114,8 @@ def _cells_of(survey: Survey, part: Treatment, columns: Sequence[Tied], values: 
     if not constant_within(cells, doses):
         return None
     names, cells = tuple(each.source for each in columns), dense(cells)
-    if cells.max() + 1 < FEWEST_CLUSTERS:
+    running = survey.batch.running  # a band of its values decides a treatment without being a unit
+    if cells.max() + 1 < FEWEST_CLUSTERS or (running is not None and not constant_within(cells, running)):
         return _Cells(names, [], 0, formula=True)
     if not _no_accident(survey, cells, doses):
         return None

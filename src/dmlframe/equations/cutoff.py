@@ -90,7 +90,7 @@ class Cutoff:
         rounding = 1e-15 * abs(place)
         first, end = int(running.searchsorted(place - rounding)), int(running.searchsorted(place + rounding, "right"))
         running[first:end] = place
-        split = end if first < end and _ties_go_below(running, doses, first, end) else first
+        split = end if 0 < first < end < len(running) and _ties_go_below(running, doses, first, end) else first
         if not 0 < split < len(running):
             raise DMLError(
                 f"The cutoff {axis.text(place)} has no rows {'above' if split else 'below'} it: {name!r} runs from "
@@ -158,8 +158,6 @@ class Cutoff:
 
 def _ties_go_below(running: Floats, doses: Floats, first: int, end: int) -> bool:
     """Whether the rows exactly at the cutoff are treated more like the rows just below it than those just above."""
-    if first == 0 or end == len(running):
-        return first == 0 and end < len(running) and doses[:end].mean() != doses[end:].mean()
     count = max(_COMPARED, end - first)
     start = running.searchsorted(running[max(first - count, 0)])
     stop = running.searchsorted(running[min(end + count, len(running)) - 1], "right")

@@ -8,61 +8,106 @@ first stage apply.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.equations.cutoff import Cutoff
-from dmlframe.equations.local_polynomial import Limit
+from dmlframe.equations.local_polynomial import Limit, Side
 from dmlframe.inference.scores import Noise, Score, Terms
 from dmlframe.inference.weak import STRONG
 
 _AMPLE = 1.5 * STRONG  # a first-stage F that is strong however the sandwich is corrected
+_FEW_VALUES, _ROWS_TO_A_VALUE = 100, 2
+_SIGN_OF_BIAS = 1.5  # in standard errors. At 2, a curve like that of Lee (2008) is covered only about 92% of the time
+_VALUES_FOR_A_CUBIC = 4
+
+
+def is_coarse(sides: Sequence[Side], bandwidth: float) -> bool:
+    """Whether a few values hold the rows near the cutoff.
+
+    A fit must then reach across the gaps between them, and the bias that a parabola leaves does not shrink with the
+    rows. Nor can so few values show that bias, so it has to be taken off unseen.
+    """
+    return any(
+        side.count_values(bandwidth) < min(_FEW_VALUES, side.count(bandwidth) / _ROWS_TO_A_VALUE) for side in sides
+    )
 
 
 class Jump(NamedTuple):
     """Above the cutoff less below it."""
 
-    plain: float  # between the local lines
+    values: Sequence[Floats]  # on each side
+    plain: float
     corrected: float
-    noise: Floats  # of each of the design's rows
+    noise: list[Floats]  # of each side's first rows
     variance: float  # of the corrected jump, with the two sides taken as independent
 
     @staticmethod
-    def of(cutoff: Cutoff, limits: Sequence[Limit], values: Sequence[Floats]) -> Jump:
+    def of(limits: Sequence[Limit], values: Sequence[Floats]) -> Jump:
         pairs = list(zip(limits, values, strict=True))
-        below, above = (np.array([limit.line.coefficients(own)[0], limit.curve(own)[0]]) for limit, own in pairs)
+        below, above = (np.array([each.local.coefficients(own)[0], each.coefficients(own)[0]]) for each, own in pairs)
         noise = [limit.residuals(own) for limit, own in pairs]
-        variance = sum(each.line.side.variance(each.loadings * own) for each, own in zip(limits, noise, strict=True))
+        variance = sum(each.side.variance(each.loadings * own) for each, own in zip(limits, noise, strict=True))
         plain, corrected = (above - below).tolist()
-        return Jump(plain, corrected, cutoff.placed(noise), float(variance))
+        return Jump(values, plain, corrected, noise, float(variance))
 
 
-def score_of(cutoff: Cutoff, limits: Sequence[Limit], outcome: Jump, treatment: Jump) -> Score:
-    """The score whose root is the bias-corrected ratio of two jumps."""
-    # The usual correction is linear around the plain ratio. Under a weak first stage that point means nothing, and
-    # the Anderson-Rubin test needs the ratio of the corrected jumps.
-    strong = min(treatment.plain**2, treatment.corrected**2) > _AMPLE * treatment.variance
-    top, bottom = (outcome.plain, treatment.plain) if strong else (outcome.corrected, treatment.corrected)
-    ratio = top / bottom
-    estimate = ratio + (outcome.corrected - ratio * treatment.corrected) / bottom
-    residual = (outcome.noise - ratio * treatment.noise) * (treatment.corrected / bottom)
+class Ratio(NamedTuple):
+    """The outcome's jump over the treatment's, corrected for bias by a linear step from `start`."""
 
-    weights = [limit.line.side.weights[: limit.rows] for limit in limits]
-    loadings = cutoff.placed([-limits[0].loadings, limits[1].loadings])
-    instrument = cutoff.placed([-limits[0].loadings / weights[0], limits[1].loadings / weights[1]])
-    unit = instrument / (instrument @ loadings)  # a variable with a jump of 1
+    limits: Sequence[Limit]
+    outcome: Jump
+    treatment: Jump
+    start: float
+    denominator: float
 
-    def having(jump: float, noise: Floats) -> Floats:
-        return noise + (jump - loadings @ noise) * unit
+    @staticmethod
+    def of(limits: Sequence[Limit], outcome: Jump, treatment: Jump) -> Ratio:
+        """The usual start is the plain ratio. Under a weak first stage that means nothing, and the Anderson-Rubin
+        test needs the ratio of the corrected jumps.
+        """
+        strong = min(treatment.plain**2, treatment.corrected**2) > _AMPLE * treatment.variance
+        top, bottom = (outcome.plain, treatment.plain) if strong else (outcome.corrected, treatment.corrected)
+        return Ratio(limits, outcome, treatment, top / bottom, bottom)
 
-    regressor = having(treatment.corrected, treatment.noise)
-    left = having(0.0, residual) + estimate * regressor
-    return Score(
-        lambda batch: Terms(left[batch.span], regressor[None, batch.span], instrument[None, batch.span]),
-        # The residuals allow for leverage already, so this takes back what the sandwich would add.
-        leverage=lambda batch: -unit[batch.span] * loadings[batch.span],
-        noise=lambda batch: Noise(instrument[None, batch.span], residual[batch.span]),
-        conditional=True,
-    )
+    def _linearised(self, outcome: Any, treatment: Any) -> Any:
+        return (outcome - self.start * treatment) / self.denominator
+
+    @property
+    def _noise(self) -> list[Floats]:
+        return list(map(self._linearised, self.outcome.noise, self.treatment.noise))
+
+    def leftover(self) -> float:
+        """How far a local cubic on the same rows would move the estimate, if that is more than noise; or else 0."""
+        reach = max(self.limits[0].local.bandwidth, self.limits[0].noisy.bandwidth)
+        if min(limit.side.count_values(reach) for limit in self.limits) < _VALUES_FOR_A_CUBIC:
+            return 0.0
+        shift = variance = 0.0
+        for place, (limit, noise) in enumerate(zip(self.limits, self._noise, strict=True)):
+            change = Limit.of_cubic(limit.side, reach).loadings - limit.loadings
+            values = self._linearised(*(each.values[place][: limit.rows] for each in (self.outcome, self.treatment)))
+            shift += (2 * place - 1) * float(change @ (values - values[0]))
+            variance += float(limit.side.variance(change * noise))
+        return shift if shift**2 > _SIGN_OF_BIAS**2 * variance else 0.0
+
+    def score(self, cutoff: Cutoff) -> Score:
+        (below, above), uptake = self.limits, self.treatment.corrected
+        estimate = self.start + self._linearised(self.outcome.corrected, uptake)
+        loadings, residual = cutoff.placed([-below.loadings, above.loadings]), cutoff.placed(self._noise) * uptake
+        instrument = loadings * cutoff.placed([1 / limit.side.weights[: limit.rows] for limit in self.limits])
+        unit = instrument / (instrument @ loadings)  # a variable with a jump of 1
+
+        def having(jump: float, noise: Floats) -> Floats:
+            return noise + (jump - loadings @ noise) * unit
+
+        regressor = having(uptake, cutoff.placed(self.treatment.noise))
+        left = having(0.0, residual) + estimate * regressor
+        return Score(
+            lambda batch: Terms(left[batch.span], regressor[None, batch.span], instrument[None, batch.span]),
+            # The residuals allow for leverage already, so this takes back what the sandwich would add.
+            leverage=lambda batch: -unit[batch.span] * loadings[batch.span],
+            noise=lambda batch: Noise(instrument[None, batch.span], residual[batch.span]),
+            conditional=True,
+        )

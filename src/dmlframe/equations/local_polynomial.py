@@ -108,10 +108,7 @@ class Polynomial:
         return self.powers.shape[1]
 
     def coefficients(self, values: Floats) -> Floats:
-        """The constant is taken out first, so that a high level costs no precision."""
-        found = self.loadings @ (values[: self.rows] - values[0])
-        found[0] += values[0]
-        return found
+        return _coefficients(self.loadings, values)
 
     def errors(self, values: Floats) -> Floats:
         """What the polynomial leaves of the values, which may reach beyond its own rows."""
@@ -146,35 +143,50 @@ class Polynomial:
 
 @dataclass(frozen=True, eq=False)
 class Limit:
-    """A side's value at the cutoff: a local line's, less the bias that a local parabola implies."""
+    """A side's value at the cutoff."""
 
-    line: Polynomial
-    parabola: Polynomial
+    local: Polynomial  # the fit before any correction
+    noisy: Polynomial  # the fit whose residuals measure the noise
+    curve: Floats  # (coefficients, rows): the loadings of the corrected fit, in powers of distance / bandwidth
 
     @staticmethod
-    def of(side: Side, bandwidth: float, bias_bandwidth: float) -> Limit:
-        return Limit(side.fit(bandwidth, 1), side.fit(bias_bandwidth, 2))
+    def of_line(side: Side, bandwidth: float, bias_bandwidth: float) -> Limit:
+        """A local line's, less the bias that a local parabola implies."""
+        line, parabola = side.fit(bandwidth, 1), side.fit(bias_bandwidth, 2)
+        curve, bend = np.zeros((3, max(line.rows, parabola.rows))), parabola.loadings[2]
+        curve[:2, : line.rows] = line.loadings
+        shares = np.array([-line.omitted(0), -line.omitted(1), 1]) * (bandwidth / bias_bandwidth) ** 2
+        curve[:, : parabola.rows] += np.outer(shares, bend)
+        return Limit(line, parabola, curve)
+
+    @staticmethod
+    def of_cubic(side: Side, bandwidth: float) -> Limit:
+        cubic = side.fit(bandwidth, 3)
+        return Limit(cubic, cubic, cubic.loadings)
+
+    @property
+    def side(self) -> Side:
+        return self.local.side
 
     @property
     def rows(self) -> int:
-        return max(self.line.rows, self.parabola.rows)
+        return self.curve.shape[1]
 
     @property
-    def _rescaling(self) -> float:
-        return (self.line.bandwidth / self.parabola.bandwidth) ** 2
-
-    @cached_property
     def loadings(self) -> Floats:
         """The limit is the sum of the first rows' values times these."""
-        loadings = np.zeros(self.rows)
-        loadings[: self.line.rows] = self.line.loadings[0]
-        loadings[: self.parabola.rows] -= self.line.omitted(0) * self._rescaling * self.parabola.loadings[2]
-        return loadings
+        return self.curve[0]
 
-    def curve(self, values: Floats) -> Floats:
-        """The corrected line and the curvature, as coefficients of distance / bandwidth. The first is the limit."""
-        bend = self.parabola.coefficients(values)[2] * self._rescaling
-        return np.append(self.line.coefficients(values) - bend * np.array([self.line.omitted(j) for j in (0, 1)]), bend)
+    def coefficients(self, values: Floats) -> Floats:
+        """Of the corrected fit. The first is the limit."""
+        return _coefficients(self.curve, values)
 
     def residuals(self, values: Floats) -> Floats:
-        return self.parabola.residuals(values[: self.rows], self.line.side.vcov)
+        return self.noisy.residuals(values[: self.rows], self.side.vcov)
+
+
+def _coefficients(loadings: Floats, values: Floats) -> Floats:
+    """The level is taken out first, so that a high one costs no precision."""
+    found = loadings @ (values[: loadings.shape[1]] - values[0])
+    found[0] += values[0]
+    return found

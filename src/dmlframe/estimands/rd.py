@@ -19,9 +19,9 @@ from dmlframe.equations import bandwidths
 from dmlframe.equations.base import Check, Context, Equation, Nuisance, Own
 from dmlframe.equations.cutoff import Cutoff, plain
 from dmlframe.equations.cutoff_controls import Adjustment
-from dmlframe.equations.jump import Jump, score_of
+from dmlframe.equations.jump import Jump, Ratio, is_coarse
 from dmlframe.equations.local_polynomial import Limit
-from dmlframe.estimands.base import Estimand
+from dmlframe.estimands.base import Estimand, Question
 from dmlframe.inference.scores import Root
 from dmlframe.inference.weak import Instrument
 
@@ -64,6 +64,11 @@ class RD(Estimand):
             return None
         return f"RD takes method='dml2' or 'unadjusted', not {method!r}. For a linear adjustment, pass learner='ols'."
 
+    def refusal(self, question: Question) -> str | None:
+        if question == "sensitivity":
+            return "RD assumes no list of confounders, so sensitivity does not apply. Try other values of bandwidth=."
+        return "RD gives one effect, at the cutoff, and none for each row. To see how it varies, fit groups with by=."
+
     def equations(self, context: Context) -> list[Equation]:
         design = context.design
         if context.propensity is not None:
@@ -83,8 +88,8 @@ class RD(Estimand):
 
         def equation(target: Target) -> Equation:
             outcome = _Variable.of(cutoff, adjustment, "y", target, design.joined(target.observed))
-            widths = (given, given) if given else bandwidths.optimal(cutoff.sides, outcome.adjusted)
-            return _equation(context, cutoff, widths, outcome, treatment, adjustment.alerts if adjustment else ())
+            limits = _limits(context, cutoff, given, outcome)
+            return _equation(context, cutoff, limits, outcome, treatment, adjustment.alerts if adjustment else ())
 
         return design.sample.each(equation, design.outcomes)
 
@@ -127,53 +132,73 @@ class _Variable:
         return not any(np.ptp(own[: limit.rows]) for limit, own in zip(limits, self.observed, strict=True))
 
 
+def _limits(context: Context, cutoff: Cutoff, given: float | None, outcome: _Variable) -> list[Limit]:
+    """In a fuzzy design too, the outcome alone sets the bandwidths: a ratio with a weak first stage would not."""
+    widths = (given, given) if given else bandwidths.optimal(cutoff.sides, outcome.adjusted)
+    if not given and context.score == "auto" and is_coarse(cutoff.sides, max(widths)):
+        return [Limit.of_cubic(side, max(widths)) for side in cutoff.sides]
+    return [Limit.of_line(side, *widths) for side in cutoff.sides]
+
+
 def _equation(
     context: Context,
     cutoff: Cutoff,
-    widths: tuple[float, float],
+    limits: list[Limit],
     outcome: _Variable,
     treatment: _Variable,
     alerts: tuple[str, ...],
 ) -> Equation:
-    (part,), limits = context.design.treatments, [Limit.of(side, *widths) for side in cutoff.sides]
-    sharp = treatment.fixed_by_side(limits)
-    uptake = Jump.of(cutoff, limits, treatment.observed if sharp else treatment.adjusted)
+    (part,), sharp = context.design.treatments, treatment.fixed_by_side(limits)
+    bandwidth, bias_bandwidth = limits[0].local.bandwidth, limits[0].noisy.bandwidth
+    near = f"within {max(bandwidth, bias_bandwidth):.4g} of the cutoff"
+    uptake = Jump.of(limits, treatment.observed if sharp else treatment.adjusted)
     if not uptake.corrected:
         raise InapplicableError(
-            f"{part.name!r} does not jump at the cutoff {cutoff.axis.text(cutoff.place)}: it is the same on both "
-            f"sides within {max(widths):.4g} of it. Check cutoff=, and that {cutoff.axis.name!r} decides treatment."
+            f"{part.name!r} does not jump: it is the same on both sides {near} {cutoff.axis.text(cutoff.place)}. "
+            f"Check cutoff=, and that {cutoff.axis.name!r} decides treatment."
         )
-    withheld = cutoff.shortfall(widths[0])
+    ratio, withheld = Ratio.of(limits, Jump.of(limits, outcome.adjusted), uptake), cutoff.shortfall(bandwidth)
     if outcome.fixed_by_side(limits):
-        withheld = f"{outcome.target.name!r} varies on neither side within {max(widths):.4g} of the cutoff."
+        withheld = f"{outcome.target.name!r} varies on neither side {near}, so its noise is unknown."
+    remarks, verdicts = cutoff.remarks, [(0.0, alert) for alert in alerts]
+    if limits[0].local is limits[0].noisy:
+        remarks += (f"{cutoff.axis.name!r} has few distinct values near the cutoff, so the fit is a local cubic.",)
+    elif context.score == context.vcov == "auto" and (shift := ratio.leftover()):
+        remarks += (f"A local cubic would move the estimate by {shift:.2g}, and the error allows for that.",)
+        verdicts.append((shift, ""))
     shown = [outcome] if sharp else [outcome, treatment]
     nuisances = {role: each.nuisances for role, each in zip("yd", shown, strict=False) if each.nuisances}
-    below, above = (limit.line.rows for limit in limits)
-    facts: dict[str, Any] = {"bandwidth": widths[0], "bias_bandwidth": widths[1], "n_below": below, "n_above": above}
-    facts |= {"treatment_jump": uptake.corrected, "vcov": context.vcov}
-    if context.vcov == "auto":
-        facts["vcov"] = "HC2, effective dof" if context.design.clusters else "nearest neighbours, effective dof"
+    below, above = (limit.local.rows for limit in limits)
 
     def offers(root: Root, coefficient: int) -> dict[str, Any]:
+        facts = {"bandwidth": bandwidth, "bias_bandwidth": bias_bandwidth, "n_below": below, "n_above": above}
+        settings = {"treatment_jump": uptake.corrected, "vcov": context.vcov}
+        if context.vcov == "auto":
+            settings["vcov"] = f"{'HC2' if context.design.clusters else 'nearest neighbours'}, effective dof"
         pictures = [(each.target.name, bool(each.nuisances), _picture(limits, each.adjusted)) for each in shown]
-        return {"facts": facts, "discontinuity": (cutoff.axis, cutoff.place, widths[0], pictures)}
+        return {"facts": facts | settings, "discontinuity": (cutoff.axis, cutoff.place, bandwidth, pictures)}
 
     return Equation(
         outcome.target,
         [context.labels(part, part.contrasts[0])],
-        score_of(cutoff, limits, Jump.of(cutoff, limits, outcome.adjusted), uptake),
+        ratio.score(cutoff),
         context.folds if nuisances else context.folds.whole,
         instrument=None if sharp else Instrument(),
-        checks=[Check(lambda root, batch: None, lambda *_, alert=alert: (0.0, alert)) for alert in alerts],
+        checks=[_known(*verdict) for verdict in verdicts],
         offers=offers,
-        own=Own(below + above, withheld, cutoff.remarks, nuisances=nuisances, corrected=True),
+        own=Own(below + above, withheld, remarks, nuisances=nuisances, corrected=True),
     )
+
+
+def _known(bias: float, alert: str) -> Check:
+    """A check whose verdict needs no pass over the rows."""
+    return Check(lambda root, batch: None, lambda summary, root, error: (bias, alert))
 
 
 def _picture(limits: Sequence[Limit], values: Sequence[Floats]) -> list[tuple[Floats, Floats]]:
     """For each side: the distance, weight and value of the rows within two bandwidths, and the fitted curve."""
     found = []
     for limit, own in zip(limits, values, strict=True):
-        side, rows = limit.line.side, limit.line.side.count(2 * limit.line.bandwidth)
-        found.append((np.array([side.distance[:rows], side.weights[:rows], own[:rows]]), limit.curve(own)))
+        side, rows = limit.side, limit.side.count(2 * limit.local.bandwidth)
+        found.append((np.array([side.distance[:rows], side.weights[:rows], own[:rows]]), limit.coefficients(own)))
     return found

@@ -32,6 +32,7 @@ def _settings(results: Results) -> list[str]:
     plan, roles = results.plan, results.plan.roles
     columns = {
         "Instruments": roles.z,
+        "Running variable": roles.running,
         "By": roles.by,
         "Clusters": roles.cluster,
         "Weights": roles.weights,

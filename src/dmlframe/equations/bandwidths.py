@@ -18,6 +18,8 @@ FEWEST_VALUES = 6  # on each side: the first step fits a quartic, in which the f
 _RULE_OF_THUMB = 2.576  # Silverman's constant for the triangular kernel
 _HEAPED, _VALUES_IF_HEAPED = 0.2, 10  # the share of rows that repeat a value, and the values that pilots then span
 _REGULARISATION = 3  # variances of the estimated bias that are added to its square
+_FEW_VALUES, _ROWS_TO_A_VALUE = 1000, 3
+_QUARTIC = 1.5  # times the parabola's bandwidth
 _BEYOND = 1 + 1e-8
 
 
@@ -50,6 +52,17 @@ def optimal(sides: Sequence[Side], outcomes: Sequence[Floats]) -> tuple[float, f
     cubic = _pilot(sides, best(3, 3, [side.distance[-1] * _BEYOND for side in sides], 0), 5)
     parabola = _bounded(sides, best(2, 2, [cubic] * 2, _REGULARISATION), 4)
     return _bounded(sides, best(1, 0, [parabola] * 2, _REGULARISATION), 3), parabola
+
+
+def for_coarse(sides: Sequence[Side], bandwidth: float) -> float | None:
+    """The bandwidth of a local quartic, if the rows within that of the parabola lie in heaps.
+
+    A fit must then reach across the gaps between them, so the bias that a parabola leaves does not shrink with the
+    rows. Nor can a few values show that bias: it has to be taken off unseen.
+    """
+    counts = ((side.count_values(bandwidth), side.count(bandwidth)) for side in sides)
+    coarse = any(values < min(_FEW_VALUES, rows / _ROWS_TO_A_VALUE) for values, rows in counts)
+    return _bounded(sides, _QUARTIC * bandwidth, 5) if coarse else None
 
 
 def _pilot(sides: Sequence[Side], bandwidth: float, values: int) -> float:

@@ -14,8 +14,9 @@ import numpy as np
 from scipy import special
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.batches import Arm, Block, Features, Target
+from dmlframe.core.batches import Arm, Batch, Block, Features, Target
 from dmlframe.core.errors import listed
+from dmlframe.design.build import Design
 from dmlframe.design.roles import Name
 from dmlframe.equations.bandwidths import rule_of_thumb
 from dmlframe.equations.base import Context, Nuisance
@@ -46,9 +47,9 @@ class Adjustment:
         trends = [side.fit(max(reach, 1.01 * side.distance[:_ROWS_TO_LEARN][-1]), 2) for side in sides]
         controls = design.controls.without({cutoff.axis.name, *design.schema.siblings})
         if len(controls.layout.sources) == len(design.controls.layout.sources):
-            controls = design.controls
+            controls = design.controls  # whose blocks need no copy
         alerts: tuple[str, ...] = ()
-        if jumping := _jumping(context, controls, trends):
+        if jumping := _jumping(design, controls, trends):
             controls = controls.without(jumping)
             alerts = (
                 f"Controls that jump at the cutoff were left out: {listed(jumping)}. If they were fixed before "
@@ -96,16 +97,11 @@ def _target(name: Name, values: Floats) -> Target:
     return Target(name, lambda batch: values[None, batch.span], 0.0)
 
 
-def _jumping(context: Context, controls: Features, trends: list[Polynomial]) -> list[Name]:
+def _jumping(design: Design, controls: Features, trends: list[Polynomial]) -> list[Name]:
     """The controls that differ across the cutoff beyond any doubt. Adjusting for one would take part of the effect."""
     layout, rows = controls.layout, np.concatenate([trend.side.rows[: trend.rows] for trend in trends])
-    parts = [
-        (rows >= batch.start) & (rows < batch.start + batch.size) for batch in context.design.sample.resident or ()
-    ]
-    block = Block(np.empty((len(layout.names), len(rows))), np.empty((len(layout.levels), len(rows)), np.int32))
-    for batch, part in zip(context.design.sample.resident or (), parts, strict=True):
-        taken = controls.block(batch).take(rows[part] - batch.start)
-        block.numbers[:, part], block.codes[:, part] = taken.numbers, taken.codes
+    block = _rows_of(design, controls, rows)
+    # The variance has about four degrees of freedom for each row or cluster that the jump is as precise as.
     units = min(1 / float(trend.side.variance(np.abs(trend.loadings[0]))) for trend in trends)
     critical = special.stdtrit(max(4 * units, 2), _FALSE_ALARM / 2 / max(layout.width, 1)) ** 2
     found: list[Name] = []
@@ -127,3 +123,14 @@ def _columns(controls: Features, block: Block) -> Iterator[tuple[tuple[Name, ...
     for source, codes in zip(sources[count:], block.codes, strict=True):
         levels: Ints = np.argsort(-np.bincount(codes + 1), kind="stable")[:_MOST_LEVELS] - 1
         yield (source,) * len(levels), (codes == levels[:, None]).astype(float)
+
+
+def _rows_of(design: Design, controls: Features, rows: Ints) -> Block:
+    """Some rows of the controls, in the order given, with no copy of the others."""
+    rising = np.sort(rows)
+
+    def take(batch: Batch) -> list[Block]:
+        first, end = rising.searchsorted([batch.start, batch.start + batch.size])
+        return [controls.block(batch).take(rising[first:end] - batch.start)]
+
+    return Block.join(design.sample.reduce(take)).take(rising.searchsorted(rows))

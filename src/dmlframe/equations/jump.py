@@ -14,25 +14,12 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.equations.cutoff import Cutoff
-from dmlframe.equations.local_polynomial import Limit, Side
+from dmlframe.equations.local_polynomial import Limit
 from dmlframe.inference.scores import Noise, Score, Terms
 from dmlframe.inference.weak import STRONG
 
 _AMPLE = 1.5 * STRONG  # a first-stage F that is strong however the sandwich is corrected
-_FEW_VALUES, _ROWS_TO_A_VALUE = 100, 2
-_SIGN_OF_BIAS = 1.5  # in standard errors. At 2, a curve like that of Lee (2008) is covered only about 92% of the time
 _VALUES_FOR_A_CUBIC = 4
-
-
-def is_coarse(sides: Sequence[Side], bandwidth: float) -> bool:
-    """Whether a few values hold the rows near the cutoff.
-
-    A fit must then reach across the gaps between them, and the bias that a parabola leaves does not shrink with the
-    rows. Nor can so few values show that bias, so it has to be taken off unseen.
-    """
-    return any(
-        side.count_values(bandwidth) < min(_FEW_VALUES, side.count(bandwidth) / _ROWS_TO_A_VALUE) for side in sides
-    )
 
 
 class Jump(NamedTuple):
@@ -62,6 +49,7 @@ class Ratio(NamedTuple):
     treatment: Jump
     start: float
     denominator: float
+    strong: bool  # whether the first stage is
 
     @staticmethod
     def of(limits: Sequence[Limit], outcome: Jump, treatment: Jump) -> Ratio:
@@ -70,7 +58,7 @@ class Ratio(NamedTuple):
         """
         strong = min(treatment.plain**2, treatment.corrected**2) > _AMPLE * treatment.variance
         top, bottom = (outcome.plain, treatment.plain) if strong else (outcome.corrected, treatment.corrected)
-        return Ratio(limits, outcome, treatment, top / bottom, bottom)
+        return Ratio(limits, outcome, treatment, top / bottom, bottom, strong)
 
     def _linearised(self, outcome: Any, treatment: Any) -> Any:
         return (outcome - self.start * treatment) / self.denominator
@@ -80,17 +68,17 @@ class Ratio(NamedTuple):
         return list(map(self._linearised, self.outcome.noise, self.treatment.noise))
 
     def leftover(self) -> float:
-        """How far a local cubic on the same rows would move the estimate, if that is more than noise; or else 0."""
+        """How far a local cubic on the same rows would move the estimate, if by more than that move's own error."""
         reach = max(self.limits[0].local.bandwidth, self.limits[0].noisy.bandwidth)
-        if min(limit.side.count_values(reach) for limit in self.limits) < _VALUES_FOR_A_CUBIC:
+        if not self.strong or min(each.side.count_values(reach) for each in self.limits) < _VALUES_FOR_A_CUBIC:
             return 0.0
         shift = variance = 0.0
         for place, (limit, noise) in enumerate(zip(self.limits, self._noise, strict=True)):
-            change = Limit.of_cubic(limit.side, reach).loadings - limit.loadings
+            change = Limit.of_polynomial(limit.side, reach, 3).loadings - limit.loadings
             values = self._linearised(*(each.values[place][: limit.rows] for each in (self.outcome, self.treatment)))
             shift += (2 * place - 1) * float(change @ (values - values[0]))
             variance += float(limit.side.variance(change * noise))
-        return shift if shift**2 > _SIGN_OF_BIAS**2 * variance else 0.0
+        return shift if shift**2 > variance else 0.0
 
     def score(self, cutoff: Cutoff) -> Score:
         (below, above), uptake = self.limits, self.treatment.corrected

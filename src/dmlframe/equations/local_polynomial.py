@@ -160,9 +160,9 @@ class Limit:
         return Limit(line, parabola, curve)
 
     @staticmethod
-    def of_cubic(side: Side, bandwidth: float) -> Limit:
-        cubic = side.fit(bandwidth, 3)
-        return Limit(cubic, cubic, cubic.loadings)
+    def of_polynomial(side: Side, bandwidth: float, order: int) -> Limit:
+        fit = side.fit(bandwidth, order)
+        return Limit(fit, fit, fit.loadings)
 
     @property
     def side(self) -> Side:

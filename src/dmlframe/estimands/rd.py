@@ -19,7 +19,7 @@ from dmlframe.equations import bandwidths
 from dmlframe.equations.base import Check, Context, Equation, Nuisance, Own
 from dmlframe.equations.cutoff import Cutoff, plain
 from dmlframe.equations.cutoff_controls import Adjustment
-from dmlframe.equations.jump import Jump, Ratio, is_coarse
+from dmlframe.equations.jump import Jump, Ratio
 from dmlframe.equations.local_polynomial import Limit
 from dmlframe.estimands.base import Estimand, Question
 from dmlframe.inference.scores import Root
@@ -135,8 +135,8 @@ class _Variable:
 def _limits(context: Context, cutoff: Cutoff, given: float | None, outcome: _Variable) -> list[Limit]:
     """In a fuzzy design too, the outcome alone sets the bandwidths: a ratio with a weak first stage would not."""
     widths = (given, given) if given else bandwidths.optimal(cutoff.sides, outcome.adjusted)
-    if not given and context.score == "auto" and is_coarse(cutoff.sides, max(widths)):
-        return [Limit.of_cubic(side, max(widths)) for side in cutoff.sides]
+    if not given and context.score == "auto" and (wider := bandwidths.for_coarse(cutoff.sides, max(widths))):
+        return [Limit.of_polynomial(side, wider, 4) for side in cutoff.sides]
     return [Limit.of_line(side, *widths) for side in cutoff.sides]
 
 
@@ -162,7 +162,7 @@ def _equation(
         withheld = f"{outcome.target.name!r} varies on neither side {near}, so its noise is unknown."
     remarks, verdicts = cutoff.remarks, [(0.0, alert) for alert in alerts]
     if limits[0].local is limits[0].noisy:
-        remarks += (f"{cutoff.axis.name!r} has few distinct values near the cutoff, so the fit is a local cubic.",)
+        remarks += (f"{cutoff.axis.name!r} lies in heaps near the cutoff, so the fit is a local quartic.",)
     elif context.score == context.vcov == "auto" and (shift := ratio.leftover()):
         remarks += (f"A local cubic would move the estimate by {shift:.2g}, and the error allows for that.",)
         verdicts.append((shift, ""))

@@ -87,7 +87,8 @@ def equation(
             "errors": lambda batch: np.array([in_own_arm(Fitted.predicted, batch), residual(batch)]),
         }
 
-    checks = overlap_checks(context.plain, contrast, effects, residual, sides) + _model_checks(contrast, fits, sides)
+    checks = overlap_checks(context.plain, contrast.unbalanced, effects, residual, sides)
+    checks += _model_checks(contrast, fits, sides)
     return Equation(
         fits[0].task.target,
         (context.labels(treatment, treatment.contrasts[contrast.arm - 1], per_unit=False),),

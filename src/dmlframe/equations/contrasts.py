@@ -34,6 +34,12 @@ class Contrast:
     treated_only: bool  # whether the effect is about that arm's rows, and not about everybody
     strata: Effects | None = None
     token: object = field(default_factory=object)
+    origin: Contrast | None = None  # that this one was made from by balancing
+
+    @property
+    def unbalanced(self) -> Contrast:
+        """With the weights as the propensity alone gives them."""
+        return self.origin or self
 
     def weights(self, batch: Batch) -> Weights:
         return batch.once(self.token, self._weights)

@@ -11,6 +11,7 @@ from dmlframe.core.batches import Batch
 from dmlframe.core.errors import check_flag
 from dmlframe.equations import average
 from dmlframe.equations.arms import Arms
+from dmlframe.equations.balancing import balanced
 from dmlframe.equations.base import Context, Equation
 from dmlframe.equations.contrasts import Contrast
 from dmlframe.equations.experiments import adjusted
@@ -49,6 +50,7 @@ class ATE(Estimand):
 
 def _equation(context: Context, contrast: Contrast, learned: Sequence[Fitted]) -> Equation:
     fits, leverage = adjusted(context, contrast, learned)
+    contrast = balanced(contrast, dict(enumerate(fits)))
 
     def terms(batch: Batch) -> Terms:
         ones = average.ones(batch)

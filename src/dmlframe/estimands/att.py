@@ -12,6 +12,7 @@ from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError, check_flag
 from dmlframe.equations import average
 from dmlframe.equations.arms import Arms
+from dmlframe.equations.balancing import balanced
 from dmlframe.equations.base import Context, Equation
 from dmlframe.equations.contrasts import Contrast
 from dmlframe.equations.experiments import adjusted
@@ -40,7 +41,8 @@ class ATT(Estimand):
     def equations(self, context: Context) -> list[Equation]:
         arms = Arms.of(context, "d", average.treatment_with_arms(context, self.label), treated_only=True)
         models = [arms.fits("y", outcome, [0])[0] for outcome in context.plain.outcomes]
-        found = [(each, _equation(context, arms, each, fit)) for fit in models for each in arms.contrasts]
+        pairs = [(balanced(each, {0: fit}), fit) for fit in models for each in arms.contrasts]
+        found = [(each, _equation(context, arms, each, fit)) for each, fit in pairs]
         return [_on_sample(arms, *pair) if self.sample else pair[1] for pair in found]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from dmlframe.core.batches import Batch
 from dmlframe.equations import average
 from dmlframe.equations.arms import Arms
+from dmlframe.equations.balancing import balanced
 from dmlframe.equations.base import Context, Equation
 from dmlframe.estimands.base import Estimand
 from dmlframe.inference.scores import Terms
@@ -27,7 +28,8 @@ class Mean(Estimand):
 
 
 def _equation(context: Context, arms: Arms, arm: int, fit: Fitted) -> Equation:
-    contrast, side = arms.contrasts[max(arm - 1, 0)], min(arm, 1)
+    side = min(arm, 1)
+    contrast = balanced(arms.contrasts[max(arm - 1, 0)], {side: fit})
 
     def terms(batch: Batch) -> Terms:
         # Every row's prediction counts, also in an absorbed level that lacks the arm: only differences can skip it.

@@ -24,6 +24,7 @@ from dmlframe.report.overlap import plot_overlap
 from dmlframe.report.residuals import plot_residuals
 from dmlframe.report.sensitivity import plot_sensitivity
 from dmlframe.results import details
+from dmlframe.results.event_studies import with_per
 from dmlframe.results.tidy import tidy
 from dmlframe.results.values import Results
 
@@ -42,18 +43,19 @@ class Analysis(Generic[Frame]):
     def _repr_html_(self) -> str:
         return summary.as_notebook(self._results)
 
-    def tidy(self, level: float | None = None, adjust: str | None = None, joint: bool = False) -> Frame:
+    def tidy(self, level: float | None = None, adjust: str | None = None, joint: bool = False, per: Any = ...) -> Frame:
         """The result, as `fit` gives it.
 
         Args:
             level: The intervals' level. By default the fit's.
             adjust: `holm`, `bonferroni`, `bh` or `romano_wolf` adds `p_adjusted`. By default the fit's.
             joint: Whether the intervals of one method and learner cover all at once.
+            per: For a `DiD`, another way to average its effects, as that estimand takes it. By default the fit's.
         """
         plan = self._results.plan
         level, adjust = plan.level if level is None else level, plan.adjust if adjust is None else adjust
         check_report(level, adjust)
-        return tidy(self._results, level, adjust, joint)
+        return tidy(self._results if per is ... else with_per(self._results, per), level, adjust, joint)
 
     def glance(self) -> Frame:
         """Diagnostics and settings, for each row of the result."""

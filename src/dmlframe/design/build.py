@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Codes, Floats, Hashes, Mask
+from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.core.batches import Batch, Features, Target
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed, Sample
 from dmlframe.design.encoding import Encoding, encoding_of
+from dmlframe.design.panel import Panel
 from dmlframe.design.profile import Profile
 from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.roles import Name
@@ -46,6 +47,20 @@ class Treatment:
         return self.targets[0].values(batch) if len(self.targets) == 1 else self.arm(batch).astype(float)
 
 
+class Long(NamedTuple):
+    """The rows of a panel, whose design has only a row for each cluster."""
+
+    panel: Panel
+    raw: Raw
+    batch: Batch  # the same rows, encoded, with missing values filled
+    cluster: Ints  # each one's row in the design
+
+    @property
+    def is_clustered(self) -> bool:
+        """Whether a cluster can hold several rows of one comparison, in which a panel has one for each unit."""
+        return bool(self.cluster.max() + 1 < len(self.cluster if self.panel.table is None else self.panel.ids))
+
+
 @dataclass(frozen=True, eq=False)
 class Design:
     schema: Schema
@@ -66,6 +81,8 @@ class Design:
     whole_units: bool = False  # whether the treatment was set for whole clusters
     formulas: dict[Name, tuple[Name, ...]] = field(default_factory=dict)  # treatments worked out from some controls
     notes: tuple[str, ...] = ()
+    strata: Codes | None = None  # for the folds to balance, in place of the arms
+    long: Long | None = None
 
     @property
     def targets(self) -> tuple[Target, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +29,7 @@ class Schema:
     requests: tuple[int, ...] | None = None  # which of the call's requests it serves; by default all
     # Only the rows of one arm of this treatment and of the reference arm. A residual has a value on just those rows.
     pair: tuple[Name, int] | None = None
+    periods: Mapping[Name, Field] = field(default_factory=dict)  # a time column's, which may be a control's too
 
     @cached_property
     def controls(self) -> tuple[Name, ...]:
@@ -68,12 +69,22 @@ class Schema:
             *roles.weights,
             *roles.propensity,
         }
+        if roles.unit and self.missing != "raise":  # the row still says when its unit is treated
+            values |= {*roles.y, *roles.x} - set(roles.weights)
         hashes = set(roles.marks) - {*roles.cluster, *roles.absorb}
         return np.array([field.name in (hashes if field.kind == "hash" else values) for field in self.fields])
 
     def level_names(self, name: Name) -> tuple[str, ...]:
         """A category's labels, and one more for missing values."""
         return (*self.values[name].labels, MISSING_LEVEL)
+
+    def as_panel(self) -> Schema:
+        """With the time read as periods. A comparison holds the unit and the period fixed, so they are no controls."""
+        roles = self.roles
+        x, always = (
+            tuple(name for name in own if name not in roles.unit + roles.time) for own in (roles.x, roles.always)
+        )
+        return replace(self, roles=replace(roles, x=x, always=always), values={**self.values, **self.periods})
 
     def for_outcomes(self, outcomes: tuple[Name, ...]) -> Schema:
         return replace(self, roles=replace(self.roles, y=outcomes))

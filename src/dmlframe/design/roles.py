@@ -48,7 +48,7 @@ _CONTRADICTIONS = {
     "z": {"x", "always", "by", "absorb", "folds", "weights", "propensity"},
     "folds": {"x", "always", "by", "weights", "propensity"},
     "by": {"cluster", "key", *OF_ESTIMANDS},  # a group would be a single cluster, row, unit or period
-    "unit": {"time"},
+    "time": {"unit", "weights"},
     "key": {"absorb"},
 }
 # A column with one of the later roles is held fixed already, so the first role has nothing left to do.

@@ -8,6 +8,7 @@ from typing import Any
 from dmlframe.core.errors import DMLError, unknown
 from dmlframe.design import columns
 from dmlframe.design.columns import Column, Field
+from dmlframe.design.periods import period_field
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name, Roles, among
 from dmlframe.design.text import Misreading, MisreadTextError
@@ -49,12 +50,13 @@ def schema_of(
     if misread:
         raise MisreadTextError(misread)
     values |= {name: columns.fold_field(column(name)) for name in roles.folds}
+    periods = {name: period_field(column(name)) for name in roles.time}
     labels = {
         name: columns.label_field(column(name), role)
         for role in ("key", "absorb", "cluster", "by", "unit")
         for name in getattr(roles, role)
     }
-    return Schema(roles, values, labels, missing)
+    return Schema(roles, periods | values, labels, missing, periods=periods)
 
 
 def _references(roles: Roles, column: Callable[[Name], Column], reference: Any) -> dict[Name, Any]:

@@ -134,7 +134,7 @@ def make_folds(design: Design, count: int, seed: int, repeat: int, learns: bool 
 
 def _strata(design: Design) -> Codes | None:
     assert design.sample.resident is not None
-    strata = None
+    strata = design.strata
     for part in design.discrete:
         arm = np.concatenate([part.arm(batch) for batch in design.sample.resident])
         strata = arm if strata is None else strata * np.int32(len(part.arms)) + arm

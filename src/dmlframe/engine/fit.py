@@ -14,6 +14,7 @@ from dmlframe.design.roles import Name
 from dmlframe.engine import rows
 from dmlframe.engine.bulk import fit_ordinary_groups
 from dmlframe.engine.evidence import evidence_of, kept
+from dmlframe.engine.panels import prepare_panel
 from dmlframe.engine.prepare import Prepared, prepare
 from dmlframe.engine.solving import solve_all
 from dmlframe.equations.base import Context, Equation
@@ -35,14 +36,15 @@ def fit(source: Source, plan: Plan, keep: bool) -> Results:
     groups = source.groups(plan.roles.by)
     done = {} if keep else fit_ordinary_groups(source, groups, job)
     reports = run_groups(groups, job, set(range(len(groups.sizes))) - done.keys())
-    found = rows.in_order(plan, [*done.values(), *(row for report in reports for row in report.results)])
+    every = rows.in_order(plan, [*done.values(), *(row for report in reports for row in report.results)])
+    found = tuple(row for row in every if row.request.estimand.shows(row.labels))
     if not plan.roles.by and all(row.failed for row in found):
         raise DMLError(found[0].notes[0])
     warn_about(reports, job.schemas, len(groups.sizes))
     if alerted := [row.note for row in found if row.warns]:
         count = f"{len(alerted):,} of {len(found):,} rows of the result have a note. The first: "
         warn(f"{count if len(found) > 1 else ''}{alerted[0]}")
-    return Results(source, plan, groups, found)
+    return Results(source, plan, groups, found, every=every)
 
 
 def refit_without(results: Results, controls: Collection[Name]) -> list[Estimate]:
@@ -59,13 +61,13 @@ def _job(source: Source, plan: Plan, keep: bool) -> Job[Estimate]:
 
 def _fit_group(keep: bool, group: int, first: FirstPass, plan: Plan, tick: Tick) -> list[Estimate]:
     """One group's estimates, on the rows and columns of one schema."""
-    found, forms = [], prepare(first, plan)
+    found, forms = [], (prepare_panel if first.schema.roles.unit else prepare)(first, plan)
     for prepared in forms:
         requests, notes = prepared.plan.requests, prepared.notes
         attempts: dict[Any, list[rows.Attempt]] = defaultdict(list)
         for repeat in range(plan.repeats if any(request.crossed for request in requests) else 1):
             due = {_shared(request): request for request in requests if repeat == 0 or request.crossed}
-            contexts, about_folds = prepared.contexts(repeat, list(due.values()))
+            contexts, about_folds = prepared.contexts(repeat, list(due.values()), keep)
             notes += about_folds
             learned = []
             for request, context in zip(due.values(), contexts, strict=True):

@@ -47,7 +47,9 @@ class Prepared:
     notes: tuple[str, ...] = ()  # that call for a warning
     remarks: tuple[str, ...] = ()  # that do not
 
-    def contexts(self, repeat: int, requests: list[Request]) -> tuple[list[Context], tuple[str, ...]]:
+    def contexts(
+        self, repeat: int, requests: list[Request], keep: bool = False
+    ) -> tuple[list[Context], tuple[str, ...]]:
         """Make and check one repeat's folds. Gives a context for each request on them, and any notes on them."""
         plan, design = self.plan, self.design
         folds = make_folds(design, plan.folds, plan.seed, repeat, not plan.given)
@@ -55,9 +57,10 @@ class Prepared:
             plan.check_unsplit()
         learners = [learner for request in requests for learner in request.learners]
         checks: list[Callable[[], tuple[str, ...]]] = []
-        if not plan.given and any(request.crossed for request in requests):
+        learns = not plan.given and design.long is None  # a panel's comparisons each check their own rows
+        if learns and any(request.crossed for request in requests):
             checks.append(partial(check_folds, design, folds, self.census, not all(each.linear for each in learners)))
-        if not plan.given and repeat == 0:
+        if learns and repeat == 0:
             # One pass sums the cross-products for the linear learners' inner folds, and the check reads those too.
             task = Task(self.work, folds.whole, self.fitted.controls, self.fitted.targets[0], 0)
             inner = max(learner.inner_folds for learner in learners)
@@ -66,7 +69,7 @@ class Prepared:
         context = partial(
             Context, self.fitted, self.work, folds, seed=salt(plan.seed, repeat), within=self.within, score=plan.score,
             propensity=plan.propensity, clip=plan.clip, census=self.census, doses=self.doses, repeat=repeat,
-            refold=partial(self._refolded, folds) if plan.steadies else None, vcov=plan.vcov,
+            refold=partial(self._refolded, folds) if plan.steadies else None, vcov=plan.vcov, keeps=keep,
         )  # fmt: skip
         return [context(learners=request.learners, method=request.method) for request in requests], notes
 

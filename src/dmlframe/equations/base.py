@@ -51,6 +51,7 @@ class Context:
     vcov: str
     refold: Callable[[int], Folds] | None = None  # further splits, under `repeats="auto"`
     fewest_splits: int = 1
+    keeps: bool = False  # whether later questions may follow
 
     @property
     def plain(self) -> Design:

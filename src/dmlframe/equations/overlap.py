@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from dmlframe.design.build import Design
 from dmlframe.design.survey import drawn
 from dmlframe.equations.base import Check, RowValues
 from dmlframe.equations.contrasts import Contrast
-from dmlframe.inference.scores import Root
 
 _EVERYWHERE, _HOPELESS, _SLIGHT = 0.9, 0.5, 0.02  # shares of the weight
 _NOTED_ONE_ARMED = 0.25
@@ -39,11 +37,24 @@ def overlap_checks(
     """The check on some `sides` of a contrast, given each row's `effects` as the outcome's models have them."""
     if contrast.propensity.known:
         return []
-    return [Check(partial(_reach, contrast, effects, residual, sides), partial(_judge, design, contrast))]
+    return [
+        Check(
+            lambda root, batch: _reach(contrast, effects, residual, sides, batch),
+            lambda reach, root, error: _judge(design, contrast, reach, abs(root.bread[0, 0]) * reach[1][0], error),
+        )
+    ]
+
+
+def overlap_shift(
+    design: Design, contrast: Contrast, effects: Floats, residual: Floats, std_error: float
+) -> tuple[float, str | None]:
+    """The same verdict for an effect on the treated, from the arrays of a design in one batch."""
+    reach = _reach(contrast, lambda batch: effects, lambda batch: residual, (0,), design.batch)
+    return _judge(design, contrast, reach, 1.0, std_error)
 
 
 def _reach(
-    contrast: Contrast, effects_of: RowValues, residual: RowValues, sides: Sequence[int], root: Root, batch: Batch
+    contrast: Contrast, effects_of: RowValues, residual: RowValues, sides: Sequence[int], batch: Batch
 ) -> tuple[Floats, Floats]:
     """Weighted sums over the rows that lack an arm, and over all the rows.
 
@@ -79,9 +90,9 @@ def _reach(
 
 
 def _judge(
-    design: Design, contrast: Contrast, reach: tuple[Floats, Floats], root: Root, std_error: float
+    design: Design, contrast: Contrast, reach: tuple[Floats, Floats], scale: float, std_error: float
 ) -> tuple[float, str | None]:
-    """The possible shift in the estimate, and a note if it is large."""
+    """The possible shift in the estimate, and a note if it is large. The estimate is `scale` times a mean."""
     lacking, (mass, effects, rows, squares, left_out) = reach
     # A learner may smooth over an empty region. A higher bound counts if the arm is all but absent below it.
     predicted, present = lacking[3:]
@@ -89,7 +100,7 @@ def _judge(
     missed, masses, own = lacking[:3, bounds, [0, 1]]
     shares = np.maximum(missed, 0) / mass
     differences = np.abs(own / np.maximum(masses, 1e-300) - effects / mass)
-    shifts = abs(root.bread[0, 0]) * mass * shares * np.maximum(differences, math.sqrt(squares / rows) / 2)
+    shifts = scale * shares * np.maximum(differences, math.sqrt(squares / rows) / 2)
     shift, side = float(np.hypot(*shifts)), int(shifts.argmax())
     if shares.sum() <= _HOPELESS and shift <= _NOTED * std_error:
         if left_out > _NOTED_ONE_ARMED * mass:
@@ -99,8 +110,8 @@ def _judge(
     if masses[side] > _EVERYWHERE * mass:
         raise InapplicableError(
             f"No overlap in {part.name!r}: the controls all but decide it, so next to no rows have counterparts in "
-            "the other arm. Leave out any control that follows from it. A difference in differences needs "
-            "estimand='coef', with its units and periods in absorb=."
+            "the other arm. Leave out any control that follows from it. In a difference in differences, the "
+            "group and the period belong in estimand=DiD(unit, time), and not in x=."
         )
     where = _where(design, contrast, side, _BOUNDS[bounds[side]])
     cause = (

@@ -6,6 +6,7 @@ from dmlframe.estimands.ate import ATE as ATE
 from dmlframe.estimands.att import ATT as ATT
 from dmlframe.estimands.base import Estimand as Estimand
 from dmlframe.estimands.coef import Coef as Coef
+from dmlframe.estimands.did import DiD as DiD
 from dmlframe.estimands.late import LATE as LATE
 from dmlframe.estimands.mean import Mean as Mean
 from dmlframe.estimands.rd import RD as RD

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
 
@@ -57,6 +58,10 @@ class Estimand(ABC):
     def added(self) -> tuple[str, ...]:
         """The columns that its labels add to the result."""
         return ()
+
+    def shows(self, labels: Mapping[str, Any]) -> bool:
+        """Whether a row belongs in the result. Any other was made only for later questions."""
+        return True
 
     def objection(self, method: str, roles: Roles) -> str | None:
         """Why a method cannot estimate it."""

@@ -51,6 +51,7 @@ def schemas_of(whole: Schema, plan: Plan) -> list[Schema]:
         if len(kinds) > 1:
             unused: dict[str, Any] = {role: () for role in OF_ESTIMANDS if role not in own}
             schema = replace(whole, roles=replace(roles, **unused), missing=missing, requests=tuple(places))
+        schema = schema.as_panel() if schema.roles.unit else schema
         if jointly:
             schemas += _joint_or_paired(schema)
         else:

@@ -17,6 +17,7 @@ from dmlframe.equations.base import Nuisance, RowValues
 from dmlframe.inference.delta import combine
 from dmlframe.inference.scores import Root, Terms, fold_estimates, root_of, solve
 from dmlframe.inference.summary import over_repeats, t_columns
+from dmlframe.results.event_studies import fit_of, pre_trends
 from dmlframe.results.tidy import table
 from dmlframe.results.values import Estimate, Evidence, Repeat, Results
 
@@ -42,6 +43,9 @@ def glance(results: Results) -> Any:
     settings = {"seed": results.plan.seed % 2**63, "vcov": results.plan.vcov}
     records = [(row, {"n_obs": row.n_obs, **settings, **_facts(row, results.plan.level)}) for row in results.rows]
     own = [name for _, evidence in _estimated(results) for name in evidence.offers.get("facts", ())]
+    if any("per" in row.labels for row in results.rows):
+        tests, own = pre_trends(results), [*own, "p_pre_trend"]
+        records = [(row, facts | {"p_pre_trend": tests.get(fit_of(row))}) for row, facts in records]
     types = {name: pl.Int64 if name.startswith("n_") else pl.Float64 for name in own if name not in _GLANCE}
     return table(results, records, _GLANCE | types)
 

@@ -90,7 +90,7 @@ def tidy(results: Results, level: float, adjust: str | None, joint: bool = False
     for family in _families(rows) if adjust or joint else ():
         p_values = numbers["p_value"][family]
         if joint or adjust == "romano_wolf":
-            draws = multiple.draws_from_influence([_influence(rows[index]) for index in family], results.plan.seed)
+            draws = multiple.draws_from_influence([influence_of(rows[index]) for index in family], results.plan.seed)
         if joint:
             own = multiple.joint_level(draws, level)
             for index in family:
@@ -101,7 +101,7 @@ def tidy(results: Results, level: float, adjust: str | None, joint: bool = False
     numbers = numbers_of(rows, level) if joint else numbers
     if adjust:
         numbers = {"statistic": numbers["statistic"], "p_value": numbers["p_value"], "p_adjusted": adjusted, **numbers}
-    return report(results, results.rows, numbers)
+    return report(replace(results, rows=(shown := tuple(rows))), shown, numbers)
 
 
 def numbers_of(rows: Sequence[Estimate], level: float) -> dict[str, Floats]:
@@ -121,6 +121,8 @@ def numbers_of(rows: Sequence[Estimate], level: float) -> dict[str, Floats]:
 def _interval_kind(row: Estimate) -> str | None:
     if row.weak or row.unbounded:
         return "anderson_rubin"
+    if row.joint_level and "per" in row.labels:  # an event study's chart draws these as a band
+        return "joint"
     return None if np.isnan(row.std_error) else "score" if row.skew else "t"
 
 
@@ -133,7 +135,7 @@ def _families(rows: Sequence[Estimate]) -> list[list[int]]:
     return list(families.values())
 
 
-def _influence(row: Estimate) -> Keyed:
+def influence_of(row: Estimate) -> Keyed:
     """What each independent unit adds to the estimate, summed over repeats. Rows are matched by these units."""
     assert row.evidence is not None
     sample, j, roots = (

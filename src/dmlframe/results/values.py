@@ -168,6 +168,7 @@ class Results:
     groups: Groups
     rows: tuple[Estimate, ...]
     asked: tuple[Hashable, ...] = ()  # further columns, on which a CATE or a policy was fitted
+    every: tuple[Estimate, ...] = ()  # also the rows that only another `per` would show
 
     def __getstate__(self) -> dict[str, Any]:
         """Narrow the source, so that a pickle holds only the columns that were used."""

@@ -109,7 +109,7 @@ class MemorySource(Source):
             columns = [self.read(field) for field in schema.fields]
             start, size = edges[group], edges[group + 1] - edges[group]
             count = max(-(-size // BATCH_ROWS), 1 + (size * len(columns) > _WORTH_SPLITTING and size > 4096))
-            count = 1 if schema.roles.absorb else count
+            count = 1 if schema.roles.absorb or schema.roles.unit else count
 
             def batch(span: tuple[int, int]) -> Raw:
                 positions = np.arange(*span) if order is None else order[span[0] : span[1]]

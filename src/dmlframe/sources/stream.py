@@ -100,8 +100,10 @@ class StreamSource(Source):
         roles, schema = self.use.roles, self.backend.schema
         yield from ((name,) for name in roles.y + roles.z + roles.x + roles.weights if is_text(schema[name]))
         yield from ((name,) for name in roles.d if self.use.arms or is_text(schema[name]))
-        yield from ((name,) for name in roles.cluster + roles.absorb + roles.by if schema[name] == pl.String)
-        yield from ((name,) for name in roles.folds)
+        yield from (
+            (name,) for name in roles.cluster + roles.absorb + roles.by + roles.unit if schema[name] == pl.String
+        )
+        yield from ((name,) for name in roles.folds + roles.time)
         yield from filter(None, [roles.by])
 
     def _most(self, names: tuple[Name, ...]) -> int:

@@ -1,0 +1,40 @@
+"""A time column as periods in their order."""
+
+from __future__ import annotations
+
+import re
+
+import polars as pl
+
+from dmlframe.core.errors import DMLError, listed
+from dmlframe.design import text
+from dmlframe.design.columns import Column, Field, is_text, label_field, observed_levels
+
+_YEAR_FIRST = re.compile(r"\D*\d{4}(?!\d)")
+
+
+def period_field(column: Column) -> Field:
+    """Numbers, dates and an ordered category have an order. So has text such as "2010-03" or "2010Q2"."""
+    label_field(column, "time")
+    levels = observed_levels(column)
+    if isinstance(column.dtype, pl.Enum):
+        declared = column.dtype.categories
+        levels = declared.filter(declared.is_in(levels.implode()))
+    elif is_text(column.dtype):
+        text.check_not_numbers(column.name, levels, may_be_labels=False)
+        levels = _in_order(column, levels)
+    return Field(column.name, "level", levels)
+
+
+def _in_order(column: Column, labels: pl.Series) -> pl.Series:
+    """Labels of one pattern, sorted by the numbers in them: a single one, or several after a year."""
+    numbers = [[int(each) for each in re.findall(r"\d+", label)] for label in labels]
+    alike = len({re.sub(r"\d+", "0", label) for label in labels}) == 1
+    if not alike or not all(
+        len(each) == 1 or _YEAR_FIRST.match(label) for each, label in zip(numbers, labels, strict=True)
+    ):
+        raise DMLError(
+            f"The order of the labels in {column.name!r}, such as {listed(labels[:3])}, is not clear. "
+            "Make it a date, a number or an ordered category."
+        )
+    return labels.gather(sorted(range(len(labels)), key=numbers.__getitem__))

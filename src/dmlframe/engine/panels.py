@@ -1,0 +1,107 @@
+"""One group of a difference in differences, prepared. Its equations have a row for each cluster, by default a unit."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from dmlframe.core.arrays import Hashes, Ints
+from dmlframe.core.batches import Batch, bare_batch
+from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import Resident
+from dmlframe.design import limits
+from dmlframe.design.build import Design, Long, Treatment, build
+from dmlframe.design.census import Census, Count
+from dmlframe.design.first_pass import FirstPass
+from dmlframe.design.panel import NEVER, Panel, numbered, one_each, panel_of, varies
+from dmlframe.design.raw import Raw
+from dmlframe.design.splitting import identify_rows
+from dmlframe.design.survey import Survey
+from dmlframe.design.wild import check_wild
+from dmlframe.engine.prepare import Prepared
+from dmlframe.inference.sandwich import Sandwich
+from dmlframe.kernels.hashing import hash_in_order, scramble
+from dmlframe.learners.task import Workspace
+from dmlframe.planning.plan import Plan
+
+
+def prepare_panel(first: FirstPass, plan: Plan) -> list[Prepared]:
+    schema, profile, roles = first.schema, first.profile, first.schema.roles
+    limits.check_rows(schema, profile)
+    assert isinstance(first.raws, Resident)
+    (raw,) = first.raws.batches
+    panel = panel_of(raw, schema, plan.bytes_allowed)
+    limits.check_values(schema, profile)
+    rows = _encoded(first, raw, panel)
+    check_wild(Survey.of(rows), profile)
+    named, ids, cluster = _clusters(rows, raw, panel, plan)
+    batch = _of_clusters(rows, named, ids, cluster)
+    strata = np.zeros(len(ids), np.int32)
+    np.maximum.at(strata, cluster, (panel.start % NEVER).astype(np.int32)[panel.unit])
+    design = replace(
+        rows,
+        sample=Resident([batch], first.raws.workers),
+        rows=len(ids),
+        treatments=tuple(Treatment(part.name, (), part.contrasts) for part in rows.treatments),
+        clusters=(),
+        strata=strata,
+        long=Long(panel, raw, rows.batch, cluster),
+    )
+    count, names = Count(rows.rows, rows.rows, (len(ids),) * len(named)), tuple(map(repr, named))
+    census = Census(count, {}, {}, (), roles.weights, names, implied=not roles.cluster)
+    work = Workspace(design.sample, design.rows, (), False, plan.max_train_rows, plan.bytes_allowed)
+    notes = tuple(note for name in roles.y if (note := schema.values[name].note))
+    return [Prepared(plan, design, None, work, Sandwich(plan.vcov, design.rows), census, {}, notes=notes)]
+
+
+def _encoded(first: FirstPass, raw: Raw, panel: Panel) -> Design:
+    """The long rows as any fit has them, with missing values filled. `raw` still says which those are."""
+    schema, profile = first.schema, first.profile
+    for name in schema.roles.y:
+        if profile.incomplete[row := schema.numbers[name]]:
+            if np.isnan(profile.low[row]):
+                raise DMLError(f"Outcome {name!r} is missing in every row.")
+            raw = replace(raw, numbers=raw.numbers.copy())
+            np.nan_to_num(raw.numbers[row], copy=False, nan=profile.mean[row])
+    design = build(replace(first.raws, batches=[raw]), schema, profile)  # type: ignore[type-var]
+    if panel.table is not None:
+        return design
+    if not schema.roles.key:
+        ids = hash_in_order([design.batch.ids, panel.period], design.rows)
+        design = replace(design, sample=design.sample.map(lambda batch: replace(batch, ids=ids)))
+    return identify_rows(design)
+
+
+def _clusters(rows: Design, raw: Raw, panel: Panel, plan: Plan) -> tuple[tuple[object, ...], Hashes, Ints]:
+    """The column that errors cluster on, the clusters' ids, and each row's place among them."""
+    roles, hashes = rows.schema.roles, rows.schema.hashes
+    if panel.table is None and not plan.infers:
+        return (), *numbered(rows.batch.ids)
+    above = tuple(name for name in roles.cluster if name not in roles.unit)
+    if len(above) > 1:
+        raise DMLError("DiD takes one cluster= column beside its unit.")
+    if not above:
+        return roles.unit, panel.ids, panel.unit
+    (name,) = above
+    ids, cluster = numbered(raw.hashes[hashes[name]])
+    if (panel.table is not None or len(roles.cluster) > 1) and varies(cluster, panel.unit):
+        raise DMLError(
+            f"Cluster column {name!r} changes within a value of {roles.unit[0]!r}. DiD follows each unit over time, "
+            "so a cluster must hold whole units. Leave out cluster=, to cluster on the unit."
+        )
+    return above, ids, cluster
+
+
+def _of_clusters(rows: Design, named: tuple[object, ...], ids: Hashes, cluster: Ints) -> Batch:
+    given = np.empty((len(rows.batch.given_folds), len(ids)), np.int32)
+    for out, name, folds in zip(given, rows.schema.roles.folds, rows.batch.given_folds, strict=True):
+        if varies(folds, cluster):
+            raise DMLError(
+                f"Fold column {name!r} changes within a value of {named[0]!r}. "
+                f"Leave out folds=, or make them with with_folds(cluster={named[0]!r})."
+            )
+        out[:] = one_each(folds, cluster)
+    # Joint intervals match the rows of different estimates by their positions, and clusters by these hashes.
+    positions = scramble(ids, 0).view(np.int64) if named else one_each(rows.batch.positions, cluster)
+    return replace(bare_batch(np.ones(len(ids)), ids, ids[None][:0], positions), given_folds=given)

@@ -80,7 +80,9 @@ DESIGNS = {
     "staggered, curved trend": Rollout(1000, 3, (1, 2, NEVER), curved=True),
     "unbalanced, long tails": Rollout(kept=0.8, tails=3, options=LINEAR),
     "none never treated": Rollout(starts=(2, 3, 4), options=LINEAR),
-    "weights, 40 clusters": Rollout(together=10, weighted=True, options=LINEAR | {"cluster": "cluster", "weights": "weight"}),
+    "weights, 40 clusters": Rollout(
+        together=10, weighted=True, options=LINEAR | {"cluster": "cluster", "weights": "weight"}
+    ),
     "cross-sections of 40 states": Rollout(40, 4, (2, 3, NEVER), people=20, options=LINEAR),
     "small cohorts, no controls": replace(CASTLE, confounded=False, options={"x": []}),
     "small cohorts, weights": replace(CASTLE, confounded=False, weighted=True, options={"x": [], "weights": "weight"}),
@@ -100,7 +102,11 @@ def one(design, truth, rng):
 
     overall, pre_trend = analysis.tidy(per=None), analysis.glance()["p_pre_trend"][0]
     record = {f"event {event}": each for event, each in zip(*covers(analysis.tidy()), strict=True)}
-    record |= {"overall": covers(overall)[1][0], "error": overall["estimate"][0] - truth[None], "std_error": overall["std_error"][0]}
+    record |= {
+        "overall": covers(overall)[1][0],
+        "error": overall["estimate"][0] - truth[None],
+        "std_error": overall["std_error"][0],
+    }
     joint = False not in covers(analysis.tidy(joint=True))[1]
     return [record | {"joint": joint, "rejects": None if pre_trend is None else pre_trend < 0.05}]
 
@@ -115,7 +121,9 @@ def coverage(chosen, count):
         events = found.select(pl.selectors.starts_with("event").mean()).row(0)
         shares = [found["overall"].mean(), min(events), max(events), found["joint"].mean(), found["rejects"].mean()]
         errors = [f"{found['error'].mean():+.3f}", f"{found['error'].std():.3f}", f"{found['std_error'].median():.3f}"]
-        table.append([name, *("" if each is None else f"{each:.1%}" for each in shares), *errors, found["overall"].null_count()])
+        table.append(
+            [name, *("" if each is None else f"{each:.1%}" for each in shares), *errors, found["overall"].null_count()]
+        )
     header = "Design", "Mean effect", "Lowest event time", "Highest", "Joint band", "Pre-trend test rejects"
     markdown([*header, "Bias", "Spread", "Standard error", "No interval"], table)
 

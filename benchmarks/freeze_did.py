@@ -37,7 +37,9 @@ def rollout(stores=300, years=5):
     frame["price"], frame["weight"] = rng.standard_normal(len(frame)), rng.uniform(0.5, 3, stores)[store]
     frame["d"] = (frame.cohort > 0) & (frame.year >= frame.cohort)
     effect = frame.d * (frame.year - 0.7 * frame.cohort)
-    frame["y"] = effect + 0.3 * frame.year * frame["size"] + rng.standard_normal(stores)[store] + rng.normal(size=len(frame))
+    frame["y"] = (
+        effect + 0.3 * frame.year * frame["size"] + rng.standard_normal(stores)[store] + rng.normal(size=len(frame))
+    )
     frame["fold"], frame["row"] = (rng.permutation(stores) % 3)[store], np.arange(len(frame))
     return frame.round(3)
 
@@ -51,7 +53,11 @@ def without_controls(frame, options, weighted):
     )
 
     def rows(effects):
-        return [[*np.atleast_1d(key).tolist(), each["effect"], each["se"]] for key, each in effects.items() if each["se"] > 0]
+        return [
+            [*np.atleast_1d(key).tolist(), each["effect"], each["se"]]
+            for key, each in effects.items()
+            if each["se"] > 0
+        ]
 
     return {
         "": [[fit.overall_att, fit.overall_se]],
@@ -63,9 +69,18 @@ def without_controls(frame, options, weighted):
 
 def with_controls(frame, panel):
     """DoubleML's treated cells, on the frame's folds."""
-    data = doubleml.data.DoubleMLPanelData(frame.astype({"cohort": float}).replace({"cohort": {0: np.inf}}), "y", "cohort", "year", "store" if panel else "row", X)
+    data = doubleml.data.DoubleMLPanelData(
+        frame.astype({"cohort": float}).replace({"cohort": {0: np.inf}}),
+        "y",
+        "cohort",
+        "year",
+        "store" if panel else "row",
+        X,
+    )
     kind, found = doubleml.did.DoubleMLDIDBinary if panel else doubleml.did.DoubleMLDIDCSBinary, []
-    for cohort, year in frame.loc[frame.d, ["cohort", "year"]].drop_duplicates().sort_values(["cohort", "year"]).values.tolist():
+    for cohort, year in (
+        frame.loc[frame.d, ["cohort", "year"]].drop_duplicates().sort_values(["cohort", "year"]).values.tolist()
+    ):
         model = kind(data, cohort, cohort - 1, year, LINE, LOGIT, control_group="not_yet_treated")
         fold = (frame.fold[model.data_subset.store * 5] if panel else frame.fold[model.data_subset.row]).to_numpy()
         model.set_sample_splitting([(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in range(3)])
@@ -80,4 +95,6 @@ if __name__ == "__main__":
     frozen = {"versions": {"diff-diff": diff_diff.__version__, "DoubleML": doubleml.__version__}}
     frozen |= {name: without_controls(frame, *case) for name, case in CASES.items()}
     frozen |= {"DoubleML panel": with_controls(frame, True), "DoubleML cross_sections": with_controls(frame, False)}
-    (FOLDER / "did.json").write_text("{\n" + ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in frozen.items()) + "\n}\n")
+    (FOLDER / "did.json").write_text(
+        "{\n" + ",\n".join(f" {json.dumps(k)}: {json.dumps(v)}" for k, v in frozen.items()) + "\n}\n"
+    )

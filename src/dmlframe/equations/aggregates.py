@@ -33,18 +33,24 @@ def average(context: Context, outcome: Target, labels: dict[str, Any], cells: Se
 
     With no cells it is the reference period's.
     """
+    from scipy.linalg.blas import daxpy  # adds a multiple in place
+
     size, folds = context.design.rows, context.folds
     values, mass, treated, compared, unseen = np.zeros((5, size))
     shares = np.array([cell.mass.sum() for cell in cells])
     total, shares = shares.sum(), shares / shares.sum()
     for share, cell in zip(shares, cells, strict=True):
-        values += share * cell.pulls + cell.estimate / total * cell.mass
-        mass += cell.mass / total
-        treated += share * cell.treated
+        for out, factor, each in (
+            (values, share, cell.pulls),
+            (values, cell.estimate / total, cell.mass),
+            (mass, 1 / total, cell.mass),
+            (treated, share, cell.treated),
+        ):
+            daxpy(each, out, a=factor)
         if cell.compared.max() < _ALONE:
-            compared += share * cell.compared
+            daxpy(cell.compared, compared, a=share)
         else:  # that unit's noise is taken to be a treated one's, and the same in each of its cells
-            unseen[cell.compared.argmax()] += share * cell.noise
+            unseen[cell.compared.argmax()] += share * _noise(cell)
     if not cells:
         mass += 1 / size
     thin = bool(cells) and (treated @ treated) ** 2 < _FEW * (treated**2 @ treated**2)
@@ -86,6 +92,12 @@ def average(context: Context, outcome: Target, labels: dict[str, Any], cells: Se
             inflation=float(sum(share * cell.inflation for share, cell in zip(shares, cells, strict=True))) or 1.0,
         ),
     )
+
+
+def _noise(cell: Cell) -> float:
+    """The standard deviation of a treated cluster's change, or NaN if there is only one."""
+    squares = float(cell.treated @ cell.treated)
+    return math.sqrt(cell.pulls**2 @ (cell.treated > 0) / squares / (1 - squares)) if squares < _ALONE else math.nan
 
 
 def _borrowed(cells: Sequence[Cell], shares: Floats) -> float:

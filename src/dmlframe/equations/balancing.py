@@ -43,18 +43,24 @@ def balanced(contrast: Contrast, fits: Mapping[int, Fitted]) -> Contrast:
 
 
 def _tilt(contrast: Contrast, side: int, fit: Fitted) -> Callable[[Batch], Floats]:
-    """The least change in an arm's weights, by chi-squared distance, that balances it (Deville and Särndal 1992)."""
-
     def powers(batch: Batch) -> Floats:
-        centred = fit.held_out(batch) - fit.task.target.centre
-        return np.array([np.ones(batch.size), centred, centred**2])
+        return (fit.held_out(batch) - fit.task.target.centre) ** np.arange(3)[:, None]
 
     def summarise(batch: Batch) -> tuple[Floats, Floats]:
-        values, weights = powers(batch), contrast.weights(batch)
-        own = batch.weights * weights.arms[side]
-        return (values * own) @ values.T, values @ (batch.weights * weights.focus - own)
+        weights = contrast.weights(batch)
+        return imbalance(powers(batch), batch.weights * weights.arms[side], batch.weights * weights.focus)
 
-    products, missing = fit.task.sample.reduce(summarise)
+    sums = fit.task.sample.reduce(summarise)
+    return lambda batch: factors(powers(batch), *sums)
+
+
+def imbalance(values: Floats, weights: Floats, wanted: Floats) -> tuple[Floats, Floats]:
+    """The sums from which `factors` makes `weights` give the same totals of `values` as the `wanted` weights do."""
+    return (values * weights) @ values.T, values @ (wanted - weights)
+
+
+def factors(values: Floats, products: Floats, missing: Floats) -> Floats:
+    """The least change in the weights, by chi-squared distance, that balances them (Deville and Särndal 1992)."""
     size = np.sqrt(np.maximum(products.diagonal(), 1e-300))
     slopes = np.linalg.pinv(products / np.outer(size, size), 1e-8, hermitian=True) @ (missing / size) / size
-    return lambda batch: (1 + slopes @ powers(batch)).clip(_LEAST, _MOST)
+    return (1 + slopes @ values).clip(_LEAST, _MOST)

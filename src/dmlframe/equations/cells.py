@@ -18,16 +18,21 @@ from dmlframe.core.samples import Resident
 from dmlframe.design.build import Long, Treatment
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.design.roles import Name
+from dmlframe.equations.balancing import factors, imbalance
 from dmlframe.equations.base import Context, Nuisance
 from dmlframe.equations.comparisons import COMPARED, STAND_IN, TREATED, Comparison
 from dmlframe.equations.contrasts import Contrast
+from dmlframe.equations.leftovers import arm_correlations
 from dmlframe.equations.overlap import overlap_shift
 from dmlframe.equations.propensity import Propensity
+from dmlframe.inference.scores import Noise
 from dmlframe.kernels.hashing import scramble
+from dmlframe.learners.auto import Auto
 from dmlframe.learners.steadiness import inflation
 from dmlframe.learners.task import Fitted, Known, Workspace
 
 _SIGNS = np.array([-1.0, 1.0, 1.0, -1.0, 0.0])  # of each part's mean in the difference of differences
+_ROWS_FOR_EACH, _MOST_BALANCED = 5, 50  # compared rows for each control that is balanced, and controls
 _FEWEST_TO_TRAIN = 4  # rows in every training set
 
 
@@ -42,7 +47,6 @@ class Cell(NamedTuple):
     treated: Floats  # its share of the treated
     compared: Floats  # its share of those that they are compared with
     mass: Floats  # what it adds to the cell's weight in an average
-    noise: float  # the standard deviation of a treated cluster's change
     shift: float = 0.0  # a bias that the interval must allow for
     inflation: float = 1.0
     nuisances: Mapping[str, Sequence[Nuisance]] = {}
@@ -156,16 +160,16 @@ class _Rows:
         return Contrast(Propensity(part, [fit], local.clip), 1, treated_only=True)
 
     def models(self, outcome: Target) -> list[Fitted]:
-        """The outcome's model in each part. Where the treated need none or can have none, it is the compared's."""
+        """The outcome's model in each part. A panel's treated need none, and too few treated get the compared's."""
         local, parts, fits = self.local, self.comparison.parts, list[Fitted]()
         period = self.comparison.cells[self.outcomes.index(outcome)][1]
         cell = f"cohort {self.long.panel.title(self.comparison.cohort)}, period {self.long.panel.title(period)}"
-        for part in range(2 if self.long.panel.table is not None else STAND_IN):
+        for part in range(1 if self.long.panel.table is not None else STAND_IN):
             rows = parts == part
             label = "compared" if part % 2 == COMPARED else "treated"
             label = f"{cell}: {label}{' before' if part > TREATED else ''}"
             arm = Arm(self._parts, part, int(np.count_nonzero(rows)), label)
-            if part % 2 == TREATED and (self.long.panel.table is not None or not self._trains(local.folds, rows)):
+            if part % 2 == TREATED and not self._trains(local.folds, rows):
                 fits.append(fits[-1])
             elif self._trains(local.folds, rows):
                 fit = local.fit("y", outcome, replace(arm, label=cell if self.long.panel.table is not None else label))
@@ -198,31 +202,63 @@ class _Rows:
 
     @cached_property
     def shares(self) -> tuple[Floats, Floats, Floats]:
-        whole, compared = self.comparison.whole, self.weights * self.is_compared
+        whole = self.comparison.whole
         mass = np.bincount(self.long.cluster[whole], self.long.batch.weights[whole], self.context.design.rows)
-        return self._summed(self.focus), self._summed(compared / compared.sum()), mass.astype(float, copy=False)
+        return self._summed(self.focus), self._compared(self.weights), mass.astype(float, copy=False)
+
+    def _compared(self, weights: Floats) -> Floats:
+        return self._summed((weights := weights * self.is_compared) / weights.sum())
+
+    @cached_property
+    def members(self) -> Floats:
+        """(parts, rows) of 0 and 1, without the stand-ins."""
+        return 1.0 * (self.comparison.parts == np.arange(STAND_IN if self.long.panel.table is None else 2)[:, None])
+
+    @cached_property
+    def signs(self) -> Floats:
+        return _SIGNS[self.comparison.parts]
+
+    @cached_property
+    def balanced(self) -> Floats:
+        """`weights`, under which the compared also match the treated's mean of each control, if those are few.
+
+        The default learner shrinks its slopes, and a propensity learned from few units would not make up for that.
+        """
+        weights, parts, numbers = (
+            self.weights.copy(),
+            self.comparison.parts,
+            self.local.design.controls.block(self.batch).numbers,
+        )
+        for part in range(COMPARED, len(self.members), 2):
+            if len(numbers) <= min(np.count_nonzero(rows := parts == part) / _ROWS_FOR_EACH, _MOST_BALANCED):
+                values, own = np.vstack([np.ones(len(parts)), numbers - numbers[:, :1]]), self.weights * rows
+                own *= factors(values, *imbalance(values, own, self.focus))
+                weights[rows] = own[rows] / own.sum()
+        return weights
 
     def cell(self, place: int, predictions: Floats | None) -> Cell:
         """`predictions` are each part's model on all the rows."""
-        (name, period), parts, residual = (
-            self.comparison.cells[place],
-            self.comparison.parts,
-            self.comparison.outcomes[place],
-        )
-        signal = np.zeros(len(parts))
+        (name, period), parts = self.comparison.cells[place], self.comparison.parts
+        residual, weights, shares = self.comparison.outcomes[place], self.weights, self.shares
+        adapts = self.context.score == "auto"
+        signal: Any = 0.0
         if predictions is not None:
-            signal = _SIGNS[: len(predictions)] @ predictions
-            residual = residual - predictions[parts % STAND_IN, np.arange(len(parts))]
-        means = np.bincount(parts, self.weights * residual, len(_SIGNS))
-        estimate = float(self.focus @ signal + _SIGNS @ means)
-        if predictions is None or self.context.score == "auto":  # which counts that the weights were scaled to 1
-            signal, residual = signal + _SIGNS @ means, residual - means[parts]
-        pulls = self._summed(self.focus * (signal - estimate) + _SIGNS[parts] * self.weights * residual)
-        treated = self.shares[0]
-        spread = 1 - treated @ treated
-        noise = (pulls**2 @ (treated > 0) / (treated @ treated) / spread) ** 0.5 if spread > 1e-9 else np.nan
+            if adapts and isinstance(self.context.learners.y, Auto):
+                shares = (shares[0], self._compared(weights := self.balanced), shares[2])
+            if len(predictions) == 1:
+                residual = residual - predictions[0]
+            else:
+                signal, residual = (
+                    _SIGNS[:STAND_IN] @ predictions,
+                    residual - np.choose(parts, predictions, mode="wrap"),
+                )
+        means = self.members @ (weights * residual)
+        estimate = float(np.sum(self.focus * signal) + _SIGNS[: len(means)] @ means)
+        if predictions is None or adapts:  # which counts that each part's weights were scaled to 1
+            signal, residual = signal + _SIGNS[: len(means)] @ means, residual - means @ self.members
+        pulls = self._summed(self.focus * (signal - estimate) + self.signs * weights * residual)
         cohort, notes = self.comparison.cohort, self.comparison.notes
-        return Cell(name, cohort, period, estimate, pulls, *self.shares, float(noise), remarks=notes)
+        return Cell(name, cohort, period, estimate, pulls, *shares, remarks=notes)
 
     def adjusted(self, place: int, fits: Sequence[Fitted]) -> Cell:
         """The cell with its controls, with what its learners report and the verdict on overlap."""
@@ -241,14 +277,23 @@ class _Rows:
         if contrast.propensity.known:
             return cell
         residual = (self.comparison.outcomes[place] - predictions[COMPARED]) * (self.comparison.parts == COMPARED)
-        trend = predictions[COMPARED] - (predictions[2] if len(fits) > 2 else 0)
+        trend = predictions[COMPARED] - (predictions[2] if len(fits) > 1 else 0)
         try:
             shift, alert = overlap_shift(
                 self.local.design, contrast, trend, residual, float(cell.pulls @ cell.pulls) ** 0.5
             )
         except InapplicableError as error:
             return cell._replace(withheld=f"Cohort of {title}: {error}")
+        shift += self._leftover(fits[0], residual) if len(fits) == 1 else 0.0
         return cell._replace(shift=shift, alert=alert and f"Cohort of {title}: {alert}")
+
+    def _leftover(self, fit: Fitted, residual: Floats) -> float:
+        """The bias from what both learners missed, as for any effect on the treated."""
+        weights, arms = self.batch.weights, self.contrast.weights(self.batch).arms
+        noise = Noise(np.diff(arms, axis=0), residual)
+        (correlation,) = arm_correlations(self.local, [fit], self.contrast.propensity.fits[0], lambda batch: noise)
+        size = (weights @ residual**2) * (weights @ noise.representer[0] ** 2) if correlation else 0.0
+        return float(abs(correlation) * size**0.5 / (weights @ arms[1]))
 
 
 def _target(name: Name, values: np.ndarray, binary: bool = False) -> Target:

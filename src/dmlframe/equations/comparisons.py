@@ -135,7 +135,7 @@ class Comparisons:
             for period in set(range(len(wide))) - {base}:
                 members = seen & ~np.isnan(wide[period]) & (treated | self._untreated(cohort, period))
                 alike[np.packbits(members).tobytes()].append((name, period))
-        stand_ins = np.flatnonzero(usable & self._stand_ins(treated))
+        stand_ins, whole = np.flatnonzero(usable & self._stand_ins(treated)), table[base, treated]
         for key, cells in alike.items():
             members = np.flatnonzero(np.unpackbits(np.frombuffer(key, np.uint8)))
             if 0 < np.count_nonzero(treated[members]) < len(members):
@@ -145,7 +145,6 @@ class Comparisons:
                     out[: len(members)] = (self._wide[name][period] - self._wide[name][base])[members]
                 rows, parts = table[base, units], np.append(treated[members], np.full(len(stand_ins), STAND_IN))
                 controls = self._controls(rows, {name: table[period, units] for name, period in earlier.items()})
-                whole = rows[parts == TREATED]
                 yield Comparison(
                     cohort, cells, changes, rows, parts.astype(np.int32), controls, unmeasured, whole, notes
                 )

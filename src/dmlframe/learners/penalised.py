@@ -12,6 +12,7 @@ from dmlframe.core.batches import Layout
 from dmlframe.core.errors import InapplicableError, check_number, one_of
 from dmlframe.learners.base import Learner
 from dmlframe.learners.linear_model import LinearModel, Solution
+from dmlframe.learners.logistic_folds import side_by_side
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.solver import Penalty, plain_lasso
 from dmlframe.learners.task import Task
@@ -35,8 +36,9 @@ class OLS(Learner):
             raise InapplicableError(
                 f"Least squares cannot fit {width:,} controls on {rows:,} rows. Use a lasso learner or method."
             )
-        task.moments()
-        solutions = task.each_fold(lambda fold: Regression(task, fold, logistic).refit(offered))
+        if not (solutions := side_by_side(task) if logistic and offered.all() else None):
+            task.moments()
+            solutions = task.each_fold(lambda fold: Regression(task, fold, logistic).refit(offered))
         return LinearModel(task, solutions, logistic, selects=False)
 
 

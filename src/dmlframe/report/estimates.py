@@ -26,6 +26,7 @@ _NUMBERS = (
     *("estimate", "std_error", "conf_low", "conf_high", "band_low", "band_high"),
     *("statistic", "p_value", "p_adjusted", "p_equal", "n_obs"),
 )
+_ALWAYS_KEYS = ("coefficient", "quantile", "cohort", "period", "event_time")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]+")
 ROW = "(row)"  # the key that tells rows apart when no column does
 MISSING = "(missing)"
@@ -170,7 +171,7 @@ def read(frame: Any, labels: Labels | None = None, needs: str = "estimate", keye
     names = list(columns)
     own = [name for name in names if name not in (*_LABELS, *_NUMBERS, "note", "interval")]
     first = min(place for place, name in enumerate(names) if name not in own)
-    keys = [name for name in names if name in _LABELS or name in names[:first] or name in ("coefficient", "quantile")]
+    keys = [name for name in names if name in _LABELS or name in names[:first] or name in _ALWAYS_KEYS]
     # A column that came later may be a key or a joined measurement. It counts only if it tells rows apart.
     later = sorted((name for name in own if name not in keys), key=lambda name: float in map(type, columns[name]))
     columns[ROW] = list(range(1, height + 1))

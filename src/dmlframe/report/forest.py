@@ -12,6 +12,7 @@ from dmlframe.design.roles import Columns
 from dmlframe.report import charts
 from dmlframe.report.charts import COLOURS, GREY, MOST_PANELS, Chart, Record, layer
 from dmlframe.report.estimates import EFFECT, ESTIMATOR, ROW, Estimates, Labels, distinct, printable, read
+from dmlframe.report.event_study import event_study, is_event_study
 from dmlframe.report.extras import optional
 from dmlframe.report.formats import count_text, number_formats, p_text
 
@@ -40,6 +41,7 @@ def plot(
     """A forest plot of a tidy result, as an Altair chart, in the frame's row order. It needs `dmlframe[plot]`.
 
     The columns that vary are shared out between the axis, the colour and the panels. Each outcome has its own scale.
+    The rows of a `DiD` that have an `event_time` are drawn as an event study, unless you choose the layout.
 
     Args:
         frame: A result of `fit`, `estimate` or `group_effects`, after any filter or sort.
@@ -51,12 +53,14 @@ def plot(
     """
     optional("altair")
     estimates = read(frame, labels)
+    heading = charts.effect_title(estimates) if title is None else printable(title)
+    if axis is None and color is None and facet is None and is_event_study(estimates):
+        return event_study(estimates, heading)
     given = (estimates.chosen(*pair) for pair in (("axis", axis), ("color", color), ("facet", facet)))
     layout = _layout(estimates, *given)
     independent = any(name in layout.panels for name in ("outcome", "term"))
     records = _records(estimates, layout, independent)
     layers, height = _layers(estimates, layout, records)
-    heading = charts.effect_title(estimates) if title is None else printable(title)
     captions = _captions(estimates, layout, records)
     return charts.assemble(layers, records, heading, captions, height, "x" if independent else "")
 

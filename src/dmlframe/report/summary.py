@@ -33,6 +33,7 @@ def _settings(results: Results) -> list[str]:
     columns = {
         "Instruments": roles.z,
         "Running variable": roles.running,
+        "Unit and time": roles.unit + roles.time,
         "By": roles.by,
         "Clusters": roles.cluster,
         "Weights": roles.weights,

@@ -16,6 +16,7 @@ nav:
   - Quick start: index.md
   - Method chains and groups: chains.md
   - Estimands: estimands.md
+  - Difference in differences: did.md
   - Methods: methods.md
   - Learners: learners.md
   - Inference: inference.md

@@ -9,7 +9,6 @@ import polars as pl
 from measuring import best_times
 from simulation import draws, markdown
 
-import dmlframe
 from dmlframe.estimands import DiD
 
 NEVER = 99
@@ -17,7 +16,7 @@ NEVER = 99
 
 @dataclass(frozen=True)
 class Rollout:
-    """The controls move both when a unit starts and its trend. Effects grow with time, and are larger for early starters."""
+    """Controls move a unit's start and its trend. Effects grow with time, and are larger for early starters."""
 
     units: int = 400
     periods: int = 5

@@ -289,3 +289,14 @@ def test_with_more_controls_than_rows_ols_alone_refuses():
     with pytest.warns(DMLWarning, match="150 controls"):
         result = wide.dml.fit("y", "d", pl.all(), method="all", learner="plugin_lasso")
     assert result.filter(pl.col("estimate").is_null())["method"].to_list() == ["ols"]
+
+
+def test_many_rows_get_the_same_logistic_fit_for_all_folds_together():
+    rng, n = np.random.default_rng(0), 6000
+    x, fold, weights = rng.standard_normal((n, 3)) * [1, 50, 0.01] + 7, np.arange(n) % 3, rng.uniform(1, 3, n)
+    d = rng.random(n) < 1 / (1 + np.exp(7.5 - x[:, 0]))
+    frame = pl.DataFrame(x).with_columns(d=d, y=rng.standard_normal(n), fold=fold, w=weights)
+    found = frame.dml.with_residuals("y", "d", pl.all(), learner="linear", folds="fold", weights="w")["d_hat"]
+    model = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12)
+    model.fit((x := (x - 7) / x.std(axis=0))[fold > 0], d[fold > 0], weights[fold > 0])
+    assert found.filter(fold == 0).to_numpy() == approx(model.predict_proba(x[fold == 0])[:, 1], rel=1e-6)

@@ -63,8 +63,8 @@ def average(context: Context, outcome: Target, labels: dict[str, Any], cells: Se
     shift = math.hypot(math.sqrt(added), sum(share * cell.shift for share, cell in zip(shares, cells, strict=True)))
     nuisances: dict[str, list[Nuisance]] = defaultdict(list)
     for cell in cells:
-        for role, each in cell.nuisances.items():
-            nuisances[role] += each
+        for role, learned in cell.nuisances.items():
+            nuisances[role] += learned
     withheld = next((cell.withheld for cell in cells if cell.withheld), _TOO_FEW if math.isnan(shift) else None)
     alert = next((cell.alert for cell in cells if cell.alert), None)
     remarks = tuple(dict.fromkeys(note for cell in cells for note in cell.remarks))[:_MOST_NOTES]

@@ -6,6 +6,8 @@ takes a few steps on its own gradient, which cost far less than its own cross-pr
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from dmlframe.core.arrays import Codes, Floats
@@ -44,7 +46,7 @@ def side_by_side(task: Task) -> list[Solution] | None:
         coefs += (steps := np.einsum("fij,fj->fi", inverses, gradients))
         if np.abs(steps * spread).max() < _THERE:
             return [Solution(each) for each in coefs]
-        gradients = task.sample.reduce(lambda batch: _gradients(task, coefs, batch))
+        gradients = task.sample.reduce(partial(_gradients, task, coefs))
     return None
 
 

@@ -44,7 +44,12 @@ def event_study(estimates: Estimates, title: str) -> Chart:
     ]
     first, last = int(times[drawn].min()), int(times[drawn].max())
     step = (last - first) // (_MOST_TICKS // (1 + (len(shown) > 1))) + 1
-    ticks = {"values": list(range(-(-first // step) * step, last + 1, step)), "format": "d", "grid": False}
+    ticks = {
+        "values": list(range(-(-first // step) * step, last + 1, step)),
+        "format": "d",
+        "grid": False,
+        "labelOverlap": False,
+    }
     records += [{"panel": panel, "zero": 0.0, "onset": -0.5} for panel in shown]
     across = estimates.renamed.get("event_time", "Periods since treatment began")
     x = charts.quantity("time", across, ticks, domain=[min(first, 0) - 0.6, max(last, -1) + 0.6], nice=False)
@@ -66,7 +71,7 @@ def event_study(estimates: Estimates, title: str) -> Chart:
     ]
     failed = estimates.height - len(drawn)
     captions = [
-        estimates.shared(name for name in (*others, *ESTIMATOR) if name in (*estimates.groups, *ESTIMATOR)),
+        estimates.shared(name for name in others if name in (*estimates.groups, *ESTIMATOR)),
         "The band covers all the periods at once." if joint else "",
         "The open point is the reference period." if reference.any() else "",
         f"The first {MOST_PANELS} of {len(every):,} panels. Filter for others." if len(every) > MOST_PANELS else "",

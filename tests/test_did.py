@@ -226,7 +226,7 @@ def test_clusters_above_the_unit_count_copies_once():
 
 
 def test_one_treated_unit_gets_the_exact_interval_of_a_new_observation():
-    frame = DATA.filter(YEAR.is_in([2, 3]), (COHORT != 3) | (STORE == DATA.filter(cohort=3)["store"][0]))
+    frame = DATA.filter(YEAR.is_in([2, 3]), (COHORT != 3) | (DATA.filter(cohort=3)["store"][0] == STORE))
     changes = frame.group_by("store").agg(pl.col("y").sort_by("year").diff().last(), pl.col("d").any())
     exact = stats.ttest_ind(*(changes.filter(d=each)["y"] for each in (True, False)))
     assert row(fit(frame, None))["p_value"] == pytest.approx(exact.pvalue)

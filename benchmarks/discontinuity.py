@@ -107,9 +107,7 @@ def speed():
 
     def theirs():
         y, d, running = (frame[name].cast(pl.Float64).to_numpy() for name in ("y", "d", "running"))
-        model = dml_rs.RDFlex(dml_rs.LassoCV()).fit(
-            frame.select(cs.starts_with("x")).to_numpy(), y, d, running
-        )
+        model = dml_rs.RDFlex(dml_rs.LassoCV()).fit(frame.select(cs.starts_with("x")).to_numpy(), y, d, running)
         return model.coef_[2], model.se_[2]
 
     times, answers = best_times({"dmlframe": ours, "dml-rs": theirs})

@@ -54,6 +54,7 @@ def estimate(
     method: Literal["dml1", "dml2"] | Sequence[Literal["dml1", "dml2"]] = "dml2",
     by: Columns = None,
     cluster: Columns = None,
+    serial: Columns = None,
     weights: Columns = None,
     vcov: Vcov = "auto",
     level: float = 0.95,
@@ -62,12 +63,14 @@ def estimate(
     """The tidy result from residual columns, whoever made them. Several treatments enter one regression.
 
     After `with_residuals` it needs no arguments, and equals `fit`: whatever is left out comes from the `dml_design`
-    column. `[]` overrides an inherited `cluster`, `weights` or `by`, and naming `y` leaves out `by` and `z`.
-    `folds` names the fold column, which only `dml1` needs. The other options are those of `fit`.
+    column. `[]` overrides an inherited `cluster`, `serial`, `weights` or `by`, and naming `y` leaves out `by` and
+    `z`. `folds` names the fold column, which only `dml1` needs. The other options are those of `fit`.
     """
-    columns = {"y": y, "d": d, "z": z, "folds": folds, "by": by, "cluster": cluster, "weights": weights}
+    columns = {"y": y, "d": d, "z": z, "folds": folds, "by": by, "cluster": cluster, "serial": serial}
     return _tidy(
-        *plan_of_residuals(open_source(frame), **columns, method=method, vcov=vcov, level=level, adjust=adjust)
+        *plan_of_residuals(
+            open_source(frame), **columns, weights=weights, method=method, vcov=vcov, level=level, adjust=adjust
+        )
     )
 
 

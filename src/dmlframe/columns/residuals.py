@@ -124,6 +124,7 @@ class Added(NamedTuple):
         }
         call["cluster"] = call["cluster"] or (None if plan.infers else [])
         call["folds"] = list(map(stored_name, roles.folds)) or (["fold"] if "fold" in self.numbers else [])
+        call |= {"serial": list(map(stored_name, roles.serial))} if roles.serial else {}
         call["learner"] = plan.requests[0].learner
         return carried.written(call, [each.description for each in fits])
 
@@ -145,6 +146,7 @@ def computed_design(plan: Plan, fits: Iterable[Residuals], taken: Sequence[objec
     names = [
         *roles.by,
         *roles.cluster,
+        *roles.serial,
         *roles.weights,
         *roles.absorb,
         *roles.folds,

@@ -14,6 +14,8 @@ from dmlframe.core.batches import Batch
 from dmlframe.kernels.hashing import find_sorted, running_count, scramble
 
 Places = tuple[Codes, Codes]  # each row's block, and a rank whose remainder is its inner fold
+_SHORTEST_RUN, _MOST_RUNS = 15, 4  # periods; and runs of them in one fold
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly between whole numbers, however many are taken
 
 
 @functools.lru_cache(maxsize=4096)
@@ -180,9 +182,24 @@ def split_keys(count: int, seed: int) -> Split:
 
 def split_clusters(way: int, ids: Hashes, strata: Codes | None, count: int, seed: int) -> Split:
     """Deal out whole clusters, to outer and to inner folds."""
-    order = shuffle(ids, strata, seed)
-    block, rank = deal(order, count)
+    return _of_clusters(way, ids, count, *deal(shuffle(ids, strata, seed), count))
 
+
+def split_periods(ids: Hashes, count: int, repeat: int) -> Split:
+    """Cut the periods, which are the first clusters, into runs for the folds. Each repeat moves the cuts along.
+
+    A fold gets several runs where there is room, so that a learner need not carry a trend far beyond what it saw.
+    """
+    runs = count * min(max(len(ids) // (count * _SHORTEST_RUN), 1), _MOST_RUNS)
+    run, part = np.divmod(((np.arange(len(ids)) + 0.5) * (runs / len(ids)) + repeat * _GOLDEN % 1) % runs, 1)
+    # The turns shift in each round, or four years would give each fold the same season of every year.
+    block = (run + 2 * (run // count)) % count
+    # Five or ten inner folds each take one piece of every run.
+    tenth, finer = np.divmod((100 * part).astype(np.int32), np.int32(10))
+    return _of_clusters(0, ids, count, block.astype(np.int32), tenth // 2 + 5 * (tenth % 2) + 10 * finer)
+
+
+def _of_clusters(way: int, ids: Hashes, count: int, block: Codes, rank: Codes) -> Split:
     def place(batch: Batch) -> Places:
         present, row_place = batch.cluster_places(way)
         found = find_sorted(ids, present)

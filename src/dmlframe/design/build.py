@@ -74,7 +74,7 @@ class Design:
     excluded: Features  # the instruments as features
     encoding: Encoding
     fold_labels: tuple[tuple[str, ...], ...]  # of each fold column
-    clusters: tuple[Keyed, ...] = ()  # for each cluster column, the rows of each cluster in each stratum
+    clusters: tuple[Keyed, ...] = ()  # for any periods and each cluster column, the rows of each in each stratum
     cluster_names: tuple[str, ...] = ()  # quoted, for messages
     implied: bool = False  # whether the clusters are those of an absorbed effect, which nobody asked for
     units: tuple[Name, ...] = ()  # the columns whose cells were found to be the last clusters
@@ -190,7 +190,7 @@ class _Recipe(NamedTuple):
             values[:] = make(raw)
         for codes, name, new_codes in zip(folds, roles.folds, self.fold_codes, strict=True):
             codes[:] = new_codes[raw.codes[schema.codes[name]]]
-        clusters, marked = raw.hashes[: len(roles.cluster)], roles.absorb + roles.marks
+        clusters, marked = raw.hashes[: len(roles.serial + roles.cluster)], roles.absorb + roles.marks
         if roles.key:
             ids = raw.hashes[schema.hashes[roles.key[0]]]
         else:
@@ -252,9 +252,9 @@ def build(raws: Sample[Raw], schema: Schema, profile: Profile) -> Design:
         Features(excluded.layout, attrgetter("instruments"), order=roles.z),
         controls,
         fold_labels,
-        cluster_names=tuple(map(repr, roles.cluster)),
+        cluster_names=tuple(map(repr, roles.serial + roles.cluster)),
     )
-    return replace(design, clusters=_count_clusters(design)) if roles.cluster else design
+    return replace(design, clusters=_count_clusters(design)) if design.cluster_names else design
 
 
 def with_clusters(design: Design, names: tuple[str, ...], clusters: Callable[[Batch], Hashes]) -> Design:

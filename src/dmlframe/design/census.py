@@ -40,6 +40,7 @@ class Census:
     weights: tuple[Name, ...]
     cluster_names: tuple[str, ...]
     implied: bool  # whether nobody asked for those clusters
+    serial: bool = False  # whether the first are periods
 
     @staticmethod
     def of(design: Design) -> Census:
@@ -51,7 +52,8 @@ class Census:
         arms = {part.name: [Count(rows, rows, ()) for rows in part.counts] for part in parts}
         instruments = () if design.assigned is design.treatments else tuple(part.name for part in design.assigned)
         whole, labels = Count(design.rows, design.rows, ()), {part.name: part.arms for part in parts}
-        census = Census(whole, arms, labels, instruments, weights, design.cluster_names, design.implied)
+        serial = bool(design.schema.roles.serial)
+        census = Census(whole, arms, labels, instruments, weights, design.cluster_names, design.implied, serial)
         if not design.clusters and not weights:
             return census
         return census._of_sums(*design.sample.reduce(lambda batch: census._sums(batch, [p.arm(batch) for p in parts])))
@@ -90,6 +92,14 @@ class Census:
                     return reason
         return None
 
+    def fewest_clusters(self, term: Name, arms: Collection[int] | None = None) -> int:
+        """The clusters, or else the rows, of the smallest arm of whatever was assigned."""
+        counts = [self.whole]
+        for name in self.instruments or (term,):
+            own = enumerate(self.arms.get(name, ()))
+            counts += [count for arm, count in own if arms is None or name != term or arm in arms]
+        return min(min(count.clusters, default=count.rows) for count in counts)
+
     def _reason(self, count: Count, where: str, rows: int, clusters: int) -> str | None:
         if count.rows < rows:
             return f"Too few rows{where}: {count.rows}. An interval needs at least {rows}."
@@ -97,6 +107,12 @@ class Census:
             return (
                 f"Too few rows{where} carry the weight in {self.weights[0]!r}: the {count.rows:,} "
                 f"count as {count.effective:.1f} equal ones, and an interval needs {rows}. Trim the largest weights."
+            )
+        periods = clusters and (limits.FEWEST_IN_ARM if where else limits.FEWEST_PERIODS)
+        if self.serial and count.clusters and count.clusters[0] < periods:
+            return (
+                f"Too few periods of {self.cluster_names[0]}{where}: {count.clusters[0]}. An interval needs at least "
+                f"{periods}. For a short panel, pass its unit as cluster= in place of serial=."
             )
         for name, found in zip(self.cluster_names, count.clusters, strict=False):
             if found < clusters:

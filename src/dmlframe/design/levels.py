@@ -19,6 +19,7 @@ from dmlframe.design.survey import Survey, Tied, constant_within, dense
 _FEWEST_CODES, _FEWEST_THIN = 6, 15  # levels
 _MOST_FOUND = 3  # columns
 _THIN_ROWS, _THIN_SHARE = 30, 0.1  # a level with fewer rows is thin, and such levels must hold this share of the rows
+_BRIEF = 0.25  # a share of the periods, and of the rows
 # Bounds on z statistics. The first guards ages and counts; a false alarm of the others costs little.
 _ROUGH, _MATTERS, _TOGETHER = 4.5, 2.5, 1.5
 
@@ -58,7 +59,11 @@ def find_levels(survey: Survey) -> Levels:
             if each.category or each.source in design.schema.roles.cluster:
                 found.swept.append(each)
             continue
-        thin = _is_thin(each, design.rows, clusters)
+        brief = bool(design.schema.roles.serial) and _is_brief(each, clusters[0])
+        if brief and each.category:
+            found.swept.append(each)
+            continue
+        thin = brief or _is_thin(each, design.rows, clusters)
         if thin if each.category else each.levels >= _FEWEST_CODES:
             values = each.read(survey.batch)
             labels = each.category or (values == np.rint(values)).all()
@@ -87,6 +92,14 @@ def _is_thin(column: Tied, rows: int, clusters: list[Ints]) -> bool:
         if constant_within(ids, column.codes):
             sizes = np.bincount(column.codes[np.unique(ids, return_index=True)[1]])
     return bool(column.levels >= _FEWEST_THIN and counts[sizes < _THIN_ROWS].sum() > _THIN_SHARE * counts.sum())
+
+
+def _is_brief(column: Tied, periods: Ints) -> bool:
+    """Whether many rows are of levels that last so short a time, as a year's months do, that one fold may hold them."""
+    first, last = np.full(column.levels, periods.max()), np.zeros(column.levels, np.int64)
+    np.minimum.at(first, column.codes, periods)
+    np.maximum.at(last, column.codes, periods)
+    return bool(np.mean((last - first)[column.codes] < _BRIEF * periods.max()) > _BRIEF)
 
 
 def _unexplained(survey: Survey) -> Floats:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
+from dmlframe.core.arrays import Hashes
 from dmlframe.core.errors import DMLError, listed
 from dmlframe.design import text
 from dmlframe.design.columns import Column, Field, is_text, label_field, observed_levels
@@ -24,6 +27,26 @@ def period_field(column: Column) -> Field:
         text.check_not_numbers(column.name, levels, may_be_labels=False)
         levels = _in_order(column, levels)
     return Field(column.name, "level", levels)
+
+
+@dataclass(frozen=True, eq=False)
+class _Sortable(Field):
+    """A time, read as an id that sorts as it does and can also serve as its label."""
+
+    def read(self, series: pl.Series) -> Hashes:
+        times = Field(self.name, "number", self.levels).read(series).astype(np.float64) + 0.0  # −0 is 0
+        bits = times.view(np.uint64)
+        return np.where(np.isnan(times), np.uint64(0), np.where(times < 0, ~bits, bits | np.uint64(2**63)))
+
+
+def serial_field(column: Column) -> Field:
+    """The column of `serial=`, whose periods are a design's first clusters."""
+    label_field(column, "serial")
+    if not is_text(column.dtype):
+        return _Sortable(column.name, "hash")
+    labels = observed_levels(column)
+    is_iso = labels.str.contains(r"^\d{4}-(0\d|1[0-2])-\d\d").all()
+    return _Sortable(column.name, "hash", _in_order(column, labels) if is_iso else period_field(column).levels)
 
 
 def _in_order(column: Column, labels: pl.Series) -> pl.Series:

@@ -46,7 +46,7 @@ class Schema:
         names = (*roles.y, *roles.d, *self.instruments, *self.controls, *roles.weights, *roles.propensity)
         names += (*roles.folds, *roles.design, *roles.time, *roles.running)
         ordered = sorted((self.values[name] for name in dict.fromkeys(names)), key=lambda field: field.kind == "level")
-        hashed = dict.fromkeys(roles.cluster + roles.absorb + roles.key + roles.marks + roles.unit)
+        hashed = dict.fromkeys(roles.serial + roles.cluster + roles.absorb + roles.key + roles.marks + roles.unit)
         return (*ordered, *(self.labels[name] for name in hashed))
 
     @cached_property
@@ -71,7 +71,7 @@ class Schema:
         }
         if roles.unit and self.missing != "raise":  # the row still says when its unit is treated
             values |= {*roles.y, *roles.x} - set(roles.weights)
-        hashes = set(roles.marks) - {*roles.cluster, *roles.absorb}
+        hashes = set(roles.marks) - {*roles.serial, *roles.cluster, *roles.absorb}
         return np.array([field.name in (hashes if field.kind == "hash" else values) for field in self.fields])
 
     def level_names(self, name: Name) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ class Roles:
     z: tuple[Name, ...] = ()
     by: tuple[Name, ...] = ()
     cluster: tuple[Name, ...] = ()
+    serial: tuple[Name, ...] = ()
     absorb: tuple[Name, ...] = ()
     weights: tuple[Name, ...] = ()
     key: tuple[Name, ...] = ()
@@ -50,6 +51,7 @@ _CONTRADICTIONS = {
     "by": {"cluster", "key", *OF_ESTIMANDS},  # a group would be a single cluster, row, unit or period
     "time": {"unit", "weights"},
     "key": {"absorb"},
+    "serial": {"by", "cluster"},
 }
 # A column with one of the later roles is held fixed already, so the first role has nothing left to do.
 REDUNDANT = {"x": ("by", "absorb"), "always": ("by", "absorb"), "absorb": ("by",)}

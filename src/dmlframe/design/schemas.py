@@ -8,7 +8,7 @@ from typing import Any
 from dmlframe.core.errors import DMLError, unknown
 from dmlframe.design import columns
 from dmlframe.design.columns import Column, Field
-from dmlframe.design.periods import period_field
+from dmlframe.design.periods import period_field, serial_field
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name, Roles, among
 from dmlframe.design.text import Misreading, MisreadTextError
@@ -56,6 +56,7 @@ def schema_of(
         for role in ("key", "absorb", "cluster", "by", "unit")
         for name in getattr(roles, role)
     }
+    labels |= {name: serial_field(column(name)) for name in roles.serial}
     return Schema(roles, periods | values, labels, missing, periods=periods)
 
 

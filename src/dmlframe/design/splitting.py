@@ -102,7 +102,7 @@ def by_cluster(design: Design) -> bool:
 
 
 def make_folds(design: Design, count: int, seed: int, repeat: int, learns: bool = True) -> Folds:
-    """Folds from the caller's column, or by cluster, or by key, or else dealt out over the rows."""
+    """Folds from the caller's column, or by time and cluster, or by key, or else dealt out over the rows."""
     roles, batches = design.schema.roles, design.sample.resident
     if roles.folds:
         count = len(design.fold_labels[repeat])
@@ -117,6 +117,8 @@ def make_folds(design: Design, count: int, seed: int, repeat: int, learns: bool 
             folds.split_clusters(way, keyed.ids, folds.cluster_strata(keyed.sums), count, folds.salt(seed, repeat, way))
             for way, keyed in enumerate(design.clusters)
         ]
+        if roles.serial:
+            splits[0] = folds.split_periods(design.clusters[0].ids, count, repeat)
         if len(splits) == 2 and not roles.folds and count > 1:
             return Folds.two_way(*splits)
         split = splits[0]
@@ -171,9 +173,10 @@ def check_folds(design: Design, crossed: Folds, census: Census, flexible: bool) 
     for part, rows in zip(design.discrete, trained[1:], strict=False):
         for arm, least, count in zip(part.arms, rows.min(axis=0), census.arms[part.name], strict=True):
             if least < 2 and count.learnable:
-                raise DMLError(
-                    f"Too few rows with {part.name!r} = {arm} lie outside one fold to learn from. Use other folds."
-                )
+                remedy = "Use other folds."
+                if roles.serial and not roles.folds:
+                    remedy = "They fall in one short stretch of time, and serial= needs several."
+                raise DMLError(f"Too few rows with {part.name!r} = {arm} lie outside one fold to learn from. {remedy}")
     first = len(held) - len(categories)
     for name, test, train in zip(names, held[first:], trained[first:], strict=True):
         if (unseen := test[train == 0].sum()) > design.rows / 4:

@@ -79,7 +79,9 @@ def cluster_on_units(survey: Survey) -> Design:
         if found is not None and found.formula:
             design = replace(design, formulas=design.formulas | {part.name: found.names})
         elif found is not None:
-            design = with_units(design, found.names, found.readers)
+            if (clustered := with_units(design, found.names, found.readers)) is design:
+                continue
+            design = clustered
             sign = "the controls" if found.names == (part.name,) else listed(found.names)
             note = (
                 f"{part.name!r} was set for whole units, or rows were copied: its values repeat along with {sign}. "
@@ -152,7 +154,7 @@ def _no_accident(survey: Survey, cells: Ints, values: Ints) -> bool:
     The largest cell is left out: those who never spent anything are alike, yet they are no unit.
     """
     rows = survey.batch.size
-    for ids in survey.batch.clusters[:1]:
+    for ids in survey.batch.clusters[-1:] if survey.design.schema.roles.serial else survey.batch.clusters[:1]:
         first = np.unique(dense(ids) * (cells.max() + 1) + cells, return_index=True)[1]
         cells, values = cells[first], values[first]
     repeats, value = np.bincount(cells) - 1, np.empty(cells.max() + 1, np.int64)
@@ -174,17 +176,20 @@ def with_units(design: Design, names: tuple[Name, ...], readers: Sequence[Reader
             ((each + 0.0).view(np.uint64) if each.dtype == float else each for each in columns), batch.size
         )
 
-    def summarise(batch: Batch) -> tuple[Keyed, Keyed | None]:
+    def summarise(batch: Batch) -> tuple[Keyed, tuple[Keyed, ...]]:
         own, halves = cells(batch), np.array([batch.ids >> np.uint64(40), batch.ids & np.uint64(2**24 - 1)], float)
-        shared = None
-        if len(batch.clusters):
-            shared = Keyed(np.unique(hash_in_order([own, batch.clusters[0]], batch.size)), np.empty((0, 0)))
+        pairs = (hash_in_order([own, ids], batch.size) for ids in batch.clusters)
+        shared = tuple(Keyed(np.unique(each), np.empty((0, 0))) for each in pairs)
         return Keyed.of(*np.unique(own, return_inverse=True), halves), shared
 
     # A unit is named by its rows' ids and not by its values, so that a change of scale moves no unit to another fold.
     units, shared = design.sample.reduce(summarise)
     ids = hash_in_order(units.sums.astype(np.uint64), len(units.ids))
-    kept = int(shared is not None and len(shared.ids) > len(design.clusters[0].ids))
+    crossed = [len(pairs.ids) > len(keyed.ids) for pairs, keyed in zip(shared, design.clusters, strict=True)]
+    kept = int(any(crossed[:1]))
+    # `serial=` allows for units that are stretches of time, and leaves room for only one other way to cluster.
+    if design.schema.roles.serial and (not kept or any(crossed[1:])):
+        return design
 
     def clusters(batch: Batch) -> Hashes:
         own = ids[units.ids.searchsorted(cells(batch)).clip(max=len(ids) - 1)]

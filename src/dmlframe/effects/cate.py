@@ -20,7 +20,16 @@ from dmlframe.effects.groups import unadjusted
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.projection import Projection, project
-from dmlframe.effects.questions import answer, answer_each, applicable, findings_of, in_memory, level_of, warn_of
+from dmlframe.effects.questions import (
+    answer,
+    answer_each,
+    applicable,
+    check_not_wild,
+    findings_of,
+    in_memory,
+    level_of,
+    warn_of,
+)
 from dmlframe.estimands import ATE, Coef, Estimand
 from dmlframe.inference.summary import t_columns
 from dmlframe.learners.names import as_learner
@@ -162,6 +171,7 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
     check_number("knots", knots, 3, 50, whole=True, optional=True)
     if basis is not None and one_of("basis", basis, ("linear", "spline")) == "linear" and knots:
         raise DMLError("knots= belongs to basis='spline', not 'linear'.")
+    check_not_wild(results, "cate")
     results = replace(results, asked=(*names, *(curves.axis(names, name) for name in names)))
     if learner is not None:
         return Cate(names, False, results, *learned(results, names, learner))

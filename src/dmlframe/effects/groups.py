@@ -90,28 +90,32 @@ def level_effects(
     """A finding for each level, with its `level` and `p_equal`. A row's level may differ by repeat; -1 is none."""
     evidence = row.evidence
     assert evidence is not None
-    support, j = Support(row, evidence), evidence.coefficient
+    support, j, census = Support(row, evidence), evidence.coefficient, evidence.census
     members = [{code: rows for code, rows in rows_of_each(codes) if code >= 0} for codes in levels]
     findings, influences = [], []
     for code, first in members[0].items():
         rows = [each.get(code, first[:0]) for each in members]
         # Clusters that nobody asked for must not stand in the way of each cluster's own effect.
-        clustered = not (evidence.census.implied and np.ptp(evidence.batch.clusters[0, first]) == 0)
+        clustered = census.serial or not (census.implied and np.ptp(evidence.batch.clusters[0, first]) == 0)
         finding = row.finding({"level": code}, len(first), next(filter(None, map(support.unidentified, rows)), None))
         if not finding.notes:
             parts = [scored.take(own) for scored, own in zip(repeats, rows, strict=True)]
             parts = parts if clustered else [each.unclustered() for each in parts]
             reasons = tuple(filter(None, (support.shortfall(own, clustered) for own in rows)))
-            finding, influence = _level(replace(finding, notes=reasons[:1]), parts, j, plan.level)
+            in_arm = support.fewest_clusters(first, clustered) if plan.vcov == "wild" else 0
+            finding, influence = _level(replace(finding, notes=reasons[:1]), parts, j, plan.level, in_arm)
             influences += [] if math.isnan(finding.std_error) else [influence]
         findings.append(finding)
     if not (solved := [each for each in findings if not math.isnan(each.std_error)]):
         return findings
     p_value, joint_level = _compare(solved, influences, evidence.repeats[0].solution.dofs[j], joint, plan.seed)
+    p_value = math.nan if plan.vcov == "wild" else p_value  # the bootstrap tests one coefficient at a time
     return [replace(each, details={**each.details, "p_equal": p_value}, joint_level=joint_level) for each in findings]
 
 
-def _level(finding: Estimate, repeats: Sequence[Scored], j: int, level: float) -> tuple[Estimate, Keyed | None]:
+def _level(
+    finding: Estimate, repeats: Sequence[Scored], j: int, level: float, in_arm: int
+) -> tuple[Estimate, Keyed | None]:
     """One level's finding, and what each cluster adds to it. If it has a note already, it gets no interval."""
     try:
         estimates = [_estimate(finding.request, scored, j) for scored in repeats]
@@ -124,9 +128,14 @@ def _level(finding: Estimate, repeats: Sequence[Scored], j: int, level: float) -
     tests = [test for scored, solution in pairs for test in scored.first_stage(solution)[j : j + 1]]
     finding = finding.with_interval(estimates, [solution for _, solution in pairs], j, tests)
     finding = replace(finding, notes=(weak.note(tests, level),)) if finding.weak else finding
+    draws = [test for scored, solution in pairs for test in scored.bootstrap(solution)[j : j + 1]]
+    finding = finding.bootstrapped(repeats[0].sandwich, estimates, draws, in_arm)
     if not len(repeats[0].batch.clusters):
         return finding, None
-    pulls = [(each.batch, solution.root.pull(each.batch)[j : j + 1]) for each, solution in pairs]
+    pulls = [
+        (each.repeat.sandwich.independent(each.batch), solution.root.pull(each.batch)[j : j + 1])
+        for each, solution in pairs
+    ]
     return finding, merge([batch.by_every_cluster(batch.weights * pull) for batch, pull in pulls])
 
 

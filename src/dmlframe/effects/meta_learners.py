@@ -184,6 +184,8 @@ def _fresh_folds(scored: Scored, seed: int) -> Folds:
     batch = scored.batch
     if len(batch.clusters):
         ids = batch.cluster_places(0)[0]
+        if len(ids) >= _STEP_FOLDS and scored.repeat.sandwich.stretches is not None:
+            return Folds.crossed(splitting.split_periods(ids, _STEP_FOLDS, 0)).whole
         if len(ids) >= _STEP_FOLDS:
             return Folds.crossed(splitting.split_clusters(0, ids, None, _STEP_FOLDS, seed)).whole
     return Folds.crossed(splitting.split_rows(batch.ids, None, None, _STEP_FOLDS, seed)).whole

@@ -18,7 +18,7 @@ from dmlframe.effects.columns import further_columns
 from dmlframe.effects.meta_learners import check_split
 from dmlframe.effects.modifiers import Modifiers, check_like_fit, column_stems, encoder, matched
 from dmlframe.effects.policy_text import describe
-from dmlframe.effects.questions import answer, answer_each, applicable, findings_of, in_memory, level_of
+from dmlframe.effects.questions import answer, answer_each, applicable, check_not_wild, findings_of, in_memory, level_of
 from dmlframe.effects.scored import Scored
 from dmlframe.inference.summary import over_repeats
 from dmlframe.results.tidy import table
@@ -142,6 +142,7 @@ def policy(
     if (on is None) == (rule is None):
         raise DMLError("Pass on= to learn a rule from some columns, or rule= to value one of your own, but not both.")
     check_number("depth", depth, 1, 4, whole=True)
+    check_not_wild(results, "policy")
     check_number("min_share", min_share, 0.001, 0.5)
     rule, names = (
         (None, further_columns(results, on, "on")) if rule is None else policy_inputs.rule_column(results, rule)

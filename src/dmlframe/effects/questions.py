@@ -34,6 +34,15 @@ def level_of(results: Results, level: float | None) -> float:
     return level
 
 
+def check_not_wild(results: Results, question: str) -> None:
+    """Refuse a question whose intervals the bootstrap cannot give."""
+    if results.plan.vcov == "wild":
+        raise DMLError(
+            f"vcov='wild' tests one effect at a time, and cannot give the intervals of {question}. "
+            "Fit with vcov='auto', which also allows for few clusters."
+        )
+
+
 def applicable(
     results: Results, question: Question, objection: Callable[[Request], str | None] = lambda _: None
 ) -> list[Estimate]:

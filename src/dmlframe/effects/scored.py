@@ -12,7 +12,7 @@ from dmlframe.core.batches import Batch, bare_batch
 from dmlframe.core.folds import Folds, Split
 from dmlframe.core.samples import Resident
 from dmlframe.core.workers import SERIAL
-from dmlframe.inference import weak
+from dmlframe.inference import weak, wild
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Noise, Score, Solution, Terms, solve
 from dmlframe.results.values import Evidence, Repeat
@@ -83,7 +83,8 @@ class Scored:
         batch, whole = self.batch, self.repeat.sandwich
         clusters = tuple(len(batch.cluster_places(way)[0]) for way in range(len(batch.clusters)))
         inflation = 1 + (whole.inflation - 1) * batch.size / whole.rows
-        return Sandwich(whole.kind, batch.size, clusters, inflation, whole.shrinkage if clusters else 0.0)
+        shrinkage = whole.shrinkage if clusters else 0.0
+        return replace(whole, rows=batch.size, clusters=clusters, inflation=inflation, shrinkage=shrinkage)
 
     def unclustered(self) -> Scored:
         return replace(self, batch=replace(self.batch, clusters=self.batch.clusters[:0], memo={}))
@@ -103,6 +104,12 @@ class Scored:
         """The fit's own equation on these rows, with the whole fit's allowance for what the learners missed."""
         solution, bias = self.solve(), self.repeat.solution.bias
         return solution if bias is None else solution._replace(covariance=solution.covariance + np.outer(bias, bias))
+
+    def bootstrap(self, solution: Solution) -> list[wild.WildTest]:
+        """A test for each coefficient of `solve_level`, if the fit asks for the wild bootstrap."""
+        sandwich, bias = self.sandwich, self.repeat.solution.bias
+        variances = solution.covariance.diagonal() - (0 if bias is None else bias**2)
+        return wild.tests_of(wild.summarise(solution.root, sandwich, self.batch), solution, sandwich, variances)
 
     def first_stage(self, solution: Solution) -> list[weak.AndersonRubin]:
         """A test for each coefficient, if the fit has instruments."""

@@ -24,7 +24,7 @@ from dmlframe.design.computed import inputs_of
 from dmlframe.design.formulas import Formula
 from dmlframe.design.roles import Name, among, as_list
 from dmlframe.design.selection import Chooser, is_selector
-from dmlframe.effects.questions import answer_each, applicable
+from dmlframe.effects.questions import answer_each, applicable, check_not_wild
 from dmlframe.inference.sandwich import Influence
 from dmlframe.inference.scores import Root
 from dmlframe.inference.summary import over_repeats
@@ -148,6 +148,7 @@ def answerable(results: Results, benchmarked: bool) -> list[Estimate]:
             return "method='unadjusted' uses no controls, so it has none to benchmark against."
         return None
 
+    check_not_wild(results, "sensitivity")
     return applicable(results, "sensitivity", objection)
 
 

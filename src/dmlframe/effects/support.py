@@ -38,6 +38,9 @@ class Support:
                 return f"{name!r} does not vary here: no effect is identified."
         return None
 
+    def fewest_clusters(self, rows: Ints, clustered: bool) -> int:
+        return self._census(rows, clustered).fewest_clusters(self.term, self.evidence.arms)
+
     def _census(self, rows: Ints, clustered: bool) -> Census:
         batch = take(self.batch, rows)
         return self.evidence.census.among(batch if clustered else replace(batch, clusters=batch.clusters[:0]))

@@ -34,8 +34,9 @@ def alerts(repeats: Sequence[Repeat], plan: Plan) -> tuple[str, ...]:
             first, r2 = same[0], sum(each.r2 for each in same) / len(same)
             found += [note for each in same for note in each.notes]
             found += [] if plan.score == "auto" else _thin_levels(first, repeats[0].sandwich.rows)
-            # With few rows, even the mean of the other folds misses by a good deal.
-            if first.learned_from and r2 < _WORSE_THAN_MEAN - 10 / first.learned_from:
+            # With few rows, or few stretches of time, even the mean of the other folds misses by a good deal.
+            units = first.learned_from if (stretches := repeats[0].sandwich.stretches) is None else len(stretches)
+            if first.learned_from and r2 < _WORSE_THAN_MEAN - 10 / units:
                 found.append(f"The learner predicts {first.target!r} much worse than its mean does (R² = {r2:.2f}).")
     return tuple(found)
 

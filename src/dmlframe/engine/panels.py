@@ -52,7 +52,8 @@ def prepare_panel(first: FirstPass, plan: Plan) -> list[Prepared]:
     census = Census(count, {}, {}, (), roles.weights, names, implied=not roles.cluster)
     work = Workspace(design.sample, design.rows, (), False, plan.max_train_rows, plan.bytes_allowed)
     notes = tuple(note for name in roles.y if (note := schema.values[name].note))
-    return [Prepared(plan, design, None, work, Sandwich(plan.vcov, design.rows), census, {}, notes=notes)]
+    sandwich = Sandwich.named(plan.vcov, design.rows, plan.seed)
+    return [Prepared(plan, design, None, work, sandwich, census, {}, notes=notes)]
 
 
 def _encoded(first: FirstPass, raw: Raw, panel: Panel) -> Design:

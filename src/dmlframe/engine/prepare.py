@@ -69,7 +69,7 @@ class Prepared:
         context = partial(
             Context, self.fitted, self.work, folds, seed=salt(plan.seed, repeat), within=self.within, score=plan.score,
             propensity=plan.propensity, clip=plan.clip, census=self.census, doses=self.doses, repeat=repeat,
-            refold=partial(self._refolded, folds) if plan.steadies else None, vcov=plan.vcov, keeps=keep,
+            refold=partial(self._refolded, folds) if plan.steadies else None, vcov=self.sandwich.kind, keeps=keep,
         )  # fmt: skip
         return [context(learners=request.learners, method=request.method) for request in requests], notes
 
@@ -103,7 +103,7 @@ def prepare(first: FirstPass, plan: Plan) -> list[Prepared]:
     design = build(first.raws, schema, profile)
     if not plan.given:
         design = identify_rows(design)
-    if schema.roles.absorb and plan.infers and not schema.roles.cluster:
+    if schema.roles.absorb and plan.infers and not design.clusters:
         design = cluster_on_an_effect(design)
     if plan.given:
         return [_with_notes(_as_carried(design, profile, plan), first, {})]
@@ -136,8 +136,10 @@ def _adapted(design: Design, profile: Profile, plan: Plan, levels: Levels) -> Pr
         names = listed(each.source for each in levels.swept)
         reason = f"The levels of {names} are too thin to learn, and must be absorbed."
         design = in_one_batch(design, plan.bytes_allowed, reason)
-    if plan.infers and not design.clusters and (design := cluster_on_levels(design, levels.swept + levels.units)).units:
-        remarks += (f"Folds and errors are clustered on {design.cluster_names[0]}, whose rows are alike.",)
+    serial = design.schema.roles.serial  # allows for all that absorbed levels leave, but not for lasting effects
+    alike = levels.units if serial else levels.swept + levels.units
+    if plan.infers and len(design.clusters) == len(serial) and (design := cluster_on_levels(design, alike)).units:
+        remarks += (f"Folds and errors are clustered on {design.cluster_names[-1]}, whose rows are alike.",)
     columns = {each.source: each.read(design.batch) for each in levels.swept}
     design = replace(design, controls=design.controls.without({each.source for each in levels.swept if each.category}))
     return replace(_ready(with_codes(design, levels.codes), profile, plan, columns), remarks=remarks)
@@ -185,5 +187,17 @@ def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.n
         width=design.controls.layout.width,
     )
     shrinkage = 0.0 if swept is None else swept.effects.shrinkage(design.batch)
-    sandwich, census = Sandwich(plan.vcov, design.rows, clusters, shrinkage=shrinkage), Census.of(design)
+    sandwich, census = _sandwich(design, plan, clusters, shrinkage), Census.of(design)
     return Prepared(plan, design, swept, work, sandwich, census, limits.thin_doses(design.schema, profile))
+
+
+def _sandwich(design: Design, plan: Plan, clusters: tuple[int, ...], shrinkage: float) -> Sandwich:
+    if plan.vcov == "wild" and not clusters:
+        raise DMLError("vcov='wild' resamples clusters, and these rows have none. Pass cluster=, or use vcov='auto'.")
+    if plan.vcov == "wild" and len(clusters) > 1:
+        raise DMLError(
+            f"vcov='wild' resamples one set of clusters, not both {' and '.join(design.cluster_names)}. "
+            "Pass one cluster= column that holds the dependence, or use vcov='auto'."
+        )
+    sandwich = replace(Sandwich.named(plan.vcov, design.rows, plan.seed), clusters=clusters, shrinkage=shrinkage)
+    return sandwich.along(design.clusters[0].ids) if design.schema.roles.serial else sandwich

@@ -93,7 +93,9 @@ def _estimated(
     row = row.with_interval(estimates, [each.solution for each in repeats], j, tests)
     weakness = (weak.note(row.weak, prepared.plan.level),) if row.weak else ()
     alerts = tuple(dict.fromkeys(shared + weakness + notes.alerts(repeats, prepared.plan)))
-    return replace(row, notes=alerts + own.remarks + notes.remarks(prepared, repeats, row.dof), warns=bool(alerts))
+    row = replace(row, notes=alerts + own.remarks + notes.remarks(prepared, repeats, row.dof), warns=bool(alerts))
+    draws = [each.wild[j] for each in repeats if each.wild]
+    return row.bootstrapped(repeats[0].sandwich, estimates, draws, prepared.census.fewest_clusters(row.term, arms))
 
 
 def _estimate(repeat: Repeat, coefficient: int, request: Request) -> float:

@@ -16,7 +16,7 @@ from dmlframe.core.errors import InapplicableError
 from dmlframe.engine.prepare import Prepared
 from dmlframe.equations.base import Equation, Nuisance
 from dmlframe.equations.leftovers import widened
-from dmlframe.inference import weak
+from dmlframe.inference import weak, wild
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Root, Solution, Sums, fold_estimates, is_singular, root_of
 from dmlframe.learners.steadiness import inflation
@@ -62,6 +62,7 @@ def solve_all(prepared: Prepared, equations: Sequence[Equation], seed: int) -> d
             (
                 sandwich.meat(batch, root.influence(batch)),
                 equation.instrument and sandwich.meat(batch, weak.reduced_form(root, batch)),
+                wild.summarise(root, sandwich, batch),
                 *(check.summarise(root, batch) for check in equation.checks),
             )
             for equation, (root, *_) in found.items()
@@ -86,7 +87,7 @@ def _repeat(
     second_pass: tuple[Any, ...],
 ) -> Repeat:
     """A root with its variance, the tests of its first stage, and the verdicts of its checks."""
-    meat, reduced_form, *summaries = second_pass
+    meat, reduced_form, by_cluster, *summaries = second_pass
     count, withheld, tests, alerts = len(root.estimate), equation.own.withheld, [], []
     try:
         solution = Solution(root, *sandwich.solved(meat, root.parameters))
@@ -95,6 +96,7 @@ def _repeat(
             Solution(root, np.full((count, count), np.nan), *np.full((2, count), np.nan)),
             withheld or str(error),
         )
+    variances = solution.covariance.diagonal()
     if equation.instrument is not None and withheld is None:
         covariance = sandwich.covariance(reduced_form, root.parameters)
         tests = weak.AndersonRubin.each(root, covariance, solution.dofs, equation.instrument)
@@ -114,6 +116,7 @@ def _repeat(
         nuisances=nuisances,
         instrument=equation.instrument,
         tests=tests,
+        wild=[] if withheld else wild.tests_of(by_cluster, solution, sandwich, variances),
         by_fold=by_fold,
         alerts=tuple(alerts),
         withheld=withheld,

@@ -16,15 +16,21 @@ from dmlframe.equations.baseline import outcome_fit
 from dmlframe.equations.instruments import FirstStage, first_stage, residuals
 from dmlframe.equations.leftovers import error_correlations
 from dmlframe.equations.propensity import assignment
-from dmlframe.inference.scores import Terms, root_of
+from dmlframe.inference.scores import Partialled, Terms, root_of
 from dmlframe.learners.task import Fitted
 
 
 def partially_linear(
-    context: Context, others: int = 0, leverage: Callable[[Batch], Floats] | None = None
+    context: Context,
+    others: int = 0,
+    leverage: Callable[[Batch], Floats] | None = None,
+    controls: Partialled | None = None,
 ) -> list[Equation]:
-    """An equation for each outcome. `others` and `leverage` describe controls that were fitted on these same rows."""
+    """An equation for each outcome. The further arguments describe controls that were fitted on these same rows."""
     design = context.design
+    # Whatever the learner, the residuals of all the rows have about no mean.
+    controls = controls or Partialled(lambda batch: np.ones((1, batch.size)), np.full((1, 1), design.rows**-0.5))
+    controls = controls._replace(sweep=context.within.effects.sweep if context.within else None)
     stage: FirstStage
     if context.score == "auto":
         stage = _treatment_stage(context)
@@ -41,7 +47,7 @@ def partially_linear(
                 outcome.residual(batch), regressors, stage.instruments(batch) if stage.instruments else regressors
             )
 
-        score = context.scored(terms, others, leverage)
+        score = replace(context.scored(terms, others, leverage), partialled=controls)
         fits = {"y": [outcome], "d": stage.treatments, "z": stage.fits}
         plain = Equation(
             outcome.task.target,

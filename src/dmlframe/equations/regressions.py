@@ -15,7 +15,7 @@ from dmlframe.equations.base import Context, Equation, labels_of, treatment_targ
 from dmlframe.equations.baseline import remainder_of, restored
 from dmlframe.equations.instruments import residuals
 from dmlframe.equations.partially_linear import partially_linear
-from dmlframe.inference.scores import Terms
+from dmlframe.inference.scores import Partialled, Terms
 from dmlframe.learners.linear_model import LinearModel
 from dmlframe.learners.penalised import OLS, Lasso
 from dmlframe.learners.regression import Regression
@@ -40,8 +40,7 @@ def ols(context: Context, columns: Mask | None = None) -> list[Equation]:
     context = _whole(context).unsplit(OLS() if columns is None else _Restricted(tuple(np.flatnonzero(columns))))
     fitted = context.fit("d", treatment_targets(context.design)[0])
     assert isinstance(fitted, LinearModel)
-    rank, leverage = _leverage(fitted, columns)
-    return partially_linear(context, rank, leverage)
+    return partially_linear(context, *_projection(fitted, columns))
 
 
 def partialling_out(context: Context) -> list[Equation]:
@@ -139,8 +138,8 @@ class _Restricted(OLS):
         return np.isin(np.arange(layout.width), self.columns)
 
 
-def _leverage(fitted: LinearModel, offered: Mask | None) -> tuple[int, Callable[[Batch], Floats]]:
-    """The rank of the constant and the controls, and each row's leverage in a regression on them."""
+def _projection(fitted: LinearModel, offered: Mask | None) -> tuple[int, Callable[[Batch], Floats], Partialled]:
+    """The rank of the constant and the controls, each row's leverage in a regression on them, and their span."""
     features, layout = fitted.task.features, fitted.task.features.layout
     regression = Regression(fitted.task, 0)
     columns = np.append(0, 1 + np.flatnonzero(np.isfinite(regression.spread) & (True if offered is None else offered)))
@@ -168,4 +167,9 @@ def _leverage(fitted: LinearModel, offered: Mask | None) -> tuple[int, Callable[
             total += sum(between[level, other] for level in ones for other in ones)
         return total * batch.weights
 
-    return int(spanned.sum()), leverage
+    def spelled_out(batch: Batch) -> Floats:
+        rows = np.vstack([np.ones(batch.size), layout.dense(features.block(batch))])
+        rows[1 : 1 + len(layout.names)] -= layout.centre[:, None]
+        return rows
+
+    return int(spanned.sum()), leverage, Partialled(spelled_out, whiten)

@@ -30,6 +30,14 @@ class Noise(NamedTuple):
     residual: Floats  # (rows,)
 
 
+class Partialled(NamedTuple):
+    """What was fitted to these same rows by least squares, and so is fitted again to each draw of a bootstrap."""
+
+    columns: Callable[[Batch], Floats]  # (columns, rows), with a constant among them
+    whiten: Floats  # (columns, rank): makes them orthonormal
+    sweep: Callable[[Floats], Floats] | None = None  # what absorbed effects leave of a column
+
+
 class Sums(NamedTuple):
     moment: Floats  # instruments · outcome
     jacobian: Floats  # instruments · regressors
@@ -50,6 +58,7 @@ class Score:
     leverage: Callable[[Batch], Floats] | None = None  # what those add to each row's leverage
     noise: Callable[[Batch], Noise] | None = None  # by default, the instruments and the score's own residual
     conditional: bool = False  # whether the rows count as fixed, so that only that noise is uncertain
+    partialled: Partialled | None = None
 
     def sums(self, batch: Batch) -> Sums:
         outcome, regressors, instruments = self.terms(batch)

@@ -10,6 +10,7 @@ read `VERSION` 1:
 A name that ends in " (computed)" is of a column that `with_residuals` added, with the values of an expression.
 A treatment with several arms has a fit for each arm, and anything else has one. A fit may also have
 "leftovers": {outcome's residual: {treatment's residual: correlation}}, from `equations/leftovers.py`.
+A call that named one has "serial": [...].
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from dmlframe.sources.base import Source
 
 VERSION = 1
 _COLUMN = "dml_design"
-_INHERITED = ("cluster", "weights", "absorb")
+_INHERITED = ("cluster", "serial", "weights", "absorb")
 
 
 def column_name(taken: Iterable[object]) -> str:
@@ -103,9 +104,9 @@ class Carried:
         found = {}
         for role in inherited:
             if options.get(role) is None:
-                if any(design[role] != self.designs[0][role] for design in self.designs):
+                if any(design.get(role) != self.designs[0].get(role) for design in self.designs):
                     raise DMLError(f"These rows' residuals were made with different {role}=. Estimate them apart.")
-                found[role] = self.designs[0][role] and self.columns(self.designs[0][role], role)
+                found[role] = self.designs[0].get(role) and self.columns(self.designs[0][role], role)
         for role in () if self.named else "ydz":
             if options[role] is None:
                 found[role] = self.columns(list(dict.fromkeys(name for fit in self.fits for name in fit[role])), role)

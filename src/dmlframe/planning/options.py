@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 Method = Literal["unadjusted", "ols", "partialling_out", "double_selection", "debiased_lasso", "dml1", "dml2"]
 Missing = Literal["auto", "drop", "indicator", "raise"]
 Score = Literal["auto", "partialling_out", "iv_type"]
-Vcov = Literal["auto", "HC0", "HC1", "HC2", "HC3"]
+Vcov = Literal["auto", "HC0", "HC1", "HC2", "HC3", "wild"]
 Adjust = Literal["holm", "bonferroni", "bh", "romano_wolf"]
 
 
@@ -42,10 +42,12 @@ class LearningOptions:
         repeats: `auto` averages a noisy learner's predictions over a few splits. A count splits that often, and the
             result is the median.
         seed: Fixes the folds and every learner.
-        key: A row id. Folds then depend on it and the seed alone. With it or `cluster`, a lazy frame is streamed;
-            with neither, the columns used are collected.
+        key: A row id. Folds then depend on it and the seed alone. With it, `cluster` or `serial`, a lazy frame is
+            streamed; with none, the columns used are collected.
         cluster: One or two columns that govern the folds and the variance. By default an absorbed effect, or
             the units for which the treatment turns out to have been set; `[]` is none.
+        serial: A time column along which errors are dependent. Folds are then blocks of time, and the variance is
+            Newey-West's, or Driscoll-Kraay's with several rows at a time.
         weights: Sampling weights, used in every learner and in the score.
         absorb: Fixed effects.
         always: Controls that are never penalised or dropped by selection.
@@ -71,6 +73,7 @@ class LearningOptions:
     seed: int = 0
     key: Columns = None
     cluster: Columns = None
+    serial: Columns = None
     weights: Columns = None
     absorb: Columns = None
     always: Columns = None
@@ -110,7 +113,7 @@ class FitOptions(ResidualOptions):
         propensity: A known chance of treatment (with `z`, of the instrument): a number, a column or `"constant"`.
         clip: Estimated propensities are kept within `clip` and `1 - clip`.
         vcov: `auto` allows for dependent folds, few effective rows or clusters, and rare events. `HC0` to `HC3` are
-            the textbook's.
+            the textbook's. `wild` is the wild cluster bootstrap, for few clusters.
         level: The intervals' level.
         adjust: `holm`, `bonferroni`, `bh` or `romano_wolf` adds `p_adjusted`, over the rows of one method and learner.
     """

@@ -23,7 +23,7 @@ from dmlframe.planning.requests import Request, choices, estimands_of, requests_
 from dmlframe.sources.base import Kind, Source
 
 S = TypeVar("S", bound=Source)
-_COLUMNS = ("y", "d", "x", "z", "by", "key", "cluster", "weights", "absorb", "always")
+_COLUMNS = ("y", "d", "x", "z", "by", "key", "cluster", "serial", "weights", "absorb", "always")
 _RESOLVED = (*_COLUMNS, "learner", "learner_y", "learner_d", "learner_z", "estimand", "method")
 _RESULT_COLUMNS = (
     *("term", "method", "learner", "outcome", "estimand", "contrast", "n_obs", "note", "interval"),
@@ -142,6 +142,12 @@ def _checked(options: FitOptions, roles: Roles, requests: tuple[Request, ...], c
     one_of("missing=", options.missing, get_args(Missing))
     one_of("vcov", options.vcov, get_args(Vcov))
     check_report(options.level, options.adjust)
+    if roles.serial and options.vcov == "wild":
+        raise DMLError("vcov='wild' takes clusters to be independent, and cannot allow for serial=. Use vcov='auto'.")
+    if roles.serial and (own := next((each.estimand for each in requests if each.estimand.roles), None)):
+        raise DMLError(f"estimand={own.label!r} cannot take serial=. Pass units or stretches of time as cluster=.")
+    if roles.serial and len(roles.cluster) > 1:
+        raise DMLError("Beside serial=, cluster= takes one column: the unit that is followed through time.")
     steadies = isinstance(options.repeats, str) and bool(one_of("repeats=", options.repeats, ("auto",)))
     folds, repeats = options.folds if isinstance(options.folds, numbers.Number) else 1, steadies or options.repeats
     if roles.folds and repeats not in (1, len(roles.folds)):

@@ -36,6 +36,7 @@ def _settings(results: Results) -> list[str]:
         "Unit and time": roles.unit + roles.time,
         "By": roles.by,
         "Clusters": roles.cluster,
+        "Serial": roles.serial,
         "Weights": roles.weights,
         "Absorbed": roles.absorb,
     }

@@ -15,7 +15,9 @@ import polars as pl
 from dmlframe.core.batches import Batch
 from dmlframe.equations.base import Nuisance, RowValues
 from dmlframe.inference.delta import combine
+from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Root, Terms, fold_estimates, root_of, solve
+from dmlframe.inference.serial import lags
 from dmlframe.inference.summary import over_repeats, t_columns
 from dmlframe.results.event_studies import fit_of, pre_trends
 from dmlframe.results.tidy import table
@@ -54,7 +56,6 @@ def _facts(row: Estimate, level: float) -> dict[str, Any]:
     if (evidence := row.evidence) is None:
         return {"first_stage_f": 0.0} if row.unbounded else {}
     repeats, j, census, first = evidence.repeats, evidence.coefficient, evidence.census, evidence.repeats[0]
-    vcov = "HC2, effective dof" + (", dependent folds" if first.sandwich.inflation > 1 else "")
     facts: dict[str, Any] = {
         "n_dropped": evidence.dropped,
         "n_clusters": min(first.sandwich.clusters, default=None),
@@ -64,10 +65,11 @@ def _facts(row: Estimate, level: float) -> dict[str, Any]:
         "repeats": len(repeats) * max((each.splits for own in first.nuisances.values() for each in own), default=1),
         "fold_inflation": median(each.sandwich.inflation for each in repeats),
         "repeat_sd": stdev(evidence.estimates) if len(repeats) > 1 else None,
-        "vcov": vcov if first.sandwich.kind == "auto" else first.sandwich.kind,
+        "vcov": _vcov(first.sandwich),
         "clustered_on": " and ".join(census.cluster_names) or None,
         "first_stage_f": median(each.tests[j].first_stage_f for each in repeats) if first.tests else None,
         **evidence.offers.get("facts", {}),
+        **({"vcov": "wild"} if row.wild else {}),
     }
     _, facts["sparsity_no_split"], facts["sparsity_cross_fit"] = sparsity(repeats, evidence.controls, census.whole.rows)
     for role in first.nuisances:
@@ -82,7 +84,16 @@ def _facts(row: Estimate, level: float) -> dict[str, Any]:
         facts["n_clipped"] = max(evidence.rows.reduce(lambda batch: tuple(int(each(batch).sum()) for each in marks)))
     if evidence.sample is not None and "untreated" in evidence.offers and row.dof > 0:
         facts |= _lift(evidence, row.dof, level)
+        facts |= {"lift_low": None, "lift_high": None} if row.wild else {}  # they would not be the bootstrap's
     return facts
+
+
+def _vcov(sandwich: Sandwich) -> str:
+    name = "HC2, effective dof" if sandwich.kind == "auto" else sandwich.kind
+    if sandwich.stretches is not None:
+        textbook = f"{sandwich.kind}, Newey-West with {lags(sandwich.clusters[0])} lags"
+        name = "equal-weighted cosines, effective dof" if sandwich.kind == "auto" else textbook
+    return name + (", dependent folds" if sandwich.inflation > 1 else "")
 
 
 def sparsity(repeats: Sequence[Repeat], width: int, rows: int) -> tuple[float, float, float]:

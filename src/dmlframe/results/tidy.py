@@ -13,7 +13,7 @@ import polars as pl
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.samples import Keyed
-from dmlframe.inference import multiple
+from dmlframe.inference import multiple, wild
 from dmlframe.inference.summary import t_columns
 from dmlframe.inference.weak import combined_interval
 from dmlframe.kernels.hashing import scramble
@@ -105,17 +105,24 @@ def tidy(results: Results, level: float, adjust: str | None, joint: bool = False
 
 
 def numbers_of(rows: Sequence[Estimate], level: float) -> dict[str, Floats]:
-    """The numeric columns. With weak instruments, intervals and p-values are Anderson-Rubin's."""
+    """The numeric columns. A row with tests of its own, Anderson-Rubin's or the bootstrap's, inverts those."""
     levels = np.array([row.joint_level or level for row in rows])
     estimate, std_error, dof, skew = (
         np.array([(row.estimate, row.std_error, row.dof, row.skew) for row in rows], float).reshape(-1, 4).T.copy()
     )
     numbers = t_columns(estimate, std_error, dof, levels, skew)
     for index, row in enumerate(rows):
-        if row.weak or row.unbounded:
-            robust = combined_interval(row.weak, levels[index]) if row.weak else (-np.inf, np.inf, 1.0)
-            numbers["conf_low"][index], numbers["conf_high"][index], numbers["p_value"][index] = robust
+        if found := _inverted(row, float(levels[index])):
+            numbers["conf_low"][index], numbers["conf_high"][index], numbers["p_value"][index] = found
     return numbers
+
+
+def _inverted(row: Estimate, level: float) -> tuple[float, float, float] | None:
+    if row.weak:
+        return combined_interval(row.weak, level)
+    if row.wild:
+        return wild.interval(row.wild, level)
+    return (-np.inf, np.inf, 1.0) if row.unbounded else None
 
 
 def _interval_kind(row: Estimate) -> str | None:
@@ -123,6 +130,8 @@ def _interval_kind(row: Estimate) -> str | None:
         return "anderson_rubin"
     if row.joint_level and "per" in row.labels:  # an event study's chart draws these as a band
         return "joint"
+    if row.wild:
+        return "wild"
     return None if np.isnan(row.std_error) else "score" if row.skew else "t"
 
 
@@ -143,12 +152,12 @@ def influence_of(row: Estimate) -> Keyed:
         row.evidence.coefficient,
         [each.solution.root for each in row.evidence.repeats],
     )
-    streamed, group = sample.resident is None, row.group
+    streamed, group, sandwich = sample.resident is None, row.group, row.evidence.repeats[0].sandwich
 
     def summarise(batch: Batch) -> Keyed:
         values = batch.weights * sum(root.pull(batch)[j : j + 1] for root in roots)
         if len(batch.clusters):
-            return batch.by_every_cluster(values)
+            return sandwich.independent(batch).by_every_cluster(values)
         units = batch.positions.astype(np.uint64)
         if streamed:
             # Rows share a multiplier with a few others, under random signs, so that memory does not grow with them.

@@ -16,12 +16,14 @@ from dmlframe.core.folds import Folds, Split
 from dmlframe.core.samples import Sample
 from dmlframe.design.absorb import Effects
 from dmlframe.design.census import Census
+from dmlframe.design.limits import FEWEST_CLUSTERS_IN_ARM
 from dmlframe.design.roles import Roles
 from dmlframe.equations.base import Nuisance, Own, RowValues
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Solution
 from dmlframe.inference.summary import over_repeats
 from dmlframe.inference.weak import AndersonRubin, Instrument, is_weak
+from dmlframe.inference.wild import WildTest, why_not
 from dmlframe.planning.plan import Plan
 from dmlframe.planning.requests import Request
 from dmlframe.sources.base import Groups, Source
@@ -38,6 +40,7 @@ class Repeat:
     nuisances: Mapping[str, Sequence[Nuisance]]  # by role
     instrument: Instrument | None
     tests: Sequence[AndersonRubin]  # for each coefficient, with instruments
+    wild: Sequence[WildTest]  # for each coefficient, under `vcov="wild"`
     by_fold: Floats | None  # (folds, coefficients), where DML1 was asked for
     alerts: tuple[str, ...]
     withheld: str | None  # why there is no variance
@@ -54,7 +57,7 @@ class Repeat:
         score = replace(root.score, **{name: held(vars(root.score)[name]) for name in ("terms", "leverage", "noise")})
         return replace(
             self,
-            solution=self.solution._replace(root=root._replace(score=score)),
+            solution=self.solution._replace(root=root._replace(score=replace(score, partialled=None))),
             folds=Folds(Split(split.blocks, held(split.place)), self.folds.training),
             offers=[{name: held(item) for name, item in each.items()} for each in self.offers],
         )
@@ -123,6 +126,7 @@ class Estimate:
     dof: float = math.nan
     skew: float = 0.0  # how fast the variance grows with the effect, where events are few
     weak: Sequence[AndersonRubin] = ()  # of each repeat, where these give the interval
+    wild: Sequence[WildTest] = ()  # the same
     unbounded: bool = False  # the instruments say nothing at all
     evidence: Evidence | None = None
     details: Mapping[str, Any] = field(default_factory=dict)  # the columns of a later question's own table
@@ -157,6 +161,20 @@ class Estimate:
         dof, skew = float(median(each.dofs[j] for each in solutions)), median(each.skews[j] for each in solutions)
         tests = tests if is_weak(tests) else ()
         return replace(self, estimate=estimate, std_error=std_error, dof=dof, skew=float(skew), weak=tests)
+
+    def bootstrapped(
+        self, sandwich: Sandwich, estimates: Sequence[float], tests: Sequence[WildTest], in_arm: int
+    ) -> Estimate:
+        """The row with the wild bootstrap's test of each repeat, if that was asked for, or else the reason why not."""
+        if sandwich.wild is None or self.weak:
+            return self
+        in_arm = min([in_arm, *(test.holding for test in tests)])
+        if reason := why_not(sandwich, self.dof, in_arm):
+            # An arm of fewer clusters has an interval only if its variance was borrowed from the others.
+            dof = min(self.dof, in_arm - 1) if in_arm >= FEWEST_CLUSTERS_IN_ARM else self.dof
+            return replace(self, notes=(*self.notes, reason), dof=dof)
+        centred = [replace(test, estimate=estimate) for test, estimate in zip(tests, estimates, strict=True)]
+        return replace(self, wild=centred, skew=0.0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,7 +29,7 @@ def why_not_streamable(plan: Plan) -> str | None:
     for request in plan.requests:
         if not request.estimand.streams:
             return f"estimand={request.estimand.label!r} cannot stream. Use fewer columns, or raise memory_limit=."
-    if roles.key or roles.cluster:
+    if roles.key or roles.cluster or roles.serial:
         return None
     if not plan.given:
         return f"{ADD_A_KEY} Or raise memory_limit=."

@@ -17,6 +17,7 @@ nav:
   - Method chains and groups: chains.md
   - Estimands: estimands.md
   - Difference in differences: did.md
+  - Regression discontinuity: discontinuity.md
   - Methods: methods.md
   - Learners: learners.md
   - Inference: inference.md

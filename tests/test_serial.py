@@ -66,6 +66,7 @@ def test_folds_are_runs_of_whole_periods_and_residuals_carry_the_time():
         pl.col("t") - 150,
         pl.col("t") ** 2 / 7,
         pl.format("week {}", "t"),
+        pl.format("Q{}{}", pl.col("t") % 4 + 1, pl.col("t") // 4 + 1950),
         pl.col("date").cast(pl.String),
         pl.col("date").cast(pl.Datetime("ns")),
         pl.format("day {}", "t").cast(pl.Enum([f"day {t}" for t in range(300)])),

@@ -14,6 +14,7 @@ from dmlframe.design import text
 from dmlframe.design.columns import Column, Field, is_text, label_field, observed_levels
 
 _YEAR_FIRST = re.compile(r"\D*\d{4}(?!\d)")
+_QUARTER_FIRST = re.compile(r"^[Qq]([1-4])\W?(\d{4})$")  # as one number, Q42010 would come after Q12011
 
 
 def period_field(column: Column) -> Field:
@@ -51,10 +52,11 @@ def serial_field(column: Column) -> Field:
 
 def _in_order(column: Column, labels: pl.Series) -> pl.Series:
     """Labels of one pattern, sorted by the numbers in them: a single one, or several after a year."""
-    numbers = [[int(each) for each in re.findall(r"\d+", label)] for label in labels]
-    alike = len({re.sub(r"\d+", "0", label) for label in labels}) == 1
+    texts = [_QUARTER_FIRST.sub(r"\2Q\1", label) for label in labels]
+    numbers = [[int(each) for each in re.findall(r"\d+", label)] for label in texts]
+    alike = len({re.sub(r"\d+", "0", label) for label in texts}) == 1
     if not alike or not all(
-        len(each) == 1 or _YEAR_FIRST.match(label) for each, label in zip(numbers, labels, strict=True)
+        len(each) == 1 or _YEAR_FIRST.match(label) for each, label in zip(numbers, texts, strict=True)
     ):
         raise DMLError(
             f"The order of the labels in {column.name!r}, such as {listed(labels[:3])}, is not clear. "

@@ -63,7 +63,8 @@ class Rollout:
     def truth(self):
         """The mean effect at each event time, and under None over all of them, from a large draw."""
         large = self if self.counts else replace(self, units=1_000_000 // self.periods, people=1)
-        rows = large.frame(np.random.default_rng(0)).filter("d", pl.col("time") < max(self.starts))
+        dated = (pl.col("time") - pl.col("start")).is_between(-1, 0).sum().over("unit") == 2
+        rows = large.frame(np.random.default_rng(0)).filter("d", dated, pl.col("time") < max(self.starts))
         by_event = rows.group_by(pl.col("time") - pl.col("start")).agg(pl.col("effect").mean())
         return dict(by_event.rows()) | {None: rows["effect"].mean()}
 

@@ -81,7 +81,8 @@ def test_on_any_unbalanced_panel_the_cells_are_the_obvious_means(seed, compariso
     store, year = np.divmod(np.arange(y.size), 6)
     frame = pl.DataFrame({"store": store, "year": year, "y": y.ravel(), "d": year >= start[store]})
     estimand = did(CELLS, comparison=comparison, anticipation=anticipation)
-    found = frame.sample(fraction=1, shuffle=True, seed=seed).dml.fit("y", "d", estimand=estimand)
+    with pytest.warns(DMLWarning, match=f"Dropped {np.isnan(y).sum()} rows"):
+        found = frame.sample(fraction=1, shuffle=True, seed=seed).dml.fit("y", "d", estimand=estimand)
     assert len(found) == 18
     for cohort, period, estimate in found.select(*CELLS, "estimate").rows():
         base = cohort - 1 - anticipation
@@ -129,6 +130,8 @@ TIMES = {
     "quarters": YEAR.replace_strict({1: 20093, 2: 20094, 3: 20101, 4: 20102, 5: 20103}),
     "fractions": YEAR / 4,
     "text": YEAR.replace_strict({1: "2009m9", 2: "2009m10", 3: "2009m11", 4: "2010m1", 5: "2010m2"}),
+    "school years": pl.format("{}-0{}", YEAR + 2000, YEAR + 1),
+    "years as text": (YEAR + 2000).cast(str),
     "ordered": YEAR.replace_strict(dict(enumerate("ECDAB", 1)), return_dtype=pl.Enum(list("ECDAB"))),
 }
 
@@ -167,7 +170,8 @@ def test_the_invariants_hold(case):
     short = DATA.filter(YEAR > 1).with_columns(copy=2, y=-pl.col("y"))
     for grouped in pl.concat([DATA.with_columns(copy=1), short]), pl.concat([short, DATA.with_columns(copy=1)]).lazy():
         assert_same(grouped.dml.fit(**options, by="copy").lazy().collect().filter(copy=1), alone)
-    both = DATA.with_columns(other=pl.when(STORE > 20).then("y")).dml.fit(**options | {"y": ["other", "y"]})
+    with quiet():
+        both = DATA.with_columns(other=pl.when(STORE > 20).then("y")).dml.fit(**options | {"y": ["other", "y"]})
     assert_same(both.filter(outcome="y"), alone)
     if case == "not_yet":  # each unit's and each period's level cancels
         assert_same(DATA.with_columns(pl.col("y") + STORE**2 + 9 * YEAR).dml.fit(**options), alone, rtol=1e-6)
@@ -204,8 +208,62 @@ def test_a_control_that_one_cohort_lacks_in_one_period_loses_no_cell():
     assert_same(without(YEAR == 5), whole)
     assert_same(found := without(YEAR == 3), whole)
     assert "compared on its values of 2" in found.filter(cohort=4)["note"][0]
-    assert_same((found := without(YEAR > 0)).filter(cohort=4), fit(per=CELLS).filter(cohort=4))
-    assert "not adjusted for 'size'" in found.filter(cohort=4)["note"][0]
+    with pytest.warns(DMLWarning, match="'size' is all but missing for the cohort of '4'"):
+        assert_same(without(YEAR > 0).filter(cohort=4), fit(per=CELLS).filter(cohort=4))
+
+
+def test_a_control_that_most_units_lack_is_still_adjusted_for():
+    kept, options = STORE % 5 < 2, {"per": None, "x": ["size"], "folds": "fold"}
+    with pytest.warns(DMLWarning, match="Up to 180 units lack a control"):
+        found = fit(DATA.with_columns(pl.when(kept).then("size")), **options)
+    assert row(found)["estimate"] == pytest.approx(row(fit(DATA.filter(kept), **options))["estimate"])
+    with pytest.raises(DMLError, match="fill it in"):
+        fit(DATA.with_columns(pl.when(YEAR == 5).then("size")), **options)
+
+
+def test_the_mean_effect_is_over_the_treated_rows_that_there_are():
+    frame = DATA.filter((YEAR < 5) | (STORE % 6 == 0)).with_columns(y=pl.col("d") * YEAR**2)
+    assert row(fit(frame, None))["estimate"] == pytest.approx(frame.filter("d")["y"].mean())
+
+
+def test_a_units_level_does_not_pass_for_an_effect_when_its_rows_multiply():
+    frame = DATA.with_columns(pl.col("y") + 10 * (STORE % 2))
+    many = frame.select(pl.all().repeat_by(pl.when("d", STORE % 2 == 1).then(20).otherwise(2)).explode())
+    found = fit(many, CELLS)
+    assert_allclose(found["estimate"], fit(frame, CELLS)["estimate"], atol=1e-9)
+    assert "each keeps its share" in found["note"][-1]
+
+
+def test_in_cross_sections_the_effect_is_on_the_treated_rows_although_their_controls_drift():
+    rng, n = np.random.default_rng(0), 4000
+    group, year = rng.integers(2, size=(2, n))
+    x = rng.standard_normal(n) + (d := group * year)
+    frame = pl.DataFrame({"store": group, "year": year, "d": d, "x": x, "y": x + d * (1 + x) + rng.normal(0, 0.1, n)})
+    found = row(fit(frame, None, ["x"], cluster=[]))
+    assert found["estimate"] == pytest.approx(1 + x[d == 1].mean(), abs=0.03)
+
+
+def test_anticipation_bridges_a_dropped_year_of_transition():
+    frame = DATA.filter(YEAR != COHORT, COHORT != 5)
+    with pytest.raises(DMLError, match="anticipation= allows"):
+        fit(frame)
+    found = frame.dml.fit("y", "d", estimand=did(CELLS, comparison="never", anticipation=1)).filter(period=5)
+    whole = DATA.dml.fit("y", "d", estimand=did(CELLS, comparison="never")).filter(COHORT < 5, period=5)
+    assert_same(found, whole)
+
+
+def test_a_mistyped_time_makes_no_period():
+    stray = pl.col("row") == DATA.filter(cohort=0, year=2)["row"][0]
+    with pytest.warns(DMLWarning, match="nearly empty periods of 'year', which are not counted: '2.1'"):
+        found = fit(DATA.with_columns(year=YEAR + 0.1 * stray))
+    assert_same(found, fit(DATA.filter(~stray)))
+
+
+@pytest.mark.parametrize("control", [pl.col("size") + 20 * (COHORT == 3), pl.format("kind {}", COHORT + STORE % 3)])
+def test_a_tiny_cohort_unlike_all_the_others_gets_no_interval(control):
+    frame = DATA.filter((COHORT == 0) | (COHORT == 3) & (STORE < 20)).with_columns(size=control)
+    with pytest.warns(DMLWarning, match="none of the units that it is compared with is like it in 'size'"):
+        assert_no_interval(fit(frame, None, ["size"]))
 
 
 def test_a_control_that_is_collinear_in_one_cell_changes_nothing_there():

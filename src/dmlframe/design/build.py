@@ -55,6 +55,10 @@ class Long(NamedTuple):
     batch: Batch  # the same rows, encoded, with missing values filled
     cluster: Ints  # each one's row in the design
 
+    def summed(self, rows: Ints, values: Floats, clusters: int) -> Floats:
+        """The values of some rows, added up in each cluster."""
+        return np.bincount(self.cluster[rows], values, clusters).astype(float, copy=False)
+
     @property
     def is_clustered(self) -> bool:
         """Whether a cluster can hold several rows of one comparison, in which a panel has one for each unit."""

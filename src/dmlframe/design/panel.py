@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 
 from dmlframe.core.arrays import Hashes, Ints, Mask
-from dmlframe.core.errors import DMLError
+from dmlframe.core.errors import DMLError, listed
 from dmlframe.design.columns import label_of
 from dmlframe.design.raw import Raw, Schema
 
 NEVER = 2**40  # the first treated period of a unit that is not treated in the data
+_NEARLY_EMPTY = 0.05  # of the rows in the fullest periods before and after
 _STRAY = 0.1  # if a smaller share of the unit-periods have several rows, those are copies and not a survey
 
 
@@ -25,13 +26,22 @@ class Panel:
     ids: Hashes  # of each unit
     unit: Ints  # of each row
     period: Ints  # of each row
-    start: Ints  # for each unit, the earliest period in which its treatment can have begun
-    dated: Mask  # for each unit, whether it was seen untreated in the period before that
+    last_off: Ints  # for each unit, the last period in which it is seen untreated, or -1
+    first_on: Ints  # for each unit, the first in which it is seen treated, or `NEVER`
     entry: Ints  # for each unit, the first period in which it is seen
     table: Ints | None  # (periods, units): the row, or -1. Repeated cross-sections have none
 
     def title(self, period: int) -> str:
         return label_of(self.periods[period])
+
+    def cohorts(self, anticipation: int) -> tuple[Ints, Mask]:
+        """Each unit's first treated period, and whether its effect can be dated from a reference period.
+
+        Periods of anticipation may be missing. After a longer gap the start is the earliest that it can have been.
+        """
+        treated, known = self.first_on != NEVER, self.first_on - self.last_off - 1 <= anticipation
+        start = np.where(treated & ~known, self.last_off + 1, self.first_on)
+        return start, known & (start > anticipation)
 
 
 def numbered(hashes: Hashes) -> tuple[Hashes, Ints]:
@@ -83,8 +93,9 @@ def panel_of(raw: Raw, schema: Schema, memory_limit: float) -> Panel:
     first_on, last_off = np.where(on.any(axis=0), on.argmax(axis=0), NEVER), ((numbers + 1) * off).max(axis=0) - 1
     if switching := np.count_nonzero(first_on < last_off):
         raise DMLError(
-            f"{d!r} switches off again in {switching:,} of the {len(ids):,} values of {unit_name!r}, and DiD takes a "
-            "treatment that stays on. For the effect of having been treated, keep it true from its first period: "
+            f"{d!r} switches off again in {switching:,} of the {len(ids):,} values of {unit_name!r}, with the periods "
+            f"in the order {listed(map(label_of, periods), 6)}. DiD takes a treatment that stays on. "
+            "If that order is right, keep it true from its first period, for the effect of having been treated: "
             f"d=pl.col({str(d)!r}).cum_max().over({str(unit_name)!r}, order_by={str(time)!r}). "
             "Or leave those units out."
         )
@@ -97,23 +108,15 @@ def panel_of(raw: Raw, schema: Schema, memory_limit: float) -> Panel:
             f"{repeated:,} pairs of {unit_name!r} and {time!r} have several rows, while the others have one. "
             "Drop the duplicates, or average them."
         )
-    start = np.where(first_on == NEVER, NEVER, last_off + 1)
-    return Panel(
-        periods,
-        ids,
-        unit,
-        period,
-        start,
-        (start == first_on) & (start > 0) & (start != NEVER),
-        (counts > 0).argmax(axis=0),
-        table,
-    )
+    return Panel(periods, ids, unit, period, last_off, first_on, (counts > 0).argmax(axis=0), table)
 
 
 def _indicator(raw: Raw, schema: Schema, unit: Ints) -> Mask:
     (d,), (unit_name,), (time,) = schema.roles.d, schema.roles.unit, schema.roles.time
     values = raw.numbers[schema.numbers[d]] if d in schema.numbers else raw.codes[schema.codes[d]]
     wanted = "It must be true in just the periods in which the unit is treated."
+    if values.min() == values.max():
+        raise DMLError(f"{d!r} has one value in all {len(values):,} rows, so no unit's treatment begins in them.")
     if not varies(values, unit):
         when, period = f"pl.col({str(d)!r})", f"pl.col({str(time)!r})"
         raise DMLError(
@@ -130,19 +133,18 @@ def _indicator(raw: Raw, schema: Schema, unit: Ints) -> Mask:
     return treated
 
 
-def left_out(panel: Panel, anticipation: int) -> tuple[str, ...]:
-    """Notes that count the treated units which have no period to be compared with, and those that come late."""
-    treated, late = panel.start != NEVER, panel.entry > 0
-    always = treated & (panel.start == 0)
-    counts = {
-        "are treated from the start, and are left out": always & ~late,
-        "enter late and already treated, and are left out": always & late,
-        "lack the period before their first treated one, and serve only for comparison": treated
-        & ~always
-        & ~panel.dated,
-        "have no period before those of anticipation, and are left out": panel.dated & (panel.start <= anticipation),
-        "enter late, and count in the periods that they have": late & ~always,
-    }
-    return tuple(
-        f"{np.count_nonzero(units):,} of {len(late):,} units {what}." for what, units in counts.items() if units.any()
+def without_stray_periods(raw: Raw, schema: Schema) -> tuple[Raw, tuple[str, ...]]:
+    """Leave out a nearly empty period between full ones, such as a mistyped date, with a note.
+
+    It would shift every event time, and could be the reference period of a cohort that has no rows in it.
+    """
+    (time,) = schema.roles.time
+    counts = np.bincount(codes := raw.codes[schema.codes[time]])
+    around = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
+    if not (stray := (counts > 0) & (counts < _NEARLY_EMPTY * around)).any():
+        return raw, ()
+    labels = listed(schema.values[time].labels[code] for code in np.flatnonzero(stray))
+    note = (
+        f"Left out {counts[stray].sum():,} rows in nearly empty periods of {time!r}, which are not counted: {labels}."
     )
+    return raw.keep(np.flatnonzero(~stray[codes])), (note,)

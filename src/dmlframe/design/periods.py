@@ -13,7 +13,8 @@ from dmlframe.core.errors import DMLError, listed
 from dmlframe.design import text
 from dmlframe.design.columns import Column, Field, is_text, label_field, observed_levels
 
-_YEAR_FIRST = re.compile(r"\D*\d{4}(?!\d)")
+_COUNTED = re.compile(r"[^\d-]*(?:(?<=\w)-)?\d{1,4}\D*")  # such as "wave 3", but not a negative number
+_YEAR_FIRST = re.compile(r"\D*(?:1[89]|20)\d\d(?!\.\d+$)")  # but not a decimal year
 _QUARTER_FIRST = re.compile(r"^[Qq]([1-4])\W?(\d{4})$")  # as one number, Q42010 would come after Q12011
 
 
@@ -25,7 +26,6 @@ def period_field(column: Column) -> Field:
         declared = column.dtype.categories
         levels = declared.filter(declared.is_in(levels.implode()))
     elif is_text(column.dtype):
-        text.check_not_numbers(column.name, levels, may_be_labels=False)
         levels = _in_order(column, levels)
     return Field(column.name, "level", levels)
 
@@ -43,23 +43,18 @@ class _Sortable(Field):
 def serial_field(column: Column) -> Field:
     """The column of `serial=`, whose periods are a design's first clusters."""
     label_field(column, "serial")
-    if not is_text(column.dtype):
-        return _Sortable(column.name, "hash")
-    labels = observed_levels(column)
-    is_iso = labels.str.contains(r"^\d{4}-(0\d|1[0-2])-\d\d").all()
-    return _Sortable(column.name, "hash", _in_order(column, labels) if is_iso else period_field(column).levels)
+    return _Sortable(column.name, "hash", period_field(column).levels if is_text(column.dtype) else None)
 
 
 def _in_order(column: Column, labels: pl.Series) -> pl.Series:
-    """Labels of one pattern, sorted by the numbers in them: a single one, or several after a year."""
+    """Labels of one pattern, sorted by the numbers in them: one short number, or any that start with a year."""
     texts = [_QUARTER_FIRST.sub(r"\2Q\1", label) for label in labels]
-    numbers = [[int(each) for each in re.findall(r"\d+", label)] for label in texts]
     alike = len({re.sub(r"\d+", "0", label) for label in texts}) == 1
-    if not alike or not all(
-        len(each) == 1 or _YEAR_FIRST.match(label) for each, label in zip(numbers, texts, strict=True)
-    ):
+    if not alike or not all(_COUNTED.fullmatch(label) or _YEAR_FIRST.match(label) for label in texts):
+        text.check_not_numbers(column.name, labels, may_be_labels=False)
         raise DMLError(
             f"The order of the labels in {column.name!r}, such as {listed(labels[:3])}, is not clear. "
             "Make it a date, a number or an ordered category."
         )
+    numbers = [[int(each) for each in re.findall(r"\d+", label)] for label in texts]
     return labels.gather(sorted(range(len(labels)), key=numbers.__getitem__))

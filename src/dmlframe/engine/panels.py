@@ -14,7 +14,7 @@ from dmlframe.design import limits
 from dmlframe.design.build import Design, Long, Treatment, build
 from dmlframe.design.census import Census, Count
 from dmlframe.design.first_pass import FirstPass
-from dmlframe.design.panel import NEVER, Panel, numbered, one_each, panel_of, varies
+from dmlframe.design.panel import NEVER, Panel, numbered, one_each, panel_of, varies, without_stray_periods
 from dmlframe.design.raw import Raw
 from dmlframe.design.splitting import identify_rows
 from dmlframe.design.survey import Survey
@@ -27,10 +27,12 @@ from dmlframe.planning.plan import Plan
 
 
 def prepare_panel(first: FirstPass, plan: Plan) -> list[Prepared]:
-    schema, profile, roles = first.schema, first.profile, first.schema.roles
-    limits.check_rows(schema, profile)
+    schema, roles = first.schema, first.schema.roles
+    limits.check_rows(schema, first.profile)
     assert isinstance(first.raws, Resident)
-    (raw,) = first.raws.batches
+    workers, (raw, notes) = first.raws.workers, without_stray_periods(first.raws.batches[0], schema)
+    first = FirstPass.of(Resident([raw], workers), schema) if notes else first
+    profile = first.profile
     panel = panel_of(raw, schema, plan.bytes_allowed)
     limits.check_values(schema, profile)
     rows = _encoded(first, raw, panel)
@@ -38,10 +40,10 @@ def prepare_panel(first: FirstPass, plan: Plan) -> list[Prepared]:
     named, ids, cluster = _clusters(rows, raw, panel, plan)
     batch = _of_clusters(rows, named, ids, cluster)
     strata = np.zeros(len(ids), np.int32)
-    np.maximum.at(strata, cluster, (panel.start % NEVER).astype(np.int32)[panel.unit])
+    np.maximum.at(strata, cluster, (panel.first_on % NEVER).astype(np.int32)[panel.unit])
     design = replace(
         rows,
-        sample=Resident([batch], first.raws.workers),
+        sample=Resident([batch], workers),
         rows=len(ids),
         treatments=tuple(Treatment(part.name, (), part.contrasts) for part in rows.treatments),
         clusters=(),
@@ -49,9 +51,9 @@ def prepare_panel(first: FirstPass, plan: Plan) -> list[Prepared]:
         long=Long(panel, raw, rows.batch, cluster),
     )
     count, names = Count(rows.rows, rows.rows, (len(ids),) * len(named)), tuple(map(repr, named))
-    census = Census(count, {}, {}, (), roles.weights, names, implied=not roles.cluster)
+    census = Census(count, {}, {}, (), roles.weights, names, implied=not roles.cluster and panel.table is None)
     work = Workspace(design.sample, design.rows, (), False, plan.max_train_rows, plan.bytes_allowed)
-    notes = tuple(note for name in roles.y if (note := schema.values[name].note))
+    notes += tuple(note for name in roles.y if (note := schema.values[name].note))
     sandwich = Sandwich.named(plan.vcov, design.rows, plan.seed)
     return [Prepared(plan, design, None, work, sandwich, census, {}, notes=notes)]
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,85 +14,89 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Target
 from dmlframe.equations.base import Check, Context, Equation, Nuisance, Own
 from dmlframe.equations.cells import Cell
-from dmlframe.inference.scores import Noise, Root, Score, Terms
+from dmlframe.inference.scores import Noise, Score, Terms
 
 _FEW = 2.5  # effective clusters, which are too few to show their own variance
 _ALONE = 0.9  # a cluster with this share of a comparison leaves next to no residual
+_TAINTED = 0.25  # an average with more of its weight in cells that have no interval has none either
 _MOST_NOTES = 6
 _BORROWED = (
     "Only one or two treated units carry this estimate. The default variance takes them to be as noisy as the units "
     "that they are compared with."
 )
-_TOO_FEW = (
-    "Too few units on both sides of this comparison for an interval. If the rows of a unit are independent, as in two "
-    "large groups, pass cluster=[]."
-)
+_CONCENTRATED = "One or two of the units that are compared with carry most of the weight, so the interval is wide."
+_TOO_FEW = "Too few units on both sides of this comparison for an interval."
 
 
-def average(context: Context, outcome: Target, labels: dict[str, Any], cells: Sequence[Cell], own: Own) -> Equation:
+def average(
+    context: Context, outcome: Target, labels: dict[str, Any], cells: Sequence[Cell], own: Own, shared: Sequence[str]
+) -> Equation:
     """The equation whose root is the cells' mean. Each cluster moves it through the cells, and through their weights.
 
-    With no cells it is the reference period's.
+    With no cells it is the reference period's. `shared` are warnings about all of the outcome's cells.
     """
-    from scipy.linalg.blas import daxpy  # adds a multiple in place
+    size, masses = context.design.rows, np.array([cell.mass.sum() for cell in cells])
+    shares = masses / masses.sum()
 
-    size, folds = context.design.rows, context.folds
-    values, mass, treated, compared, unseen = np.zeros((5, size))
-    shares = np.array([cell.mass.sum() for cell in cells])
-    total, shares = shares.sum(), shares / shares.sum()
-    for share, cell in zip(shares, cells, strict=True):
-        for out, factor, each in (
-            (values, share, cell.pulls),
-            (values, cell.estimate / total, cell.mass),
-            (mass, 1 / total, cell.mass),
-            (treated, share, cell.treated),
-        ):
-            daxpy(each, out, a=factor)
-        if cell.compared.max() < _ALONE:
-            daxpy(cell.compared, compared, a=share)
-        else:  # that unit's noise is taken to be a treated one's, and the same in each of its cells
-            unseen[cell.compared.argmax()] += share * _noise(cell)
-    if not cells:
-        mass += 1 / size
-    thin = bool(cells) and (treated @ treated) ** 2 < _FEW * (treated**2 @ treated**2)
-    loadings = compared if thin else np.hypot(treated, compared)
-    added = float(unseen @ unseen)
+    def total(factors: Iterable[float], name: str) -> Floats:
+        return _sum(size, zip(factors, map(attrgetter(name), cells), strict=True))
+
+    mass = total(1 / masses.sum().repeat(len(cells)), "mass") if cells else np.full(size, 1 / size)
+    values = total(shares, "pulls") + total([cell.estimate / masses.sum() for cell in cells], "mass")
+    alone = np.array([cell.compared.max() >= _ALONE for cell in cells], bool)
+    treated, compared, unseen = total(shares, "treated"), total(shares * ~alone, "compared"), np.zeros(size)
+    if alone.any():  # that unit's noise is taken to be a treated one's, and the same in each of its cells
+        noises = np.array([_noise(cell) for cell in cells])
+        unseen = total(shares * alone * np.where(np.isnan(noises), np.fmax.reduce(noises), noises), "compared")
+    added, thin = float(unseen @ unseen), _is_few(treated)
     if thin:
         shown = (values - values.sum() * mass)[treated > 0]
         added += np.maximum(_borrowed(cells, shares) - shown @ shown, 0)
-    terms, noise = Terms(values, mass[None], np.ones((1, size))), Noise(loadings[None], np.zeros(size))
-    shift = math.hypot(math.sqrt(added), sum(share * cell.shift for share, cell in zip(shares, cells, strict=True)))
+    terms = Terms(values, mass[None], np.ones((1, size)))
+    noise = Noise((compared if thin else np.hypot(treated, compared))[None], np.zeros(size))
+    shift = math.hypot(math.sqrt(added), shares @ [cell.shift for cell in cells])
+    remarks = [_BORROWED] * thin + [_CONCENTRATED] * _is_few(compared)
+    remarks += list(dict.fromkeys(note for cell in cells for note in cell.remarks))[:_MOST_NOTES]
+    causes = [cell.withheld for cell in cells if cell.withheld]
+    withheld = _TOO_FEW if math.isnan(shift) else None
+    if shares @ [bool(cell.withheld) for cell in cells] > _TAINTED:
+        withheld = causes[0]
+    alerts = [*causes, *(alert for cell in cells for alert in cell.alerts)][:1]
     nuisances: dict[str, list[Nuisance]] = defaultdict(list)
     for cell in cells:
         for role, learned in cell.nuisances.items():
             nuisances[role] += learned
-    withheld = next((cell.withheld for cell in cells if cell.withheld), _TOO_FEW if math.isnan(shift) else None)
-    alert = next((cell.alert for cell in cells if cell.alert), None)
-    remarks = tuple(dict.fromkeys(note for cell in cells for note in cell.remarks))[:_MOST_NOTES]
-    facts = {
-        "n_clusters": size,
-        "n_treated": np.count_nonzero(treated),
-        "n_compared": np.count_nonzero(compared + unseen),
-    }
-
-    def offers(root: Root, coefficient: int) -> dict[str, Any]:
-        return {"facts": facts}
-
+    counts = {"n_treated": np.count_nonzero(treated), "n_compared": np.count_nonzero(compared + unseen)}
     return Equation(
         outcome,
         [labels],
         Score(lambda batch: terms, noise=lambda batch: noise),
-        folds if nuisances else folds.whole,
-        checks=[Check(lambda root, batch: None, lambda _, root, error: (shift, alert))],
-        offers=offers,
+        context.folds if nuisances else context.folds.whole,
+        checks=[Check.known(shift, " ".join([*alerts, *shared]))],
+        offers=lambda root, coefficient: {"facts": {"n_clusters": size, **counts}},
         own=own._replace(
             withheld=withheld,
-            remarks=((_BORROWED,) if thin else ()) + remarks + own.remarks,
+            remarks=(*remarks, *own.remarks),
             reference=not cells,
             nuisances=nuisances,
-            inflation=float(sum(share * cell.inflation for share, cell in zip(shares, cells, strict=True))) or 1.0,
+            inflation=float(shares @ [cell.inflation for cell in cells]) or 1.0,
         ),
     )
+
+
+def _sum(size: int, terms: Iterable[tuple[float, Floats]]) -> Floats:
+    """A sum of multiples of arrays, with no array in between."""
+    from scipy.linalg.blas import daxpy
+
+    total = np.zeros(size)
+    for factor, values in terms:
+        daxpy(values, total, a=factor)
+    return total
+
+
+def _is_few(shares: Floats) -> bool:
+    squares = shares**2
+    return bool(squares.sum() ** 2 < _FEW * (squares @ squares))
 
 
 def _noise(cell: Cell) -> float:

@@ -158,6 +158,11 @@ class Check(NamedTuple):
     summarise: Callable[[Root, Batch], Any]
     judge: Callable[[Any, Root, float], tuple[float, str | None]]
 
+    @staticmethod
+    def known(bias: float, note: str | None) -> Check:
+        """A check whose verdict needs no pass over the rows."""
+        return Check(lambda root, batch: None, lambda summary, root, error: (bias, note))
+
 
 class Own(NamedTuple):
     """What an equation says for itself, where it rests on only some of the design's rows."""

@@ -108,10 +108,10 @@ def _judge(
         return shift, _OVERCONFIDENT if (present[0] > 3 * predicted[0] + 10).any() else None
     part = contrast.propensity.part
     if masses[side] > _EVERYWHERE * mass:
+        hint = "" if design.long else " For a difference in differences, use estimand=DiD(unit, time)."
         raise InapplicableError(
             f"No overlap in {part.name!r}: the controls all but decide it, so next to no rows have counterparts in "
-            "the other arm. Leave out any control that follows from it. In a difference in differences, the "
-            "group and the period belong in estimand=DiD(unit, time), and not in x=."
+            f"the other arm. Leave out any control that follows from it.{hint}"
         )
     where = _where(design, contrast, side, _BOUNDS[bounds[side]])
     cause = (

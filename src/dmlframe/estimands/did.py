@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
-
 from dmlframe.core.errors import DMLError, check_number, one_of
-from dmlframe.design.panel import NEVER, left_out
+from dmlframe.design.panel import NEVER
 from dmlframe.design.roles import Columns, Roles, as_list
 from dmlframe.equations.aggregates import average
-from dmlframe.equations.base import Context, Equation, Own
+from dmlframe.equations.base import Context, Equation
 from dmlframe.equations.cells import Cell, cells_of
 from dmlframe.equations.comparisons import Comparisons
-from dmlframe.estimands.base import Estimand
+from dmlframe.equations.cross_sections import CrossSections
+from dmlframe.equations.panel_comparisons import PanelComparisons
+from dmlframe.equations.panel_notes import account
+from dmlframe.estimands.base import Estimand, Question
 
 Per = Literal["event_time", "cohort", "period"] | Sequence[Literal["cohort", "period"]] | None
 _CELLS = ("cohort", "period")
@@ -66,17 +67,23 @@ class DiD(Estimand):
 
     def objection(self, method: str, roles: Roles) -> str | None:
         if roles.absorb:
-            return "DiD takes out each unit's and each period's level itself. Leave out absorb=."
+            return "DiD needs no fixed effects, since it compares changes over time. Leave out absorb=."
         if roles.propensity:
             return "DiD has a propensity for each cohort and period, so propensity= can only be 'constant'."
         if method not in ("dml2", "unadjusted"):
             return f"method={method!r} cannot estimate a DiD. Use 'dml2', or 'unadjusted' to ignore the controls."
         return None
 
+    def refusal(self, question: Question) -> str | None:
+        if question == "sensitivity":
+            return "estimand='did' has no bound on the bias from a confounder. Its check is the event study."
+        return "estimand='did' gives no effect for each row. To see how it varies, use per=, or fit groups with by=."
+
     def equations(self, context: Context) -> list[Equation]:
         design, long = context.design, context.design.long
         assert long is not None
-        comparisons = Comparisons(design, long, self.comparison == "never", self.anticipation)
+        kind = CrossSections if long.panel.table is None else PanelComparisons
+        comparisons = kind(design, long, self.comparison == "never", self.anticipation, context.score == "auto")
         self._check(context, comparisons)
 
         def of_cohort(cohort: int) -> list[Cell]:
@@ -87,24 +94,17 @@ class DiD(Estimand):
         (part,), periods, found = design.treatments, long.panel.periods, []
         for outcome in design.outcomes:
             own = [cell for cell in cells if cell.outcome == outcome.name]
-            if not any(cell.period >= cell.cohort for cell in own):
-                raise DMLError(
-                    f"No treated unit can be compared with an untreated one on {outcome.name!r}, in a treated period "
-                    "and in the last one before. If all are treated at once, a difference in differences cannot tell "
-                    "the effect from a trend."
-                )
-            observed = np.count_nonzero(~np.isnan(long.raw.numbers[design.schema.numbers[outcome.name]]))
-            about = Own(int(observed), remarks=left_out(long.panel, self.anticipation) + _uncompared(comparisons, own))
+            about, alerts = account(comparisons, outcome.name, own)
             for per in _EVERY_PER if context.keeps else [self.per]:
                 for key, some in _grouped(per, own, comparisons):
                     labels = {name: value if name == "event_time" else periods[value] for name, value in key.items()}
                     labels |= {"term": part.name, "contrast": part.contrasts[0], "per": per}
-                    found.append(average(context, outcome, labels, some, about))
+                    found.append(average(context, outcome, labels, some, about, alerts))
         return found
 
     def _check(self, context: Context, comparisons: Comparisons) -> None:
         panel = comparisons.long.panel
-        if comparisons.never and not (panel.start == NEVER).any():
+        if comparisons.never and not (panel.first_on == NEVER).any():
             raise DMLError("Every unit is treated in the end, so none is never treated. Use comparison='not_yet'.")
         count = len(comparisons.cohorts) * len(panel.periods) * len(context.design.outcomes)
         if count > _MOST_CELLS or 40.0 * count * context.design.rows > context.work.memory_limit:
@@ -129,12 +129,3 @@ def _grouped(per: Any, cells: Sequence[Cell], comparisons: Comparisons) -> list[
         if "event_time" in names or cell.period >= cell.cohort:
             groups[key(cell.cohort, cell.period)].append(cell)
     return [(dict(zip(names, each, strict=True)), groups[each]) for each in sorted(groups)]
-
-
-def _uncompared(comparisons: Comparisons, cells: Sequence[Cell]) -> tuple[str, ...]:
-    """A note on the treated periods that no average holds."""
-    count = len(comparisons.long.panel.periods)
-    wanted = sum(count - cohort for cohort in comparisons.cohorts)
-    lost = wanted - sum(cell.period >= cell.cohort for cell in cells)
-    note = f"{lost:,} of {wanted:,} pairs of a cohort and a treated period have nobody to compare, and are left out."
-    return (note,) if lost else ()

@@ -184,15 +184,10 @@ def _equation(
         ratio.score(cutoff),
         context.folds if nuisances else context.folds.whole,
         instrument=None if sharp else Instrument(),
-        checks=[_known(*verdict) for verdict in verdicts],
+        checks=[Check.known(*verdict) for verdict in verdicts],
         offers=offers,
         own=Own(below + above, withheld, remarks, nuisances=nuisances, corrected=True),
     )
-
-
-def _known(bias: float, alert: str) -> Check:
-    """A check whose verdict needs no pass over the rows."""
-    return Check(lambda root, batch: None, lambda summary, root, error: (bias, alert))
 
 
 def _picture(limits: Sequence[Limit], values: Sequence[Floats]) -> list[tuple[Floats, Floats]]:

@@ -1,0 +1,89 @@
+"""The comparisons of a panel: each unit's change since the reference period, with its controls of that period."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.batches import Block
+from dmlframe.design.roles import Name
+from dmlframe.equations.comparisons import MEASURED, STAND_IN, TREATED, Comparison, Comparisons
+
+
+class PanelComparisons(Comparisons):
+    @property
+    def table(self) -> Ints:
+        assert self.long.panel.table is not None
+        return self.long.panel.table
+
+    def rows_in(self, period: int) -> Ints:
+        return self.table[period][self.table[period] >= 0]
+
+    @cached_property
+    def _wide(self) -> dict[Name, Floats]:
+        """Each outcome as (periods, units), with NaN where there is no row."""
+        return {name: np.append(self.outcome(name), np.nan)[self.table] for name in self.design.schema.roles.y}
+
+    def of(self, cohort: int) -> Iterator[Comparison]:
+        table, title, base, treated = self.table, self.long.panel.title, self.base(cohort), self.treated(cohort)
+        usable = table[base] >= 0
+        sides = [usable & treated, usable & self.untreated(cohort, base)]
+        lacking = {name: np.append(gaps, True) for name, gaps in self.gaps.items()}
+        measured = {name: _latest(gaps, table[: base + 1], sides) for name, gaps in lacking.items()}
+        when = {name: period for name, period in measured.items() if period is not None}
+        for name, period in when.items():
+            usable = usable & (~lacking[name][table[period]] if self.drops else table[period] >= 0)
+        unmeasured = tuple(name for name in measured if name not in when)
+        dropped = int(np.count_nonzero((sides[0] | sides[1]) & ~usable))
+        earlier = {name: period for name, period in when.items() if period != base}
+        notes = tuple(
+            f"Control {name!r} is mostly missing in {title(base)}, so the cohort of {title(cohort)} is compared on its "
+            f"values of {title(period)}."
+            for name, period in earlier.items()
+        )
+        stand_ins = np.flatnonzero(usable & self.stand_ins(treated))
+        for members, cells in self._alike(cohort, usable):
+            units = np.concatenate([members, stand_ins])
+            changes = np.zeros((len(cells), len(units)))
+            for out, (name, period) in zip(changes, cells, strict=True):
+                out[: len(members)] = (self._wide[name][period] - self._wide[name][base])[members]
+            rows = table[base].take(units)
+            parts = np.append(treated[members], np.full(len(stand_ins), STAND_IN)).astype(np.int32)
+            controls = self._controls(rows, {name: table[period, units] for name, period in earlier.items()})
+            weights = self.long.batch.weights[rows]
+            mass = self.long.summed(rows, weights * (parts == TREATED), self.design.rows)
+            yield Comparison(cohort, cells, changes, rows, weights, parts, controls, unmeasured, mass, dropped, notes)
+
+    def _alike(self, cohort: int, usable: Mask) -> Iterator[tuple[Ints, list[tuple[Name, int]]]]:
+        """Each set of units with both sides among them, and the outcomes and periods that have just those units."""
+        base, treated = self.base(cohort), self.treated(cohort)
+        alike: dict[bytes, list[tuple[Name, int]]] = defaultdict(list)
+        for name, wide in self._wide.items():
+            seen = usable & ~np.isnan(wide[base])
+            for period in sorted(set(range(len(wide))) - {base}):
+                members = seen & ~np.isnan(wide[period]) & (treated | self.untreated(cohort, period))
+                alike[np.packbits(members).tobytes()].append((name, period))
+        for key, cells in alike.items():
+            units = np.flatnonzero(np.unpackbits(np.frombuffer(key, np.uint8)))
+            if 0 < np.count_nonzero(treated[units]) < len(units):
+                yield units, cells
+
+    def _controls(self, rows: Ints, others: Mapping[Name, Ints]) -> Block:
+        """The controls in some rows, with a few of them from `others`."""
+        every, layout = self.long.batch.controls, self.design.controls.layout
+        block = every.take(rows)
+        pairs = zip([*block.numbers, *block.codes], [*every.numbers, *every.codes], layout.sources, strict=True)
+        for out, values, source in pairs:
+            if source in others:
+                out[:] = values[others[source]]
+        return block
+
+
+def _latest(lacking: Mask, table: Ints, sides: Sequence[Mask]) -> int | None:
+    """The last of a table's periods in which both sides have a control at least half as often as in the best."""
+    shares = np.min([(~lacking[table[:, side]]).sum(axis=1) / max(side.sum(), 1) for side in sides], axis=0)
+    return None if shares.max() < MEASURED else int(np.flatnonzero(shares >= shares.max() / 2)[-1])

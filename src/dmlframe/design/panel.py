@@ -115,7 +115,7 @@ def _indicator(raw: Raw, schema: Schema, unit: Ints) -> Mask:
     (d,), (unit_name,), (time,) = schema.roles.d, schema.roles.unit, schema.roles.time
     values = raw.numbers[schema.numbers[d]] if d in schema.numbers else raw.codes[schema.codes[d]]
     wanted = "It must be true in just the periods in which the unit is treated."
-    if values.min() == values.max():
+    if values.min() == values.max() and not raw.dropped:
         raise DMLError(f"{d!r} has one value in all {len(values):,} rows, so no unit's treatment begins in them.")
     if not varies(values, unit):
         when, period = f"pl.col({str(d)!r})", f"pl.col({str(time)!r})"

@@ -144,8 +144,8 @@ class _Means(CellRows):
         nuisances = {role: [self._summary(fit) for fit in own] for role, own in roles.items()}
         cell = self.cell(place, predictions)._replace(nuisances=nuisances, inflation=inflation(*roles.values()))
         if isinstance(fits[COMPARED], Known):
-            alert = f"In some periods the cohort of {title} has too few units to compare with, for a learner to adjust."
-            return cell._replace(alerts=(alert,))
+            few = f"In some periods the cohort of {title} has too few units to compare with, for a learner to adjust."
+            return cell._replace(alerts=(few,))
         residual = (self.comparison.outcomes[place] - predictions[COMPARED]) * self.members[COMPARED]
         noise = float(np.sqrt(residual @ residual / self.members[COMPARED].sum()))
         trend = predictions[COMPARED] - (predictions[COMPARED_BEFORE] if len(fits) > 1 else 0)

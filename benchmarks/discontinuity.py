@@ -21,7 +21,7 @@ HEAD_START = [0, 2.30, 3.28, 1.45, 0.23, 0.03], [0, 18.49, -54.81, 74.30, -45.02
 
 def draw(
     rng, rows=1000, trend=LEE, uptake=(0, 1), controls=0, curved=False, tails=False, step=None, clusters=None,
-    shared=False, events=None, weighted=False, skewed=False,
+    shared=False, named=True, events=None, weighted=False, skewed=False,
 ):  # fmt: skip
     """`uptake` is the share treated on each side. With `shared`, a cluster's rows have one running value."""
     cluster = rng.integers(clusters, size=rows) if clusters else np.arange(rows)
@@ -43,7 +43,7 @@ def draw(
     if events:  # scaled so that the jump is still `EFFECT`
         y = (rng.random(rows) < events * (1 + d + running / 2)) * EFFECT / events
     columns = {"y": y, "d": d, "running": running} | {f"x{j}": each for j, each in enumerate(x)}
-    columns |= {"cluster": cluster} if clusters else {}
+    columns |= {"cluster": cluster} if clusters and named else {}
     return pl.DataFrame(columns | ({"weights": rng.lognormal(0, 1, rows)} if weighted else {}))
 
 
@@ -58,10 +58,12 @@ DESIGNS = {
     "rare_events": {"events": 0.05, "rows": 3000},
     "weights": {"weighted": True},
     "700_values": {"step": 0.0025, "rows": 5000},
+    "170_values": {"step": 0.01, "rows": 5000},
     "40_values": {"step": 0.05, "rows": 5000},
     "17_values": {"step": 0.1, "rows": 5000},
     "30_clusters": {"clusters": 30},
     "running_set_for_200_clusters": {"clusters": 200, "shared": True, "rows": 3000},
+    "the_same_with_no_cluster_column": {"clusters": 200, "shared": True, "named": False, "rows": 3000},
     "controls": {"controls": 10, "learner": "lasso"},
     "controls_200_rows": {"controls": 10, "rows": 200, "learner": "lasso"},
     "curved_controls": {"controls": 5, "curved": True, "rows": 2000, "learner": "auto"},

@@ -290,3 +290,28 @@ def test_the_chart_shows_the_estimate_as_its_gap(kind):
     assert above - below == pytest.approx(polars_of(analysis.tidy())["estimate"][0])
     assert sum("y" in each for each in records) == 16
     assert {each["panel"] for each in analyze(**FUZZY).plot_discontinuity().data["values"]} == {"y_fuzzy", "taken"}
+
+
+def test_rows_that_share_a_running_value_and_a_shock_get_about_the_clustered_error():
+    rng, school = np.random.default_rng(0), np.arange(1000).repeat(6)
+    score, shock = rng.standard_normal((2, 1000))[:, school]
+    frame = pl.DataFrame({"r": score, "d": score >= 0, "noise": rng.standard_normal(6000), "school": school})
+    errors = [
+        frame.with_columns(y=pl.col("noise") + size * shock).dml.fit("y", "d", estimand=RD("r", 0, 0.8), **options)
+        for size in (1, 0)
+        for options in ({}, {"cluster": "school"})
+    ]
+    errors = np.array([each["std_error"][0] for each in errors])
+    assert errors[::2] == pytest.approx(errors[1::2], rel=0.3)
+
+
+def test_in_a_fuzzy_design_chance_seldom_moves_the_rows_at_the_cutoff():
+    moved = 0
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        score = rng.normal(0, 100, 5000).round()
+        d = rng.random(5000) < 0.3 + 0.3 * (score >= 0)
+        frame = pl.DataFrame({"r": score, "d": d, "y": d + rng.standard_normal(5000)})
+        with quiet():
+            moved += "count as below" in (frame.dml.fit("y", "d", estimand=RD("r"))["note"][0] or "")
+    assert moved <= 2

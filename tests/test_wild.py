@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 from helpers import assert_no_interval, assert_same, row
 
-from dmlframe import DMLError, DMLWarning
+from dmlframe import DMLError, DMLWarning, datasets
 from dmlframe.estimands import DiD
 
 X = ["x1", "x2"]
@@ -136,3 +136,10 @@ def test_later_questions_use_the_bootstrap_or_refuse():
     for question in (analysis.sensitivity, lambda: analysis.cate("t"), lambda: analysis.policy("t")):
         with pytest.raises(DMLError, match="vcov='wild'"):
             question()
+
+
+def test_the_sample_is_one_of_the_draws():
+    frame = datasets.panel(units=12, periods=30)
+    analysis = frame.dml.analyze("y", "d", ["x1", "x2", "x3"], cluster="unit", vcov="wild", learner="linear")
+    assert analysis.tidy()["p_value"][0] >= 1 / 2048
+    assert analysis.tidy(level=0.9999).select("conf_low", "conf_high").row(0) == (-np.inf, np.inf)

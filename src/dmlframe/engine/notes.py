@@ -56,7 +56,16 @@ def _thin_levels(nuisance: Nuisance, rows: int) -> list[str]:
 def remarks(prepared: Prepared, repeats: Sequence[Repeat], dof: float) -> tuple[str, ...]:
     """Notes that need no warning, or whose warning is one for the whole call."""
     density = _density(repeats, prepared.fitted.controls.layout.width, prepared.design.rows)
-    return tuple(filter(None, [*dropped(prepared), *prepared.remarks, density, prepared.sandwich.note(dof)]))
+    errors = prepared.sandwich.note(dof), _lasting_effects(prepared)
+    return tuple(filter(None, [*dropped(prepared), *prepared.remarks, density, *errors]))
+
+
+def _lasting_effects(prepared: Prepared) -> str | None:
+    """A note on a panel whose errors allow only for dependence that fades."""
+    roles, clusters = prepared.design.schema.roles, prepared.sandwich.clusters
+    if not roles.serial or len(clusters) > 1 or prepared.within or prepared.design.rows < 2 * clusters[0]:
+        return None
+    return "serial= does not allow for lasting differences between units. In a panel, add absorb= or cluster= on them."
 
 
 def dropped(prepared: Prepared) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ FEWEST_VALUES = 6  # on each side: the first step fits a quartic, in which the f
 _RULE_OF_THUMB = 2.576  # Silverman's constant for the triangular kernel
 _HEAPED, _VALUES_IF_HEAPED = 0.2, 10  # the share of rows that repeat a value, and the values that pilots then span
 _REGULARISATION = 3  # variances of the estimated bias that are added to its square
-_FEW_VALUES, _ROWS_TO_A_VALUE = 1000, 3
+FEW_VALUES, _ROWS_TO_A_VALUE = 30, 3
 _QUARTIC = 1.5  # times the parabola's bandwidth
 _BEYOND = 1 + 1e-8
 
@@ -61,7 +61,7 @@ def for_coarse(sides: Sequence[Side], bandwidth: float) -> float | None:
     rows. Nor can a few values show that bias: it has to be taken off unseen.
     """
     counts = ((side.count_values(bandwidth), side.count(bandwidth)) for side in sides)
-    coarse = any(values < min(_FEW_VALUES, rows / _ROWS_TO_A_VALUE) for values, rows in counts)
+    coarse = any(values < min(FEW_VALUES, rows / _ROWS_TO_A_VALUE) for values, rows in counts)
     return _bounded(sides, _QUARTIC * bandwidth, 5) if coarse else None
 
 

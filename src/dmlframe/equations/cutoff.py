@@ -21,6 +21,7 @@ from dmlframe.design.survey import dense
 from dmlframe.equations.base import Context
 from dmlframe.equations.local_polynomial import Side
 
+_NO_ACCIDENT = 2.5  # standard errors
 _COMPARED = 30  # the fewest rows of each side with which those at the cutoff are compared
 
 
@@ -157,9 +158,13 @@ class Cutoff:
 
 
 def _ties_go_below(running: Floats, doses: Floats, first: int, end: int) -> bool:
-    """Whether the rows exactly at the cutoff are treated more like the rows just below it than those just above."""
+    """Whether the rows exactly at the cutoff are treated more like the rows just below it than those just above.
+
+    Most rules count them as above, so the difference must be more than chance.
+    """
     count = max(_COMPARED, end - first)
     start = running.searchsorted(running[max(first - count, 0)])
     stop = running.searchsorted(running[min(end + count, len(running)) - 1], "right")
     below, at, above = (doses[low:high].mean() for low, high in ((start, first), (first, end), (end, stop)))
-    return bool(abs(at - below) < abs(at - above) * (1 - 1e-9))
+    error = doses[end:stop].std() * (1 / (end - first) + 1 / (stop - end)) ** 0.5
+    return bool(abs(at - above) * (1 - 1e-9) > max(abs(at - below), _NO_ACCIDENT * error))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, Ints
 from dmlframe.equations.cutoff import Cutoff
 from dmlframe.equations.local_polynomial import Limit
 from dmlframe.inference.scores import Noise, Score, Terms
@@ -20,6 +20,8 @@ from dmlframe.inference.weak import STRONG
 
 _AMPLE = 1.5 * STRONG  # a first-stage F that is strong however the sandwich is corrected
 _VALUES_FOR_A_CUBIC = 4
+_HEAPED = 1.25  # rows to a value
+_SHOCK_REACH, _FEWEST_DEPARTURES = 3, 20  # in bandwidths; and values
 
 
 class Jump(NamedTuple):
@@ -80,6 +82,27 @@ class Ratio(NamedTuple):
             variance += float(limit.side.variance(change * noise))
         return shift if shift**2 > variance else 0.0
 
+    def shared_shocks(self) -> float:
+        """The error from shocks that the rows at one value of the running variable share, as a school's pupils do.
+
+        Noise that is measured among such rows leaves those out. They show where a value's mean departs from the line
+        between its neighbours' by more than that noise explains.
+        """
+        found, squares = [], 0.0
+        for place, limit in enumerate(self.limits):
+            side = limit.side
+            edges = side.edges[: 1 + side.count_values(_SHOCK_REACH * limit.noisy.bandwidth)]
+            if len(edges) <= 3 or edges[-1] < _HEAPED * len(edges):
+                continue
+            values = self._linearised(*(each.values[place][: edges[-1]] for each in (self.outcome, self.treatment)))
+            found.append(_departures(side.distinct[: len(edges) - 1], edges, values))
+            squares += float(np.square(np.add.reduceat(limit.loadings, edges[edges < limit.rows])).sum())
+        excess = np.concatenate([np.empty(0), *found])
+        # Neighbouring departures overlap, which about doubles the variance of their mean.
+        if len(excess) < _FEWEST_DEPARTURES or excess.mean() <= 2 * excess.std() * (2 / len(excess)) ** 0.5:
+            return 0.0
+        return float((excess.mean() * squares) ** 0.5)
+
     def score(self, cutoff: Cutoff) -> Score:
         (below, above), uptake = self.limits, self.treatment.corrected
         estimate = self.start + self._linearised(self.outcome.corrected, uptake)
@@ -99,3 +122,15 @@ class Ratio(NamedTuple):
             noise=lambda batch: Noise(instrument[None, batch.span], residual[batch.span]),
             conditional=True,
         )
+
+
+def _departures(places: Floats, edges: Ints, values: Floats) -> Floats:
+    """For each heap but the outer two, an unbiased estimate of the variance of the heaps' own shocks."""
+    sizes = np.diff(edges)
+    means = np.add.reduceat(values, edges[:-1]) / sizes
+    squares = np.add.reduceat((values - means.repeat(sizes)) ** 2, edges[:-1])
+    noise = np.where(sizes > 1, squares / np.maximum(sizes - 1, 1), squares.sum() / (sizes - 1).sum()) / sizes
+    share = (places[2:] - places[1:-1]) / (places[2:] - places[:-2])
+    departure = means[1:-1] - share * means[:-2] - (1 - share) * means[2:]
+    expected = noise[1:-1] + share**2 * noise[:-2] + (1 - share) ** 2 * noise[2:]
+    return (departure**2 - expected) / (1 + share**2 + (1 - share) ** 2)

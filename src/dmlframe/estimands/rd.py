@@ -150,6 +150,7 @@ def _equation(
 ) -> Equation:
     (part,), sharp = context.design.treatments, treatment.fixed_by_side(limits)
     bandwidth, bias_bandwidth = limits[0].local.bandwidth, limits[0].noisy.bandwidth
+    below, above = (limit.local.rows for limit in limits)
     near = f"within {max(bandwidth, bias_bandwidth):.4g} of the cutoff"
     uptake = Jump.of(limits, treatment.observed if sharp else treatment.adjusted)
     if not uptake.corrected:
@@ -160,15 +161,26 @@ def _equation(
     ratio, withheld = Ratio.of(limits, Jump.of(limits, outcome.adjusted), uptake), cutoff.shortfall(bandwidth)
     if outcome.fixed_by_side(limits):
         withheld = f"{outcome.target.name!r} varies on neither side {near}, so its noise is unknown."
-    remarks, verdicts = cutoff.remarks, [(0.0, alert) for alert in alerts]
+    name, remarks, verdicts = cutoff.axis.name, cutoff.remarks, [(0.0, alert) for alert in alerts]
     if limits[0].local is limits[0].noisy:
-        remarks += (f"{cutoff.axis.name!r} lies in heaps near the cutoff, so the fit is a local quartic.",)
+        remarks += (
+            f"{name!r} has few values near the cutoff, so the fit is a local quartic. bandwidth= gives a line.",
+        )
     elif context.score == context.vcov == "auto" and (shift := ratio.leftover()):
         remarks += (f"A local cubic would move the estimate by {shift:.2g}, and the error allows for that.",)
         verdicts.append((shift, ""))
+    if context.score == context.vcov == "auto" and not context.design.clusters and (shift := ratio.shared_shocks()):
+        remarks += (
+            f"Rows with the same {name!r} are alike, and the error allows for that. If they are units, pass cluster=.",
+        )
+        verdicts.append((shift, ""))
+    sides = cutoff.sides
+    if not all(side.distance[0] for side in sides) and max(
+        side.count_values(bandwidth) for side in sides
+    ) < bandwidths.FEW_VALUES < min(below, above):
+        remarks += (f"If {name!r} is rounded down, as an age is, pass a cutoff half a step lower.",)
     shown = [outcome] if sharp else [outcome, treatment]
     nuisances = {role: each.nuisances for role, each in zip("yd", shown, strict=False) if each.nuisances}
-    below, above = (limit.local.rows for limit in limits)
 
     def offers(root: Root, coefficient: int) -> dict[str, Any]:
         facts = {"bandwidth": bandwidth, "bias_bandwidth": bias_bandwidth, "n_below": below, "n_above": above}

@@ -104,11 +104,12 @@ class WildTest:
         sums = [self._sums(chunk) for chunk in np.array_split(multipliers, 1 + multipliers.size // 500_000)]
         shift, slope, constant, linear, square = np.concatenate(sums, axis=1)
         variance = self.scores[0] @ self.scores[0]
+        own = (multipliers == multipliers[:, :1]).all(axis=1)  # the sample itself, so that no p-value is zero
 
         def p_value(value: float) -> float:
             gap = (self.estimate - value) / self.widening
             variances = constant + gap * (2 * linear + gap * square)
-            return float(np.mean((shift + gap * slope) ** 2 * variance >= (1 - _TIE) * gap**2 * variances))
+            return float(np.mean(own | ((shift + gap * slope) ** 2 * variance >= (1 - _TIE) * gap**2 * variances)))
 
         return p_value
 
@@ -130,7 +131,7 @@ def _multipliers(clusters: int, six: bool, seed: int) -> np.ndarray:
     if half * len(values) ** (clusters - 1) <= DRAWS:  # a pattern and its negative have the same statistic
         return np.array(list(itertools.product(values[half:], *[values] * (clusters - 1))), kind)
     chosen = np.random.default_rng(seed).integers(len(values), size=(1 + DRAWS, clusters), dtype=np.int8)
-    chosen[0] = 0  # the sample itself counts as a draw, so that no p-value is zero
+    chosen[0] = 0  # the sample itself counts as a draw
     return np.array(values, kind)[chosen]
 
 

@@ -30,7 +30,7 @@ QUESTIONS = {
     "selected": (lambda fit: fit.selected(), None, False),
     "learners": (lambda fit: fit.learners(), None, False),
     "group_effects": (lambda fit: fit.group_effects("region"), "subsets", True),
-    "projection": (lambda fit: fit.cate("score").tidy(), "subsets", True),
+    "projection": (lambda fit: fit.cate("score").tidy(), "projection", True),
     "learned effects": (lambda fit: fit.cate("score", learner="ridge").curve(), "signal", True),
     "policy": (lambda fit: fit.policy("score").tidy(), "policy", True),
     "sensitivity": (lambda fit: fit.sensitivity(benchmark="score"), "sensitivity", False),

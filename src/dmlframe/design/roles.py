@@ -22,6 +22,7 @@ class Roles:
     serial: tuple[Name, ...] = ()
     absorb: tuple[Name, ...] = ()
     weights: tuple[Name, ...] = ()
+    frequencies: tuple[Name, ...] = ()
     key: tuple[Name, ...] = ()
     folds: tuple[Name, ...] = ()
     propensity: tuple[Name, ...] = ()

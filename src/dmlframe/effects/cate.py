@@ -175,7 +175,7 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
     results = replace(results, asked=(*names, *(curves.axis(names, name) for name in names)))
     if learner is not None:
         return Cate(names, False, results, *learned(results, names, learner))
-    rows, encode = applicable(results, "subsets", unadjusted), encoder(results, names)
+    rows, encode = applicable(results, "projection", unadjusted), encoder(results, names)
     options = knots or (5 if basis == "spline" else None), results.plan.bytes_allowed
     models = answer_each(results, rows, lambda row, evidence: project(row, evidence, encode(row, evidence), *options))
     warn_of([model.note for model in models if not isinstance(model, str)])

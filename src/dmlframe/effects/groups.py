@@ -44,12 +44,14 @@ def unadjusted(request: Request) -> str | None:
 
 def group_effects(results: Results, column: Columns, level: float, joint: bool) -> Any:
     """The table of `Analysis.group_effects`."""
-    rows, source = applicable(results, "subsets", unadjusted), in_memory(results, "group_effects")
+    # Arms are compared afresh in each level, but a regression's residuals are those of all the rows.
+    rows = applicable(results, "subsets", lambda each: None if each.estimand.treatment == "arms" else unadjusted(each))
+    source = in_memory(results, "group_effects")
     names = further_columns(results, column, "column")
     for name in names:
         label_field(source.column(name), "column")
     order, bounds, _ = source.partition(names)
-    if np.diff(bounds).max() < FEWEST_ROWS:
+    if np.diff(bounds).max() < FEWEST_ROWS and not results.plan.roles.frequencies:
         raise DMLError(
             f"{listed(names)} has {len(bounds) - 1:,} levels, and none has {FEWEST_ROWS} rows. "
             "Cut it into a few bins first, or use cate(on=...)."
@@ -97,7 +99,8 @@ def level_effects(
         rows = [each.get(code, first[:0]) for each in members]
         # Clusters that nobody asked for must not stand in the way of each cluster's own effect.
         clustered = census.serial or not (census.implied and np.ptp(evidence.batch.clusters[0, first]) == 0)
-        finding = row.finding({"level": code}, len(first), next(filter(None, map(support.unidentified, rows)), None))
+        cause = next(filter(None, map(support.unidentified, rows)), None)
+        finding = row.finding({"level": code}, support.count(first), cause)
         if not finding.notes:
             parts = [scored.take(own) for scored, own in zip(repeats, rows, strict=True)]
             parts = parts if clustered else [each.unclustered() for each in parts]

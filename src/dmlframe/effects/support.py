@@ -22,6 +22,9 @@ class Support:
         self.evidence, self.term, self.batch = evidence, row.term, evidence.batch
         self.ranges = [(name, values, 1e-8 * np.ptp(values)) for name, values in evidence.doses[row.term].items()]
 
+    def count(self, rows: Ints) -> int:
+        return len(rows)
+
     def shortfall(self, rows: Ints, clustered: bool = True) -> str | None:
         """Why these rows can have no interval."""
         return self._census(rows, clustered).shortfall(self.term, self.evidence.arms) or self.unidentified(rows)

@@ -52,6 +52,7 @@ class Context:
     refold: Callable[[int], Folds] | None = None  # further splits, under `repeats="auto"`
     fewest_splits: int = 1
     keeps: bool = False  # whether later questions may follow
+    keep_models: bool = False  # whether fits will be asked for `held_out_at`
 
     @property
     def plain(self) -> Design:
@@ -60,7 +61,7 @@ class Context:
 
     def task(self, role: str, target: Target, arm: Arm | None = None, features: Features | None = None) -> Task:
         seed = salt(self.seed, Learners._fields.index(role))
-        return Task(self.work, self.folds, features or self.design.controls, target, seed, arm)
+        return Task(self.work, self.folds, features or self.design.controls, target, seed, arm, self.keep_models)
 
     def fit(self, role: str, target: Target, arm: Arm | None = None, learner: CrossFitter | None = None) -> Fitted:
         """Predict a target from the controls, by default with the learner of its role."""

@@ -32,14 +32,15 @@ class ATE(Estimand):
     sample: bool = False
 
     name, title, treatment = "ate", "ATE", "arms"
-    answers = ("subsets", "signal", "policy", "sensitivity")
+    answers = ("subsets", "projection", "signal", "policy", "sensitivity")
+    takes_means = True
 
     def __post_init__(self) -> None:
         check_flag("sample", self.sample)
 
     def can_answer(self, question: Question) -> bool:
         """Learned effects and policies are for rows to come."""
-        return question in (("subsets", "sensitivity") if self.sample else self.answers)
+        return question in (("subsets", "projection", "sensitivity") if self.sample else self.answers)
 
     def equations(self, context: Context) -> list[Equation]:
         arms = Arms.of(context, "d", average.treatment_with_arms(context, self.label))

@@ -33,7 +33,8 @@ class ATT(Estimand):
     sample: bool = False
 
     name, title, treatment = "att", "ATT", "arms"
-    answers = ("subsets", "sensitivity")
+    answers = ("subsets", "projection", "sensitivity")
+    takes_means = True
 
     def __post_init__(self) -> None:
         check_flag("sample", self.sample)

@@ -14,9 +14,10 @@ from dmlframe.equations.base import Context, Equation
 CROSS_FITTED = ("dml1", "dml2")
 NAMED: dict[str, type[Estimand]] = {}
 
-Question = Literal["subsets", "signal", "policy", "sensitivity"]
+Question = Literal["subsets", "projection", "signal", "policy", "sensitivity"]
 _LACKS = {
     "subsets": "cannot be solved on part of the rows, so it cannot say how effects vary",
+    "projection": "is no mean of the rows' own effects, so it cannot be projected on their columns",
     "signal": "gives no signal for every row that a learner could learn effects from",
     "policy": "does not give the doubly robust score of each arm, by which a policy chooses between arms",
     "sensitivity": "has no bound on the bias from an unobserved confounder",
@@ -37,6 +38,7 @@ class Estimand(ABC):
     in_bulk: ClassVar[bool] = False  # whether `equations/bulk.py` computes it for many groups at once
     answers: ClassVar[tuple[Question, ...]] = ()
     roles: ClassVar[tuple[str, ...]] = ()  # its fields that name a column; a design that has any can do without `x`
+    takes_means: ClassVar[bool] = False  # whether it needs only the outcome's conditional mean, as missing='weight' does
     streams: ClassVar[bool] = True  # False if it needs all of a group's rows in memory
 
     def __init_subclass__(cls) -> None:

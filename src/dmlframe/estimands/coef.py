@@ -35,7 +35,8 @@ class Coef(Estimand):
     """θ in Y = θD + g(X) + U. If effects vary, it weights each row by how much its treatment varies given X."""
 
     name, title, treatment, instruments = "coef", "Coefficient", "regressors", "optional"
-    answers = ("subsets", "signal", "sensitivity")
+    answers = ("subsets", "projection", "signal", "sensitivity")
+    takes_means = True
     in_bulk = True
 
     def objection(self, method: str, roles: Roles) -> str | None:

@@ -20,7 +20,8 @@ class LATE(Estimand):
     """The mean effect on compliers: those who take the treatment if, and only if, a 0/1 instrument offers it."""
 
     name, title, treatment, instruments = "late", "LATE", "arms", "required"
-    answers = ("subsets",)
+    answers = ("subsets", "projection")
+    takes_means = True
 
     def equations(self, context: Context) -> list[Equation]:
         design, treatment = context.plain, average.treatment_with_arms(context, self.label)

@@ -19,7 +19,8 @@ class Mean(Estimand):
     """The mean outcome had every row been in an arm, for each arm. `contrast` names the arm."""
 
     name, title, treatment = "mean", "Mean", "arms"
-    answers, is_effect = ("subsets",), False
+    answers, is_effect = ("subsets", "projection"), False
+    takes_means = True
 
     def equations(self, context: Context) -> list[Equation]:
         arms = Arms.of(context, "d", average.treatment_with_arms(context, self.label))

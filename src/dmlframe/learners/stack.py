@@ -138,3 +138,6 @@ class Blend(Sum):
 
     def _held_out(self, batch: Batch) -> Floats:
         return self._total(lambda fit: _bounded(self.task, fit.held_out(batch)))
+
+    def held_out_at(self, batch: Batch, block: Block) -> Floats:
+        return self._total(lambda fit: _bounded(self.task, fit.held_out_at(batch, block)))

@@ -268,6 +268,10 @@ class Fitted(ABC):
     def _held_out(self, batch: Batch) -> Floats:
         return self.predict(self.task.features.block(batch), self.task.folds.held_out(batch))
 
+    def held_out_at(self, batch: Batch, block: Block) -> Floats:
+        """The same, had the rows these features in place of their own. The task must keep its models."""
+        return self.predict(block, self.task.folds.held_out(batch))
+
     def disagreement(self, batch: Batch) -> Floats:
         """For each row, the difference between the predictions of the two models that follow its own."""
         return batch.once((self.token, "disagreement"), self._disagreement)
@@ -324,6 +328,9 @@ class Sum(Fitted):
 
     def _held_out(self, batch: Batch) -> Floats:
         return self.constant + self._total(lambda fit: fit.held_out(batch))
+
+    def held_out_at(self, batch: Batch, block: Block) -> Floats:
+        return self.constant + self._total(lambda fit: fit.held_out_at(batch, block))
 
     def disagreement(self, batch: Batch) -> Floats:
         return self._total(lambda fit: fit.disagreement(batch))

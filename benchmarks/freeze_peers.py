@@ -30,8 +30,11 @@ def programme(rows=1500):
     taken = offered * (rng.random(rows) < expit(0.7 + thrift))
     savings = taken * (4 + 3 * married) + 0.4 * income + 0.2 * age + 3 * thrift + income / 6 * rng.standard_t(5, rows)
     columns = dict(zip(X, (age, income, educ, married, owner), strict=True))
-    fold = rng.permutation(rows) % 5
-    return pd.DataFrame(columns | {"offered": offered, "taken": taken, "savings": savings.round(2), "fold": fold})
+    columns |= {"offered": offered, "taken": taken, "savings": savings.round(2), "fold": rng.permutation(rows) % 5}
+    # Savings are reported more often by the young, the thrifty and those who were reminded more.
+    reminders = rng.normal(size=rows).round(2)
+    answers = 0.8 + 0.5 * offered - 0.03 * (age - 45) + reminders + 0.5 * thrift + rng.logistic(size=rows) > 0
+    return pd.DataFrame(columns | {"reminders": reminders, "reported": np.where(answers, savings.round(2), np.nan)})
 
 
 MODELS = {
@@ -49,7 +52,10 @@ MODELS = {
 
 def fitted(frame, name, controls):
     d, z = ("taken", "offered") if name in ("instrument, ols", "late") else ("offered", None)
-    model = MODELS[name](doubleml.DoubleMLData(frame, "savings", d, controls, z))
+    return on_folds(frame, MODELS[name](doubleml.DoubleMLData(frame, "savings", d, controls, z)))
+
+
+def on_folds(frame, model):
     model.set_sample_splitting([(np.flatnonzero(frame.fold != k), np.flatnonzero(frame.fold == k)) for k in range(5)])
     return model.fit()
 
@@ -72,9 +78,32 @@ def numbers(frame, name):
     return found
 
 
+def means(frame):
+    data = doubleml.DoubleMLData(frame, "savings", "offered", X)
+    models = [on_folds(frame, doubleml.DoubleMLAPO(data, LINE, LOGIT, level)) for level in (0, 1)]
+    return {"estimates": [each.coef[0] for each in models], "std_errors": [each.se[0] for each in models]}
+
+
+def selection(frame, score, instrument=None):
+    filled = frame.assign(seen=frame.reported.notna().astype(int), reported=frame.reported.fillna(0))
+    data = doubleml.DoubleMLSSMData(filled, "reported", "offered", X, instrument, "seen")
+    model = on_folds(frame, doubleml.DoubleMLSSM(data, LINE, LOGIT, LOGIT, score=score))
+    return {"estimate": model.coef[0], "std_error": model.se[0]}
+
+
+def over_row_orders(frame, count=40):
+    """DoubleML halves each training set by the rows' order. Its mean over orders is free of that noise."""
+    found = pd.DataFrame(
+        selection(frame.sample(frac=1, random_state=k), "nonignorable", "reminders") for k in range(count)
+    )
+    return found.mean().to_dict() | {"spread": found.estimate.std()}
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     frame = programme()
     frame.to_parquet(FOLDER / "peers.parquet", index=False)
     frozen = {"version": doubleml.__version__} | {name: numbers(frame, name) for name in MODELS}
+    frozen |= {"mean": means(frame), "at random": selection(frame, "missing-at-random")}
+    frozen |= {"not at random": over_row_orders(frame)}
     (FOLDER / "peers.json").write_text(json.dumps(frozen, indent=1) + "\n")

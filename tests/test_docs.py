@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -34,8 +35,16 @@ def unbiased_only_with_dml(names):
     return table.filter(is_dml)["bias"].max() < 0.04 < table.filter(~is_dml)["bias"].min()
 
 
+def as_good_as_knowing_the_confounding(names):
+    y, d, a, b, c = names["df"].select("y", "d", "x1", "x2", "x3").to_numpy().T
+    bend = abs(a) + b * c / 2 - 1
+    left, noise = d - (0.4 * a - 0.2 * b + 0.15 * c + bend), y - (0.5 * a + 0.25 * b - 0.25 * c + bend + np.sin(2 * b))
+    found = names["result"].row(-1, named=True)
+    return abs(found["estimate"] - left @ noise / (left @ d)) < found["std_error"] / 2
+
+
 CLAIMS = {
-    "quickstart": lambda names: names["result"]["conf_low"][2] < 0.5 < names["result"]["conf_high"][2],
+    "quickstart": as_good_as_knowing_the_confounding,
     "why_it_works": unbiased_only_with_dml,
     "elasticities": lambda names: 0.91 < names["covered"] < 0.99,
     "panel": lambda names: names["within"]["conf_high"].max() < 0.6 < names["pooled"]["conf_low"].min(),

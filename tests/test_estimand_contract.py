@@ -20,7 +20,8 @@ from dmlframe.estimands.base import NAMED
 X = ["age", "region", "score"]
 PLAIN = {name: kind for name, kind in NAMED.items() if not kind.roles}  # the others need frames of their own
 EVERY = {name: kind() for name, kind in PLAIN.items()}
-EVERY |= {each.label: each for each in (estimands.ATE(sample=True), estimands.ATT(sample=True))}
+OPTIONS = (estimands.ATE(sample=True, trim="optimal"), estimands.ATT(sample=True), estimands.ATT(denominator="visits"))
+EVERY |= {each.label: each for each in OPTIONS}
 
 # Each question, what an estimand must declare to answer it, and whether it reads further columns of the frame.
 QUESTIONS = {
@@ -57,6 +58,7 @@ def data():
             "age": rng.uniform(20, 60, n),
             "region": rng.choice(["north", "south", "east"], n),
             "id": rng.permutation(n),
+            "visits": rng.poisson(3, n),
             "email": [f"customer{i}@example.org" for i in range(n)],
         }
     )
@@ -116,7 +118,7 @@ def test_a_question_is_answered_or_refused_by_name(data, options, analysis, ques
 
 @pytest.mark.parametrize("chart", ["plot_overlap", "plot_residuals", "plot_sensitivity"])
 def test_a_chart_is_drawn_or_refused(options, analysis, chart):
-    if chart == "plot_sensitivity" and "sensitivity" not in options["estimand"].answers:
+    if chart == "plot_sensitivity" and not options["estimand"].can_answer("sensitivity"):
         with pytest.raises(DMLError, match="confounder"):
             analysis.plot_sensitivity()
     else:

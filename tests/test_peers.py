@@ -10,6 +10,8 @@ from helpers import TEXTBOOK, quiet, row
 from pytest import approx
 from scipy import stats
 
+from dmlframe.estimands import ATE
+
 FOLDER = Path(__file__).parent / "data"
 DATA, THEIRS = pl.read_parquet(FOLDER / "peers.parquet"), json.loads((FOLDER / "peers.json").read_text())
 SHARED = {"y": "savings", "x": ["age", "income", "educ", "married", "owner"], "folds": "fold", "vcov": "HC0"}
@@ -21,6 +23,7 @@ OPTIONS = {
     "att": {"estimand": "att"},
     "instrument, ols": {"learner": "ols", "d": "taken", "z": "offered"},
     "late": {"estimand": "late", "d": "taken", "z": "offered"},
+    "at random": {"estimand": "ate", "y": "reported", "missing": "weight"},
 }
 
 
@@ -33,6 +36,19 @@ def analyze(name, frame=DATA):
 def test_estimates(kind, name):
     found, theirs = row(analyze(name, kind(DATA)).tidy()), THEIRS[name]
     assert (found["estimate"], found["std_error"]) == approx((theirs["estimate"], theirs["std_error"]), rel=1e-6)
+
+
+def test_means():
+    found = DATA.dml.fit(**TEXTBOOK | SHARED, d="offered", learner="linear", estimand="mean")
+    assert list(found["estimate"]) == approx(THEIRS["mean"]["estimates"], rel=1e-6)
+    assert list(found["std_error"]) == approx(THEIRS["mean"]["std_errors"], rel=1e-6)
+
+
+def test_selection_with_an_instrument():
+    """DoubleML trains each model on half of a fold's training rows, so its mean over 40 halvings is frozen."""
+    options = {"y": "reported", "d": "offered", "learner": "linear", "estimand": ATE(response_instrument="reminders")}
+    found, theirs = row(DATA.dml.fit(**TEXTBOOK | SHARED | options)), THEIRS["not at random"]
+    assert found["estimate"] == approx(theirs["estimate"], abs=0.1 * theirs["std_error"])
 
 
 @pytest.mark.parametrize("name", ["coef", "ate"])

@@ -11,6 +11,7 @@ from draws import chance, coverage, fit
 from helpers import assert_same, polars_of, quiet, row
 
 from dmlframe import DMLError, DMLWarning
+from dmlframe.estimands import DiD
 
 
 def states(rng, count=40, size=15, binary=False):
@@ -319,9 +320,9 @@ def test_an_att_of_a_difference_in_differences_is_refused_and_the_remedy_works(o
     x, noise = rng.standard_normal((2, len(t)))
     d = (unit < 80) & (t > 2)
     frame = pl.DataFrame({"id": unit, "t": t, "x1": x, "d": d, "y": d + 2 * (unit < 80) + 0.3 * t + x + noise})
-    with pytest.raises(DMLError, match="estimand='coef'"):
+    with pytest.raises(DMLError, match=r"estimand=DiD\(unit, time\)"):
         frame.dml.fit("y", "d", **{"x": "x1", **options}, estimand="att")
-    found = row(frame.dml.fit("y", "d", "x1", absorb=["id", "t"]))
+    found = row(frame.dml.fit("y", "d", "x1", estimand=DiD("id", "t")))
     assert abs(found["estimate"] - 1) < 3 * found["std_error"]
 
 

@@ -84,6 +84,8 @@ def with_residuals(frame: Frame, options: ResidualOptions) -> Frame:
     source, plan = plan_of(open_source(frame), FitOptions(**vars(options)))
     if len(plan.requests) > 1 or plan.repeats > 1:
         raise DMLError("with_residuals takes one learner and one fold column. To combine learners, use Stack([...]).")
+    if plan.missing == "weight":
+        raise DMLError("A missing outcome has no residual, so with_residuals cannot take missing='weight'. Use fit.")
     one_of("score", plan.score, ("auto", "partialling_out"))
     if isinstance(source, StreamSource):
         return source.kind.returned(with_lazy_residuals(source, plan))

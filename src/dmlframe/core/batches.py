@@ -115,16 +115,23 @@ class Batch:
     clusters: Hashes  # (columns, rows)
     absorbed: Hashes  # (columns, rows)
     given_folds: Codes  # (columns, rows)
-    propensity: Floats | None
+    propensity: Floats | None  # (columns, rows)
     positions: Ints  # in the frame; in a stream they mean nothing
     extra: Any = None  # further columns that a later question asked the source for
     start: int = 0  # rows in earlier batches, when the sample is resident
     running: Floats | None = None  # the running variable of a discontinuity
+    counts: Floats | None = None  # under `frequencies`, how many equal rows each stands for; `weights` holds that too
+    copies: Ints | None = None  # and its number among those that were made from one of the frame's rows
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @property
     def size(self) -> int:
         return len(self.weights)
+
+    @property
+    def stands_for(self) -> Floats:
+        """How many rows each is."""
+        return np.ones(self.size) if self.counts is None else self.counts
 
     @property
     def span(self) -> slice:
@@ -155,10 +162,11 @@ class Batch:
         return merge([Keyed(scramble(part.ids, way), part.sums) for way, part in enumerate(parts)])
 
 
-def bare_batch(weights: Floats, ids: Hashes, clusters: Hashes, positions: Ints) -> Batch:
+def bare_batch(weights: Floats, ids: Hashes, clusters: Hashes, positions: Ints, counts: Floats | None = None) -> Batch:
     """Rows with only what variances and folds need."""
     nothing, empty = Block.of(np.empty((0, len(weights)))), np.empty((0, len(weights)))
-    return Batch(nothing, nothing, empty, weights, ids, clusters, clusters[:0], nothing.codes, None, positions)
+    absent = clusters[:0], nothing.codes, None
+    return Batch(nothing, nothing, empty, weights, ids, clusters, *absent, positions, counts=counts)
 
 
 @dataclass(frozen=True, eq=False)

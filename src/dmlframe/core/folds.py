@@ -213,6 +213,18 @@ def cluster_strata(counts: Floats) -> Codes:
     return np.where((counts > 0).sum(axis=0) == 1, counts.argmax(axis=0), len(counts)).astype(np.int32)
 
 
+def with_even_pieces(split: Split) -> Split:
+    """The same split, except that the pieces of a frequent row go to the folds in turn."""
+
+    def place(batch: Batch) -> Places:
+        assert batch.copies is not None
+        turn, own = np.divmod(batch.copies.astype(np.int32), np.int32(split.blocks))
+        pieces, (block, rank) = batch.stands_for > 1, split.place(batch)
+        return np.where(pieces, own, block), np.where(pieces, turn + np.int32(2) * own, rank)
+
+    return Split(split.blocks, place)
+
+
 def with_blocks(split: Split, column: int, count: int) -> Split:
     """The caller's own fold column, with the inner folds of `split`."""
     return Split(count, lambda batch: (batch.given_folds[column], split.place(batch)[1]))

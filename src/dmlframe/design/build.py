@@ -75,7 +75,7 @@ class Design:
     treatments: tuple[Treatment, ...]
     instruments: tuple[Treatment, ...]  # each as a target, where there are exactly as many as treatments
     controls: Features
-    excluded: Features  # the instruments as features
+    excluded: Features  # the instruments, of the treatment or of response, as features
     encoding: Encoding
     fold_labels: tuple[tuple[str, ...], ...]  # of each fold column
     clusters: tuple[Keyed, ...] = ()  # for any periods and each cluster column, the rows of each in each stratum
@@ -87,6 +87,9 @@ class Design:
     notes: tuple[str, ...] = ()
     strata: Codes | None = None  # for the folds to balance, in place of the arms
     long: Long | None = None
+    denominator: Target | None = None  # of a ratio metric
+    responses: dict[Target, Target] = field(default_factory=dict)  # for each outcome with missing values, who has one
+    counted: int | None = None  # under `frequencies`, the rows that these stand for
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -137,14 +140,27 @@ class _Targets:
     def number(self, name: Name, role: str, schema: Schema, profile: Profile) -> Target:
         row = schema.numbers[name]
         low, high, mean = float(profile.low[row]), float(profile.high[row]), float(profile.mean[row])
+        if np.isnan(low):
+            raise DMLError(f"{role} {name!r} is missing in all {profile.rows:,} rows.")
         if high - low <= 1e-14 * max(abs(low), abs(high)):
             raise DMLError(
                 f"{role} {name!r} is constant ({low:g} in all {profile.rows:,} rows): no effect is identified."
             )
+        if not profile.two_valued[row] and schema.keeps_unobserved and profile.incomplete[row]:
+            return self.add(name, lambda raw: np.where(np.isnan(raw.numbers[row]), mean, raw.numbers[row]), mean)
         if not profile.two_valued[row]:
             return self.add(name, lambda raw: raw.numbers[row], mean)
         share = (mean - low) / (high - low)
         return self.add(name, lambda raw: raw.numbers[row] == high, share, binary=True, scale=high - low, offset=low)
+
+    def denominator(self, name: Name, schema: Schema, profile: Profile) -> Target:
+        row = schema.numbers[name]
+        return self.add(name, lambda raw: raw.numbers[row], float(profile.mean[row]))
+
+    def response(self, name: Name, schema: Schema) -> Target:
+        """Whether an outcome was observed."""
+        row = schema.numbers[name]
+        return self.add(f"{name} is observed", lambda raw: ~np.isnan(raw.numbers[row]), 0.5, binary=True)
 
     def treatment(self, name: Name, role: str, schema: Schema, profile: Profile) -> Treatment:
         if name in schema.numbers:
@@ -197,6 +213,7 @@ class _Recipe(NamedTuple):
         clusters, marked = raw.hashes[: len(roles.serial + roles.cluster)], roles.absorb + roles.marks
         if roles.key:
             ids = raw.hashes[schema.hashes[roles.key[0]]]
+            ids = ids if raw.copies is None else ids + raw.copies.astype(np.uint64)
         else:
             ids = hash_rows(controls.numbers, controls.codes)
             if len(raw.hashes):
@@ -205,16 +222,18 @@ class _Recipe(NamedTuple):
             controls,
             instruments,
             targets,
-            raw.numbers[schema.numbers[roles.weights[0]]] / self.mean_weight if roles.weights else np.ones(n),
+            schema.weights_of(raw) / self.mean_weight if roles.weights + roles.frequencies else np.ones(n),
             ids,
             clusters,
             raw.hashes[[schema.hashes[name] for name in marked]] if marked else clusters[:0],
             folds,
-            raw.numbers[schema.numbers[roles.propensity[0]]] if roles.propensity else None,
+            raw.numbers[[schema.numbers[name] for name in roles.propensity]] if roles.propensity else None,
             raw.positions,
             raw.extra,
             raw.start,
             raw.numbers[schema.numbers[roles.running[0]]] if roles.running else None,
+            raw.numbers[schema.numbers[roles.frequencies[0]]] if roles.frequencies else None,
+            raw.copies,
         )
 
 
@@ -242,7 +261,13 @@ def build(raws: Sample[Raw], schema: Schema, profile: Profile) -> Design:
         tuple(label for label, used in zip(schema.level_names(name), seen, strict=True) if used)
         for name, seen in zip(roles.folds, present, strict=True)
     )
-    mean_weight = profile.mean[schema.numbers[roles.weights[0]]] if roles.weights else 1.0
+    denominator = targets.denominator(roles.denominator[0], schema, profile) if roles.denominator else None
+    unobserved = [
+        each for each in outcomes if schema.keeps_unobserved and profile.incomplete[schema.numbers[each.name]]
+    ]
+    responses = {each: targets.response(each.name, schema) for each in unobserved}
+    counted = round(profile.mean[schema.numbers[roles.frequencies[0]]] * profile.rows) if roles.frequencies else None
+    mean_weight = profile.weight / profile.rows
     fold_codes = [(seen.cumsum() - 1).astype(np.int32) for seen in present]
     design = Design(
         schema,
@@ -253,10 +278,13 @@ def build(raws: Sample[Raw], schema: Schema, profile: Profile) -> Design:
         treatments,
         instruments,
         Features(controls.layout, attrgetter("controls"), frozenset(roles.always), roles.x),
-        Features(excluded.layout, attrgetter("instruments"), order=roles.z),
+        Features(excluded.layout, attrgetter("instruments"), order=roles.z + roles.response_instrument),
         controls,
         fold_labels,
         cluster_names=tuple(map(repr, roles.serial + roles.cluster)),
+        denominator=denominator,
+        responses=responses,
+        counted=counted,
     )
     return replace(design, clusters=_count_clusters(design)) if design.cluster_names else design
 

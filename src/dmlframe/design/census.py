@@ -54,7 +54,7 @@ class Census:
         whole, labels = Count(design.rows, design.rows, ()), {part.name: part.arms for part in parts}
         serial = bool(design.schema.roles.serial)
         census = Census(whole, arms, labels, instruments, weights, design.cluster_names, design.implied, serial)
-        if not design.clusters and not weights:
+        if not design.clusters and not weights and not design.counted:
             return census
         return census._of_sums(*design.sample.reduce(lambda batch: census._sums(batch, [p.arm(batch) for p in parts])))
 
@@ -65,13 +65,14 @@ class Census:
     def _sums(self, batch: Batch, arms: Iterable[np.ndarray]) -> tuple[Floats, tuple[Keyed, ...]]:
         each = (own == np.arange(len(labels))[:, None] for own, labels in zip(arms, self.labels.values(), strict=True))
         members = np.concatenate([np.ones((1, batch.size)), *each])
-        sums = np.array([members.sum(axis=1), members @ batch.weights, members @ batch.weights**2])
+        rows = batch.stands_for
+        sums = np.array([rows, batch.weights, batch.weights**2 / rows]) @ members.T
         return sums, tuple(batch.by_cluster(way, members) for way in range(len(batch.clusters)))
 
     def _of_sums(self, sums: Floats, clusters: tuple[Keyed, ...]) -> Census:
         present = [np.count_nonzero(keyed.sums, axis=1) for keyed in clusters]
         counts = (
-            Count(int(rows), mass**2 / max(squares, 1e-300), tuple(int(each[place]) for each in present))
+            Count(round(rows), mass**2 / max(squares, 1e-300), tuple(int(each[place]) for each in present))
             for place, (rows, mass, squares) in enumerate(sums.T)
         )
         whole = next(counts)

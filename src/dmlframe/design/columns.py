@@ -183,7 +183,7 @@ def _warning(column: Column, labels: pl.Series) -> str | None:
 
 def number_field(column: Column, role: str) -> Field:
     _check_type(column, role)
-    if column.dtype.is_temporal() and role not in ("y", "running"):
+    if column.dtype.is_temporal() and role not in ("y", "running", "denominator"):
         raise DMLError(f"Column {column.name!r} in {role}= has type {column.dtype}. Cast it to a number.")
     if not is_text(column.dtype):
         return Field(column.name, "number", dtype=column.dtype if role == "running" else None)

@@ -19,6 +19,7 @@ from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Resident, Sample
 from dmlframe.core.workers import SERIAL
 from dmlframe.design.build import Design, build
+from dmlframe.design.frequencies import expanded
 from dmlframe.design.profile import Profile, profile
 from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.splitting import identify_rows
@@ -50,7 +51,7 @@ def _checks(schema: Schema) -> list[tuple[Callable[[Raw], Hashes], float]]:
     """How to hash a row, and the share of repeats that needs no closer look."""
     roles, checks = schema.roles, list[tuple[Callable[[Raw], Hashes], float]]()
     checks.append((lambda raw: raw.hashes[schema.hashes[roles.key[0]]], 0.0))
-    if not roles.cluster:
+    if not roles.cluster and not roles.frequencies:
         checks.append((lambda raw: hash_rows(raw.numbers[:_HASHED_NUMBERS], raw.codes), _FEW_COPIES))
     return checks
 
@@ -64,10 +65,11 @@ class FirstPass:
 
     @staticmethod
     def of(raws: Sample[Raw], schema: Schema) -> FirstPass:
+        rows = expanded(raws, schema) if schema.roles.frequencies else raws
         if raws.resident is not None or not schema.roles.key:
-            return FirstPass(raws, schema, profile(raws, schema))
-        jobs: list[Callable[[], Any]] = [partial(profile, raws, schema), partial(_sketch, raws, schema)]
-        return FirstPass(raws, schema, *raws.sharing_passes(*jobs))
+            return FirstPass(rows, schema, profile(rows, schema))
+        jobs: list[Callable[[], Any]] = [partial(profile, rows, schema), partial(_sketch, raws, schema)]
+        return FirstPass(rows, schema, *raws.sharing_passes(*jobs))
 
     def audit(self, design: Design) -> tuple[str, ...]:
         """Refuse a stream's repeated keys, and give notes on its copied rows."""
@@ -102,6 +104,6 @@ def _excerpt(hashes: Callable[[Raw], Hashes], cut: np.uint64, whole: bool, raw: 
 
 
 def _joined(parts: list[Raw]) -> Raw:
-    names = ("numbers", "codes", "hashes", "positions")
+    names = ["numbers", "codes", "hashes", "positions", *([] if parts[0].copies is None else ["copies"])]
     arrays: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts], -1) for name in names}
     return replace(parts[0], **arrays)

@@ -31,7 +31,7 @@ class Profile:
     nulls: Ints  # for each of `schema.fields`
     ragged: Ints
     level_counts: tuple[Ints, ...]
-    weight_squares: float
+    weight: float  # of all the rows
     low: Floats
     high: Floats
     mean: Floats
@@ -51,8 +51,9 @@ def profile(sample: Sample[Raw], schema: Schema) -> Profile:
         n = len(raw.positions)
         counts = tuple(np.bincount(codes, minlength=size) for codes, size in zip(raw.codes, sizes, strict=True))
         ragged = np.zeros(len(roles.y), np.int64) if raw.ragged is None else raw.ragged
-        squares = sum(float(np.square(raw.numbers[schema.numbers[name]]).sum()) for name in roles.weights)
-        return n, raw.dropped, raw.nulls, ragged, counts, squares, [_part(raw.numbers, leading)] if n else []
+        with np.errstate(all="ignore"):
+            weight = float(schema.weights_of(raw).sum()) if roles.weights + roles.frequencies else n
+        return n, raw.dropped, raw.nulls, ragged, counts, weight, [_part(raw.numbers, leading)] if n else []
 
     *counts, parts = sample.reduce(summarise)
     if not parts:
@@ -65,10 +66,8 @@ def profile(sample: Sample[Raw], schema: Schema) -> Profile:
         at_low, at_high = (at_lows * (lows == low)).sum(axis=0), (at_highs * (highs == high)).sum(axis=0)
         at_zero = at_zeros.sum(axis=0)
     mean = total / np.maximum(present, 1)
-    two_valued, heaped = (
-        (at_low + at_high == counts[0]) & (low < high),
-        np.maximum(np.maximum(at_low, at_high), at_zero),
-    )
+    two_valued = (at_low + at_high == (present if schema.keeps_unobserved else counts[0])) & (low < high)
+    heaped = np.maximum(np.maximum(at_low, at_high), at_zero)
     return Profile(*counts, low, high, mean, present < counts[0], two_valued, heaped)  # type: ignore[call-arg]
 
 

@@ -30,6 +30,7 @@ class Schema:
     # Only the rows of one arm of this treatment and of the reference arm. A residual has a value on just those rows.
     pair: tuple[Name, int] | None = None
     periods: Mapping[Name, Field] = field(default_factory=dict)  # a time column's, which may be a control's too
+    keeps_unobserved: bool = False  # whether a row stays when its outcome is missing
 
     @cached_property
     def controls(self) -> tuple[Name, ...]:
@@ -37,14 +38,14 @@ class Schema:
 
     @cached_property
     def instruments(self) -> tuple[Name, ...]:
-        return tuple(sorted(self.roles.z, key=str))
+        return tuple(sorted(self.roles.z + self.roles.response_instrument, key=str))
 
     @cached_property
     def fields(self) -> tuple[Field, ...]:
         """Numbers, then levels, then hashes."""
         roles = self.roles
         names = (*roles.y, *roles.d, *self.instruments, *self.controls, *roles.weights, *roles.propensity)
-        names += (*roles.folds, *roles.design, *roles.time, *roles.running)
+        names += (*roles.folds, *roles.design, *roles.time, *roles.running, *roles.frequencies, *roles.denominator)
         ordered = sorted((self.values[name] for name in dict.fromkeys(names)), key=lambda field: field.kind == "level")
         hashed = dict.fromkeys(roles.serial + roles.cluster + roles.absorb + roles.key + roles.marks + roles.unit)
         return (*ordered, *(self.labels[name] for name in hashed))
@@ -65,10 +66,9 @@ class Schema:
     def tolerated(self) -> np.ndarray:
         """For each field, whether a row stays when it is missing."""
         roles = self.roles
-        values = {*roles.design, *(roles.x if self.missing == "indicator" else ())} - {
-            *roles.weights,
-            *roles.propensity,
-        }
+        values = {*roles.design, *(roles.x if self.missing == "indicator" else ())}
+        values |= set(roles.y if self.keeps_unobserved else ())
+        values -= {*roles.weights, *roles.propensity, *roles.denominator}
         if roles.unit and self.missing != "raise":  # the row still says when its unit is treated
             values |= {*roles.y, *roles.x} - set(roles.weights)
         hashes = set(roles.marks) - {*roles.serial, *roles.cluster, *roles.absorb}
@@ -77,6 +77,10 @@ class Schema:
     def level_names(self, name: Name) -> tuple[str, ...]:
         """A category's labels, and one more for missing values."""
         return (*self.values[name].labels, MISSING_LEVEL)
+
+    def weights_of(self, raw: Raw) -> Floats:
+        """Each row's sampling weight, times the rows that it stands for."""
+        return raw.numbers[[self.numbers[name] for name in self.roles.weights + self.roles.frequencies]].prod(axis=0)
 
     def as_panel(self) -> Schema:
         """With the time read as periods. A comparison holds the unit and the period fixed, so they are no controls."""
@@ -110,10 +114,12 @@ class Raw:
     ragged: Ints | None = None  # for each outcome, rows dropped that another outcome could have used
     extra: Any = None  # a Polars frame of further columns
     start: int = 0
+    copies: Ints | None = None  # under `frequencies`, each row's number among those made from one of the frame's
 
     def keep(self, rows: Ints) -> Raw:
         arrays = {name: getattr(self, name).take(rows, axis=-1) for name in ("numbers", "codes", "hashes", "positions")}
-        return replace(self, **arrays, extra=None if self.extra is None else self.extra[rows])
+        others = {"extra": self.extra, "copies": self.copies}
+        return replace(self, **arrays, **{name: None if each is None else each[rows] for name, each in others.items()})
 
 
 def gather(
@@ -133,7 +139,7 @@ def gather(
         return raw
     if np.isnan(numbers.min()) or (coded and codes.min() < 0) or (len(hashes) and not hashes.all()):
         raw = _complete(schema, raw)
-    for name in schema.roles.weights:
+    for name in schema.roles.weights + schema.roles.frequencies:
         weights = raw.numbers[schema.numbers[name]]
         if not weights.all():
             raw = raw.keep(np.flatnonzero(weights))

@@ -26,9 +26,11 @@ class Roles:
     key: tuple[Name, ...] = ()
     folds: tuple[Name, ...] = ()
     propensity: tuple[Name, ...] = ()
-    unit: tuple[Name, ...] = ()  # this and the next two are named by an estimand
+    unit: tuple[Name, ...] = ()  # this and the next four are named by an estimand
     time: tuple[Name, ...] = ()
     running: tuple[Name, ...] = ()
+    denominator: tuple[Name, ...] = ()
+    response_instrument: tuple[Name, ...] = ()
     stratify: tuple[Name, ...] = ()
     design: tuple[Name, ...] = ()  # the column in which residuals carry their design
     marks: tuple[Name, ...] = ()  # columns whose cells that design may cluster on or absorb
@@ -41,16 +43,19 @@ class Roles:
 
 
 ROLES = [role.name for role in fields(Roles)]
-OF_ESTIMANDS = ("unit", "time", "running")
+OF_DESIGNS = ("unit", "time", "running")
+OF_ESTIMANDS = (*OF_DESIGNS, "denominator", "response_instrument")
 
 # A pair that is not listed, in either order, may share a column.
 _CONTRADICTIONS = {
-    "y": set(ROLES) - {"y"},
+    "y": set(ROLES) - {"y", "denominator"},
     "d": {"z", "x", "always", "by", "absorb", "folds", "weights", "propensity", *OF_ESTIMANDS},
     "z": {"x", "always", "by", "absorb", "folds", "weights", "propensity"},
     "folds": {"x", "always", "by", "weights", "propensity"},
-    "by": {"cluster", "key", *OF_ESTIMANDS},  # a group would be a single cluster, row, unit or period
+    "by": {"cluster", "key", *OF_DESIGNS},  # a group would be a single cluster, row, unit or period
     "time": {"unit", "weights"},
+    "frequencies": set(ROLES) - {"frequencies"},
+    "response_instrument": {"x", "always", "by", "absorb", "folds", "weights"},
     "key": {"absorb"},
     "serial": {"by", "cluster"},
 }

@@ -39,12 +39,15 @@ def schema_of(
         read(name, columns.outcome_field)
     for name in roles.d:
         read(name, columns.treatment_field, references.get(name), arms)
-    for role in ("weights", "propensity"):
+    for role in ("weights", "frequencies", "propensity"):
         for name in getattr(roles, role):
             read(name, columns.number_field, role)
+    for name in roles.denominator:
+        if name not in values:
+            read(name, columns.number_field, "denominator")
     for name in roles.running:
         read(name, columns.number_field, "running")
-    for role in ("x", "z"):  # after the weights, since a column that is both is described as a control
+    for role in ("x", "z", "response_instrument"):  # after the weights: a column that is both counts as a control
         for name in getattr(roles, role):
             read(name, columns.control_field, role)
     if misread:

@@ -16,10 +16,10 @@ import polars as pl
 from dmlframe.core.errors import DMLError, listed, unknown, warn
 from dmlframe.design import expressions, formulas
 from dmlframe.design.computed import Computed, failure, inputs_of
-from dmlframe.design.roles import OF_ESTIMANDS, REDUNDANT, ROLES, Name, Roles, among, as_list, contradict
+from dmlframe.design.roles import OF_DESIGNS, REDUNDANT, ROLES, Name, Roles, among, as_list, contradict
 from dmlframe.design.spelling import TAKE_FORMULAS, respelled
 
-_SINGLE = ("weights", "key", "serial", "propensity", *OF_ESTIMANDS)
+_SINGLE = ("weights", "frequencies", "key", "serial", *OF_DESIGNS)
 # A selector passes over a column with any other role, except in these pairs.
 _SELECTED_TWICE = ({"cluster", "absorb"}, {"cluster", "key"}, {"x", "always"}, {"cluster", "stratify"})
 _HIDE_THEIR_INPUTS = ("y", "d", "z", "key")  # the sales behind an outcome of log sales are no control

@@ -49,7 +49,11 @@ def identify_rows(design: Design) -> Design:
 
     ids, copies = folds.distinguish(ids, tiebreak)
     notes = design.notes
-    if len(copies) > _COPY_SHARE * design.rows and not roles.cluster and _no_accident(design, copies):
+    if (
+        len(copies) > _COPY_SHARE * design.rows
+        and not roles.cluster + roles.frequencies
+        and _no_accident(design, copies)
+    ):
         notes += (
             f"{len(copies):,} of {design.rows:,} rows are exact copies of others, which makes the interval too narrow. "
             "Drop them, or pass their unit as cluster=.",
@@ -65,7 +69,7 @@ def _fingerprint(batch: Batch, rows: Ints) -> Hashes:
     columns = [*(block.numbers + 0.0).view(np.uint64), *block.codes, *batch.given_folds[:, rows]]
     columns += [*batch.clusters[:, rows], *batch.absorbed[:, rows]]
     if batch.propensity is not None:
-        columns.append(batch.propensity[rows].view(np.uint64))
+        columns += list(batch.propensity.take(rows, axis=1).view(np.uint64))
     return hash_in_order(columns, len(rows))
 
 
@@ -131,6 +135,8 @@ def make_folds(design: Design, count: int, seed: int, repeat: int, learns: bool 
         ids = np.concatenate([batch.ids for batch in batches])
         given = np.concatenate([batch.given_folds[repeat] for batch in batches]) if roles.folds else None
         split = folds.split_rows(ids, _strata(design), given, count, folds.salt(seed, repeat, 0))
+    if roles.frequencies and not roles.folds and not by_cluster(design):
+        split = folds.with_even_pieces(split)
     return Folds.crossed(folds.with_blocks(split, repeat, count) if roles.folds else split)
 
 

@@ -47,7 +47,7 @@ def applicable(
     results: Results, question: Question, objection: Callable[[Request], str | None] = lambda _: None
 ) -> list[Estimate]:
     """The rows that a question makes sense for. If there is none, the reason for the first is the error."""
-    reasons = [objection(row.request) or row.request.estimand.refusal(question) for row in results.rows]
+    reasons = [objection(row.request) or row.request.refusal(question) for row in results.rows]
     if all(reasons):
         raise DMLError(str(reasons[0]))
     return [row for row, reason in zip(results.rows, reasons, strict=True) if not reason]

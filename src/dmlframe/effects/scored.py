@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dmlframe.core.arrays import Codes, Floats, Ints
-from dmlframe.core.batches import Batch, bare_batch
+from dmlframe.core.batches import Batch
+from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import Folds, Split
 from dmlframe.core.samples import Resident
 from dmlframe.core.workers import SERIAL
+from dmlframe.design.survey import take
+from dmlframe.equations.scales import Levels, Scale, Sums
 from dmlframe.inference import weak, wild
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Noise, Score, Solution, Terms, solve
@@ -27,6 +30,7 @@ class Scored:
     block: Codes  # of the fit's folds
     rank: Codes  # whose remainder is the inner fold
     noise: Noise | None
+    levels: Levels | None = None  # of a score that is linear only near its root, and so must be made afresh
 
     @staticmethod
     def each(evidence: Evidence) -> list[Scored]:
@@ -35,19 +39,20 @@ class Scored:
         for repeat in evidence.repeats:
             score, places = repeat.solution.root.score, repeat.folds.split.place(batch)
             leverage, noise = (None if each is None else each(batch) for each in (score.leverage, score.noise))
-            found.append(Scored(repeat, batch, score.terms(batch), leverage, *places, noise))  # type: ignore[arg-type]
+            levels = repeat.offers[0]["levels"](batch) if "levels" in repeat.offers[0] else None
+            found.append(Scored(repeat, batch, score.terms(batch), leverage, *places, noise, levels))  # type: ignore[arg-type]
         return found
 
     def take(self, rows: Ints) -> Scored:
-        batch = self.batch
         return replace(
             self,
-            batch=bare_batch(batch.weights[rows], batch.ids[rows], batch.clusters[:, rows], batch.positions[rows]),
+            batch=take(self.batch, rows),
             terms=Terms(*(part.take(rows, axis=-1) for part in self.terms)),
             leverage=None if self.leverage is None else self.leverage[rows],
             block=self.block[rows],
             rank=self.rank[rows],
             noise=self.noise and Noise(*(part.take(rows, axis=-1) for part in self.noise)),
+            levels=self.levels and Levels(*(part.take(rows, axis=-1) for part in self.levels)),
         )
 
     def times(self, basis: Floats, instruments: Floats | None = None) -> Scored:
@@ -92,12 +97,27 @@ class Scored:
     @property
     def score(self) -> Score:
         terms, leverage, noise = self.terms, self.leverage, self.noise
+        if self.levels is not None:
+            line = self._scale.linearised(self._level_sums(self._scale.why_not))
+            terms, noise = line.terms(self.levels), line.noise(self.levels)
         whole = self.repeat.solution.root.score
         others = round(whole.others / self.repeat.sandwich.rows * self.batch.size)
         held = None if leverage is None else lambda batch: leverage
         return Score(lambda batch: terms, others, held, noise and (lambda batch: noise), whole.conditional)
 
+    @property
+    def _scale(self) -> Scale:
+        return self.repeat.offers[0]["scale"]
+
+    def _level_sums(self, objection: Callable[[Sums], str | None]) -> Sums:
+        assert self.levels is not None
+        if cause := objection(sums := Sums.of(self.levels, self.batch)):
+            raise DMLError(cause)
+        return sums
+
     def solve(self) -> Solution:
+        if self.levels is not None:
+            self._level_sums(self._scale.why_no_interval)
         return solve(Resident([self.batch], SERIAL), self.score, self.sandwich)
 
     def solve_level(self) -> Solution:

@@ -23,7 +23,12 @@ class Support:
         self.ranges = [(name, values, 1e-8 * np.ptp(values)) for name, values in evidence.doses[row.term].items()]
 
     def count(self, rows: Ints) -> int:
-        return len(rows)
+        """The rows that these stand for, less any that were trimmed."""
+        return round(take(self.batch, self._kept(rows)).stands_for.sum())
+
+    def _kept(self, rows: Ints) -> Ints:
+        kept = self.evidence.offers.get("kept")
+        return rows if kept is None else rows[kept(self.batch)[rows]]
 
     def shortfall(self, rows: Ints, clustered: bool = True) -> str | None:
         """Why these rows can have no interval."""
@@ -45,7 +50,7 @@ class Support:
         return self._census(rows, clustered).fewest_clusters(self.term, self.evidence.arms)
 
     def _census(self, rows: Ints, clustered: bool) -> Census:
-        batch = take(self.batch, rows)
+        batch = take(self.batch, self._kept(rows))
         return self.evidence.census.among(batch if clustered else replace(batch, clusters=batch.clusters[:0]))
 
 

@@ -33,7 +33,8 @@ def evidence_of(prepared: Prepared) -> Evidence:
     """What all the estimates of a group share."""
     design, sample, doses = prepared.design, prepared.design.sample, {}
     if isinstance(sample, Resident):
-        batch = bare_batch(*(design.joined(attrgetter(name)) for name in ("weights", "ids", "clusters", "positions")))
+        names = ["weights", "ids", "clusters", "positions", *(["counts"] if design.counted else [])]
+        batch = bare_batch(*(design.joined(attrgetter(name)) for name in names))
         arms = [design.joined(part.arm) for part in design.treatments + design.instruments if part.arms]
         sample = Resident([replace(batch, targets=np.array(arms, float).reshape(-1, batch.size))], sample.workers)
         # Under fixed effects these are the swept values, so that a treatment has to vary within the effects.

@@ -18,6 +18,7 @@ from dmlframe.engine.panels import prepare_panel
 from dmlframe.engine.prepare import Prepared, prepare
 from dmlframe.engine.solving import solve_all
 from dmlframe.equations.base import Context, Equation
+from dmlframe.equations.responses import with_responses
 from dmlframe.planning.plan import Plan, check_keys
 from dmlframe.planning.requests import Request
 from dmlframe.planning.schemas import schemas_of, whole_schema
@@ -89,7 +90,7 @@ def _shared(request: Request) -> tuple[Any, ...]:
 
 def _learn(request: Request, context: Context) -> list[Equation] | InapplicableError:
     try:
-        return request.estimand.equations(context)
+        return with_responses(context, request.estimand.equations)
     except InapplicableError as error:
         return error
 

@@ -185,6 +185,7 @@ def _ready(design: Design, profile: Profile, plan: Plan, levels: dict[Name, np.n
         clusters=design.cluster_count,
         outcomes=len(design.outcomes),
         width=design.controls.layout.width,
+        pieces=(design.counted or 0) > design.rows,
     )
     shrinkage = 0.0 if swept is None else swept.effects.shrinkage(design.batch)
     sandwich, census = _sandwich(design, plan, clusters, shrinkage), Census.of(design)

@@ -50,14 +50,14 @@ def over_attempts(
     """One request's rows, from its attempt in each repeat. `shared` are the notes on the group's rows and folds."""
     design, rows = prepared.design, []
     if error := next((each for each in attempts if not isinstance(each, list)), None):
-        blank = failed([request], group, design.schema, design.rows, str(error))
+        blank = failed([request], group, design.schema, design.counted or design.rows, str(error))
         return [replace(row, warns=True) for row in blank]
     for equation in zip(*attempts, strict=True):
         (outcome, labels, arms, _), solved = equation[0], [each[-1] for each in equation]
         repeats = [each for each in solved if isinstance(each, Repeat)]
         cause = next((each for each in solved if isinstance(each, InapplicableError)), None)
         for j, own in enumerate(labels):
-            row = Estimate(group, request, outcome, own, design.rows, warns=True)
+            row = Estimate(group, request, outcome, own, design.counted or design.rows, warns=True)
             if cause is not None:
                 rows.append(replace(row, notes=(str(cause),)))
             elif 2 * len(repeats) <= len(solved):

@@ -17,6 +17,7 @@ from dmlframe.design.build import Treatment
 from dmlframe.equations.base import Context
 from dmlframe.equations.contrasts import Contrast
 from dmlframe.equations.propensity import propensity_of
+from dmlframe.equations.trimming import trimmed
 from dmlframe.learners.auto import Auto
 from dmlframe.learners.borrowing import Borrowing, Pooled, pools
 from dmlframe.learners.steadiness import MOST_ROWS, as_steady_as
@@ -41,10 +42,13 @@ class Arms:
     part: Treatment
     contrasts: Sequence[Contrast]  # of each arm with the first
     strata: Effects | None
+    whole: Context  # as it was given
 
     @staticmethod
-    def of(context: Context, role: str, part: Treatment, treated_only: bool = False) -> Arms:
-        within, strata = context.within, None
+    def of(
+        context: Context, role: str, part: Treatment, treated_only: bool = False, trim: float | str | None = None
+    ) -> Arms:
+        whole, within, strata = context, context.within, None
         if within is not None:
             controls = context.work.once(("shares", within, part), partial(_with_shares, within, part))
             context = replace(context, design=replace(within.plain, controls=controls), within=None)
@@ -52,7 +56,9 @@ class Arms:
 
         def contrasts() -> list[Contrast]:
             propensity = propensity_of(context, role, part, treated_only)
-            return [Contrast(propensity, arm, treated_only, strata) for arm in range(1, len(part.arms))]
+            whole = [Contrast(propensity, arm, treated_only) for arm in range(1, len(part.arms))]
+            kept = [each if trim is None else trimmed(context.design, each, trim) for each in whole]
+            return [replace(each, strata=strata, token=object()) for each in kept]
 
         found = contrasts()
         if context.refold is not None and context.design.rows <= MOST_ROWS:
@@ -60,12 +66,14 @@ class Arms:
             splits = math.ceil(_STEADY * (squares[1] / np.maximum(squares[0], 1e-300) ** 2).max())
             context = replace(context, fewest_splits=splits)
             found = contrasts() if splits > 1 else found
-        return Arms(context, part, found, strata)
+        return Arms(context, part, found, strata, whole)
 
     def fits(self, role: str, target: Target, places: Sequence[int] | None = None) -> list[Fitted]:
         """The target's model in each arm, or in some of them."""
         context, arms, offset = self.context, arms_of(self.part), None
         learned, places = target, range(len(arms)) if places is None else places
+        if target in context.learned:
+            return [context.learned[target][place] for place in places]
         if self.strata is not None and not getattr(context.learners, role).classifies:
             offset = _level_effects(self.strata, self.part, target, context)
             left = target.versions(context.design.batch) - offset
@@ -97,7 +105,8 @@ class Arms:
     def rough_fit(self, role: str, target: Target, place: int) -> Fitted:
         """A model that is only to show an arm's noise: the pooled one, if the first arm has already paid for it."""
         arms = tuple(arms_of(self.part))
-        if self.strata is None and self._borrows(role) and pools(self.context.task(role, target, arms[0])):
+        own = self.strata is None and target not in self.context.learned
+        if own and self._borrows(role) and pools(self.context.task(role, target, arms[0])):
             return self.context.task(role, target, arms[place]).fit(Pooled(arms))
         return self.fits(role, target, [place])[0]
 

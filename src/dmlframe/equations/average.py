@@ -56,6 +56,7 @@ def equation(
     leverage: RowValues | None = None,
     offers: Callable[[Root], dict[str, Any]] = lambda root: {},
     sides: tuple[int, ...] = (0, 1),
+    untreated: RowValues | None = None,
 ) -> Equation:
     """The equation of one contrast. `fits` are the outcome's in the `sides` that it weights, or in the first alone."""
     (treatment,), propensity, pair = context.plain.treatments, contrast.propensity, (0, contrast.arm)
@@ -77,15 +78,23 @@ def equation(
         return fits[0].residual(batch) - (fits[1].residual(batch) if len(fits) > 1 else 0)
 
     def every_offer(root: Root, coefficient: int) -> dict[str, Any]:
-        return offers(root) | {
-            "arms": propensity.part.titles(pair),
-            "members": contrast.members,
-            "chances": contrast.chances,
-            "bounds": tuple(float(bound[contrast.arm, 0]) for bound in propensity.bounds) if propensity.clip else (),
-            "clipped": propensity.clipped,
-            "modelled": sides[: len(fits)],
-            "errors": lambda batch: np.array([in_own_arm(Fitted.predicted, batch), residual(batch)]),
-        }
+        optional = {name: each for name, each in (("kept", contrast.kept), ("untreated", untreated)) if each}
+        return (
+            offers(root)
+            | optional
+            | {
+                "weights": lambda batch: np.array([contrast.weights(batch).focus, *contrast.weights(batch).arms]),
+                "arms": propensity.part.titles(pair),
+                "members": contrast.members,
+                "chances": contrast.chances,
+                "bounds": tuple(float(bound[contrast.arm, 0]) for bound in propensity.bounds)
+                if propensity.clip
+                else (),
+                "clipped": propensity.clipped,
+                "modelled": sides[: len(fits)],
+                "errors": lambda batch: np.array([in_own_arm(Fitted.predicted, batch), residual(batch)]),
+            }
+        )
 
     checks = overlap_checks(context.plain, contrast.unbalanced, effects, residual, sides)
     checks += _model_checks(contrast, fits, sides)
@@ -101,6 +110,8 @@ def equation(
             arm_correlations, context, fits, propensity.fits[min(arms[-1], len(propensity.fits) - 1)], noise
         ),
         offers=every_offer,
+        own=contrast.own,
+        untreated=untreated,
     )
 
 
@@ -137,7 +148,8 @@ def riesz(contrast: Contrast, fits: Sequence[Fitted], root: Root, rows: int) -> 
     def weighted(batch: Batch) -> Floats:
         (first, second), (untreated, treated) = contrast.pair(batch), contrast.members(batch)
         residual = untreated * fits[0].residual(batch) + treated * fits[1].residual(batch)
-        focus, expected = (treated / share, second / share) if contrast.treated_only else (np.ones(batch.size), 1.0)
+        kept = (np.ones(batch.size) if contrast.kept is None else contrast.kept(batch)) / share
+        focus, expected = (treated * kept, second * kept) if contrast.treated_only else (kept, kept)
         representer = expected * (treated / second - untreated / first)
         moved = focus * expected * (1 / second + 1 / first)
         return np.array([residual, representer, 2 * moved - representer**2, focus - 1, treated, untreated])

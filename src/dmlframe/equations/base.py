@@ -11,6 +11,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Arm, Batch, Features, Layout, Target
+from dmlframe.core.errors import InapplicableError
 from dmlframe.core.folds import Folds, salt
 from dmlframe.design.absorb import Within
 from dmlframe.design.build import Design, Treatment
@@ -31,6 +32,13 @@ class Learners(NamedTuple):
     z: Learner
 
 
+class Chances(NamedTuple):
+    """A known propensity for each arm, by the arm as the caller wrote it."""
+
+    shares: tuple[tuple[Any, float], ...]
+    columns: tuple[tuple[Any, int], ...]  # places in `Batch.propensity`
+
+
 @dataclass(frozen=True, eq=False)
 class Context:
     """One group on one split, with one learner for each role."""
@@ -42,7 +50,7 @@ class Context:
     seed: int
     within: Within | None
     score: str
-    propensity: float | str | None
+    propensity: float | str | Chances | None
     clip: float
     census: Census
     method: str
@@ -53,6 +61,7 @@ class Context:
     fewest_splits: int = 1
     keeps: bool = False  # whether later questions may follow
     keep_models: bool = False  # whether fits will be asked for `held_out_at`
+    learned: Mapping[Target, Sequence[Fitted]] = field(default_factory=dict)  # outcomes whose arms have models already
 
     @property
     def plain(self) -> Design:
@@ -188,6 +197,8 @@ class Equation:
     - `residuals`: of the outcome, the treatment and any other treatments. Without it, the score is the signal.
     - `partialled`: true if the score regresses one residual on another.
     - `arms`, `members`, `chances`: two arms' names, who is in each, and the second's propensity before clipping.
+    - `weights`: of the rows that the effect is about, and of the two arms. `kept`: the rows that a trim left.
+    - `levels`, `scale`: what `scales.py` needs to compare the arms afresh on some of the rows.
     - `bounds`, `clipped`, `precision`: where propensities are clipped, for which rows, and a signal's precision.
     - `modelled`, `errors`: which of the arms have an outcome model, and its predictions and residuals there.
     - `untreated`: stands to the untreated mean as the score's outcome does to the effect.
@@ -206,6 +217,7 @@ class Equation:
     checks: Sequence[Check] = ()
     offers: Callable[[Root, int], dict[str, Any]] = lambda root, coefficient: {}
     own: Own = field(default_factory=Own)
+    untreated: RowValues | None = None  # as in `offers`, for building further equations on this one
 
 
 def labels_of(context: Context) -> list[dict[str, Any]]:
@@ -215,3 +227,12 @@ def labels_of(context: Context) -> list[dict[str, Any]]:
 
 def treatment_targets(design: Design) -> list[Target]:
     return [target for treatment in design.treatments for target in treatment.targets]
+
+
+def refused(equation: Equation, cause: str) -> Equation:
+    """The equation, made to give nulls with a cause, while the others of its request go on."""
+
+    def screen(nuisances: Mapping[str, Sequence[Nuisance]]) -> None:
+        raise InapplicableError(cause)
+
+    return replace(equation, screen=screen)

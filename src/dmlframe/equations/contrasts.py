@@ -12,6 +12,7 @@ from dmlframe.core.batches import Batch
 from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.absorb import Effects
 from dmlframe.design.survey import constant_within
+from dmlframe.equations.base import Own, RowValues
 from dmlframe.equations.propensity import Propensity
 
 _RAKINGS = 20
@@ -35,6 +36,8 @@ class Contrast:
     strata: Effects | None = None
     token: object = field(default_factory=object)
     origin: Contrast | None = None  # that this one was made from by balancing
+    kept: RowValues | None = None  # the rows that a trim leaves
+    own: Own = field(default_factory=Own)  # what its equations say of those
 
     @property
     def unbalanced(self) -> Contrast:
@@ -45,7 +48,8 @@ class Contrast:
         return batch.once(self.token, self._weights)
 
     def members(self, batch: Batch) -> Mask:
-        return self.propensity.part.members((0, self.arm), batch)
+        members = self.propensity.part.members((0, self.arm), batch)
+        return members if self.kept is None else members & self.kept(batch)
 
     def pair(self, batch: Batch) -> Floats:
         """The two arms' clipped propensities."""
@@ -67,6 +71,9 @@ class Contrast:
         else:
             focus, arms = np.ones(batch.size), members / chances
         weights = Weights(focus, 1.0, arms, unclipped / propensity.slight[pair])
+        if self.kept is not None:
+            kept = self.kept(batch)
+            weights = Weights(focus * kept, 1.0 * kept, arms, np.where(kept, weights.plenty, np.inf))
         return weights if self.strata is None else self._within_levels(self.strata, weights, members)
 
     def _within_levels(self, strata: Effects, plain: Weights, members: Mask) -> Weights:
@@ -94,8 +101,9 @@ class Contrast:
             wanted = np.bincount(place, strata.weights * focus)
             for arm in arms:
                 arm *= (wanted / np.maximum(np.bincount(place, strata.weights * arm), 1e-300))[place]
-        scale = mixed * _standing_for(strata, plain.focus, mixed)
-        return Weights(plain.focus, scale, arms * scale, np.where(mixed, plain.plenty, np.where(absent, 0, np.inf)))
+        scale = plain.scale * mixed * _standing_for(strata, plain.focus, mixed)
+        plenty = np.where(mixed, plain.plenty, np.where(absent & np.isfinite(plain.plenty), 0, np.inf))
+        return Weights(plain.focus, scale, arms * scale, plenty)
 
     def _refusal(self, strata: Effects, members: Mask, share: float) -> str:
         name = self.propensity.part.name
@@ -105,8 +113,8 @@ class Contrast:
                 "whole levels, move that column from absorb= to cluster=."
             )
         return (
-            f"No overlap in {name!r}: {self.one_armed(share)}. For the effect within the levels where it varies, as in "
-            "a difference in differences, use estimand='coef'."
+            f"No overlap in {name!r}: {self.one_armed(share)}. For the effect within the levels where it varies, "
+            "use estimand='coef'. For a difference in differences, use estimand=DiD(unit, time)."
         )
 
     def one_armed(self, share: float) -> str:
@@ -134,4 +142,4 @@ def _standing_for(strata: Effects, focus: Floats, mixed: Mask) -> Floats:
         closes = count >= _FEWEST_STANDING and standing[size:].any()
         classes[size], count = classes[size - 1] + closes, count * (not closes)
     own = classes[octave][place]
-    return (np.bincount(own, weights) / np.bincount(own, weights * mixed))[own]
+    return (np.bincount(own, weights) / np.maximum(np.bincount(own, weights * mixed), 1e-300))[own]

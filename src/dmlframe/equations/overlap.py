@@ -22,7 +22,7 @@ from dmlframe.equations.contrasts import Contrast
 
 _EVERYWHERE, _HOPELESS, _SLIGHT = 0.9, 0.5, 0.02  # shares of the weight
 _NOTED_ONE_ARMED = 0.25
-_REFUSED, _NOTED = 2.0, 1.0  # standard errors
+REFUSED, NOTED = 2.0, 1.0  # standard errors
 _BOUNDS, _EMPTY = np.array([1, 1.5, 2, 3, 4, 6]), 10  # on `Weights.plenty`; predicted rows for each one that is there
 _OVERCONFIDENT = (
     "Many rows are in an arm that the learner all but ruled out for them, so its propensities cannot be trusted and "
@@ -102,7 +102,7 @@ def _judge(
     differences = np.abs(own / np.maximum(masses, 1e-300) - effects / mass)
     shifts = scale * shares * np.maximum(differences, math.sqrt(squares / rows) / 2)
     shift, side = float(np.hypot(*shifts)), int(shifts.argmax())
-    if shares.sum() <= _HOPELESS and shift <= _NOTED * std_error:
+    if shares.sum() <= _HOPELESS and shift <= NOTED * std_error:
         if left_out > _NOTED_ONE_ARMED * mass:
             return shift, f"{contrast.one_armed(left_out / mass)}. Levels of like size stand for them."
         return shift, _OVERCONFIDENT if (present[0] > 3 * predicted[0] + 10).any() else None
@@ -118,28 +118,35 @@ def _judge(
         f"next to no rows have {part.name!r} = {part.arms[side * contrast.arm]} {where}, "
         f"which is {masses[side] / mass:.0%} of the {contrast.whom}"
     )
-    if shares.sum() > _HOPELESS or (shift > _REFUSED * std_error and shares.sum() > _SLIGHT):
+    if shares.sum() > _HOPELESS or (shift > REFUSED * std_error and shares.sum() > _SLIGHT):
         raise InapplicableError(
             f"No overlap in {part.name!r}: {cause}. The data cannot say what the effect is there. "
-            "Leave those rows out, to estimate it for the others."
+            "Leave those rows out, or trim them as in ATE(trim='optimal'), to estimate it for the others."
         )
     return shift, f"Poor overlap: {cause}. The interval is wider for that; leave those rows out to narrow it."
 
 
 def _where(design: Design, contrast: Contrast, side: int, bound: float) -> str:
-    """Describe the rows that an arm does not reach, by the control that best picks them out."""
+    """Describe the rows that an arm does not reach."""
+    clear, words = described(
+        design, lambda batch: contrast.weights(batch).plenty[side] < bound, lambda batch: contrast.weights(batch).focus
+    )
+    if contrast.strata is not None and not clear:
+        return f"in the levels of {listed(contrast.strata.names)} that have only the other arm"
+    return words
+
+
+def described(design: Design, marked: RowValues, among: RowValues = lambda batch: 1) -> tuple[bool, str]:
+    """Whether one control picks out the marked rows clearly, and words for where they lie."""
     controls = design.controls
 
     def summarise(batch: Batch) -> list[tuple[Block, Mask]]:
-        weights = contrast.weights(batch)
-        rows = np.flatnonzero(drawn(batch, _DESCRIBED / design.rows) & (weights.focus > 0))
-        return [(controls.block(batch).take(rows), weights.plenty[side, rows] < bound)]
+        rows = np.flatnonzero(drawn(batch, _DESCRIBED / design.rows) & (among(batch) > 0))
+        return [(controls.block(batch).take(rows), marked(batch)[rows])]
 
     blocks, masks = zip(*design.sample.reduce(summarise), strict=True)
     fit, condition = max(_conditions(design, Block.join(blocks), np.concatenate(masks)), default=(0.0, ""))
-    if contrast.strata is not None and fit < 0.8:
-        return f"in the levels of {listed(contrast.strata.names)} that have only the other arm"
-    return f"where {condition}" if fit > 0.8 else f"in a corner of the controls, mostly where {condition}"
+    return fit > 0.8, f"where {condition}" if fit > 0.8 else f"in a corner of the controls, mostly where {condition}"
 
 
 def _conditions(design: Design, block: Block, lacking: Mask) -> list[tuple[float, str]]:

@@ -8,42 +8,33 @@ from typing import Any
 import numpy as np
 
 from dmlframe.core.arrays import Floats
-from dmlframe.core.batches import Batch
-from dmlframe.core.errors import DMLError, check_flag
+from dmlframe.core.batches import Batch, Target
+from dmlframe.core.errors import DMLError
 from dmlframe.equations import average
 from dmlframe.equations.arms import Arms
 from dmlframe.equations.balancing import balanced
 from dmlframe.equations.base import Context, Equation
 from dmlframe.equations.contrasts import Contrast
 from dmlframe.equations.experiments import adjusted
-from dmlframe.estimands.base import Estimand
+from dmlframe.estimands.average import AverageEffect
 from dmlframe.inference.scores import Noise, Root, Terms
 from dmlframe.learners.task import Fitted
 
 
 @dataclass(frozen=True)
-class ATT(Estimand):
+class ATT(AverageEffect):
     """The mean effect of each arm on its own rows. It needs counterparts only for those rows.
 
-    Args:
-        sample: Whether it is the effect on these very treated rows (the SATT), and not on a population that they were
-            drawn from. The estimate is the same, and the interval is shorter the more the effect varies.
+    It takes `scale`, `denominator`, `trim`, `sample` and `response_instrument`, which `AverageEffect` describes.
     """
 
-    sample: bool = False
-
-    name, title, treatment = "att", "ATT", "arms"
+    name, title, treated_only = "att", "ATT", True
     answers = ("subsets", "projection", "sensitivity")
-    takes_means = True
 
-    def __post_init__(self) -> None:
-        check_flag("sample", self.sample)
-
-    def equations(self, context: Context) -> list[Equation]:
-        arms = Arms.of(context, "d", average.treatment_with_arms(context, self.label), treated_only=True)
-        models = [arms.fits("y", outcome, [0])[0] for outcome in context.plain.outcomes]
-        pairs = [(balanced(each, {0: fit}), fit) for fit in models for each in arms.contrasts]
-        found = [(each, _equation(context, arms, each, fit)) for each, fit in pairs]
+    def differences(self, arms: Arms, target: Target) -> list[Equation]:
+        (fit,) = arms.fits("y", target, [0])
+        contrasts = [balanced(each, {0: fit}) for each in arms.contrasts]
+        found = [(each, _equation(arms.whole, arms, each, fit)) for each in contrasts]
         return [_on_sample(arms, *pair) if self.sample else pair[1] for pair in found]
 
 
@@ -62,10 +53,10 @@ def _equation(context: Context, arms: Arms, contrast: Contrast, learned: Fitted)
         try:  # the estimate has no need of the treated arm's outcome model, but the sensitivity bounds do
             treated = [] if contrast.strata else arms.fits("y", outcome, [contrast.arm])
         except DMLError as error:
-            return {"untreated": untreated, "riesz": error}
-        return {"untreated": untreated, "riesz": average.riesz(contrast, [fit, *treated], root, context.design.rows)}
+            return {"riesz": error}
+        return {"riesz": average.riesz(contrast, [fit, *treated], root, context.design.rows)}
 
-    return average.equation(context, contrast, [fit], terms, leverage, offers)
+    return average.equation(context, contrast, [fit], terms, leverage, offers, untreated=untreated)
 
 
 def _on_sample(arms: Arms, contrast: Contrast, equation: Equation) -> Equation:

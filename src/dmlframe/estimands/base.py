@@ -38,7 +38,8 @@ class Estimand(ABC):
     in_bulk: ClassVar[bool] = False  # whether `equations/bulk.py` computes it for many groups at once
     answers: ClassVar[tuple[Question, ...]] = ()
     roles: ClassVar[tuple[str, ...]] = ()  # its fields that name a column; a design that has any can do without `x`
-    takes_means: ClassVar[bool] = False  # whether it needs only the outcome's conditional mean, as missing='weight' does
+    takes_means: ClassVar[bool] = False  # whether it needs only E[Y | D, X], and so can take missing='weight'
+    optional_roles: ClassVar[tuple[str, ...]] = ()  # its fields that name a column, or are None
     streams: ClassVar[bool] = True  # False if it needs all of a group's rows in memory
 
     def __init_subclass__(cls) -> None:
@@ -55,6 +56,25 @@ class Estimand(ABC):
         options = (each for each in fields(self) if each.name not in self.roles and each.repr)
         changed = [f"{each.name}={value!r}" for each in options if (value := vars(self)[each.name]) != each.default]
         return f"{self.name}({', '.join(changed)})" if changed else self.name
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The column that it names for each of its own roles."""
+        given = {role: getattr(self, role) for role in self.roles + self.optional_roles}
+        return {role: column for role, column in given.items() if column is not None or role in self.roles}
+
+    @property
+    def in_logs(self) -> bool:
+        """Whether its equations are for the log of a ratio."""
+        return False
+
+    def reported(self, values: Any) -> Any:
+        """Solutions of its equations, on the scale of the result."""
+        return values
+
+    def under(self, method: str) -> Estimand:
+        """The estimand without any option that means nothing to a method."""
+        return self
 
     @property
     def added(self) -> tuple[str, ...]:
@@ -79,7 +99,8 @@ class Estimand(ABC):
         if self.can_answer(question):
             return None
         others = " or ".join(repr(name) for name, kind in NAMED.items() if question in kind.answers)
-        return f"estimand={self.label!r} {_LACKS[question]}. Use estimand={others}."
+        plain = ", without options" if question in self.answers else ""
+        return f"estimand={self.label!r} {_LACKS[question]}. Use estimand={others}{plain}."
 
 
 def as_estimand(value: Any) -> Estimand:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from dmlframe.core.batches import Batch
+from dmlframe.core.batches import Batch, Target
+from dmlframe.design.build import Treatment
+from dmlframe.design.roles import Roles
 from dmlframe.equations import average
 from dmlframe.equations.arms import Arms
 from dmlframe.equations.balancing import balanced
 from dmlframe.equations.base import Context, Equation
 from dmlframe.estimands.base import Estimand
-from dmlframe.inference.scores import Terms
+from dmlframe.inference.scores import Score, Terms
 from dmlframe.learners.task import Fitted
 
 
@@ -23,9 +25,26 @@ class Mean(Estimand):
     takes_means = True
 
     def equations(self, context: Context) -> list[Equation]:
-        arms = Arms.of(context, "d", average.treatment_with_arms(context, self.label))
+        part = average.treatment_with_arms(context, self.label)
+        if context.method == "unadjusted":
+            return [
+                _plain(context, part, arm, each) for each in context.plain.outcomes for arm in range(len(part.arms))
+            ]
+        arms = Arms.of(context, "d", part)
         models = [arms.fits("y", outcome) for outcome in context.plain.outcomes]
         return [_equation(context, arms, arm, fit) for fits in models for arm, fit in enumerate(fits)]
+
+    def objection(self, method: str, roles: Roles) -> str | None:
+        return None if method == "unadjusted" else super().objection(method, roles)
+
+
+def _plain(context: Context, part: Treatment, arm: int, outcome: Target) -> Equation:
+    def terms(batch: Batch) -> Terms:
+        members = 1.0 * part.members((arm,), batch)
+        return Terms(outcome.observed(batch) * members[0], members, members)
+
+    labels = {"term": part.name, "contrast": part.arms[arm]}
+    return Equation(outcome, [labels], Score(terms), context.folds.whole, arms=(arm,))
 
 
 def _equation(context: Context, arms: Arms, arm: int, fit: Fitted) -> Equation:

@@ -114,10 +114,11 @@ class Sandwich:
         noise = (influence.noise if automatic else None) or influence
         weighted = influence.loadings * batch.weights
         pulls = weighted if noise is influence else noise.loadings * batch.weights
-        scores, squares = weighted * influence.residual, pulls * pulls
+        each = pulls if batch.counts is None else pulls / batch.counts  # the pull of one of the rows that it stands for
+        scores, squares = weighted * influence.residual, pulls * each
         powers = residual = None
         if automatic:
-            powers = np.array([_dots(pulls, pulls), _dots(squares, pulls), _dots(squares, squares)])
+            powers = np.array([_dots(pulls, each), _dots(squares, each), _dots(squares, each * each)])
             errors = np.atleast_2d(noise.residual)
             sizes = np.abs(errors) * batch.weights
             residual = np.array([sizes.sum(axis=1), _dots(sizes, errors)])
@@ -129,7 +130,10 @@ class Sandwich:
                 sums.append(self.independent(batch).by_cluster(2, values))
             return Meat(tuple(sums), powers, residual)
         if self._corrects:
-            scores = self._inflated(scores, noise.leverage(batch))
+            leverage = noise.leverage(batch)
+            scores = self._inflated(scores, leverage if batch.counts is None else leverage / batch.counts)
+        if batch.counts is not None:
+            scores = scores / np.sqrt(batch.counts)
         return Meat(scores @ scores.T, powers, residual)
 
     def covariance(self, meat: Meat, parameters: int) -> Floats:

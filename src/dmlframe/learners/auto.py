@@ -9,6 +9,7 @@ from dmlframe.learners.adaptive import AdaptiveSplines, takes
 from dmlframe.learners.base import Learner
 from dmlframe.learners.bends import Bend, bend
 from dmlframe.learners.boosting import Boosted, Boosting, across_folds
+from dmlframe.learners.cell_means import CellMeans
 from dmlframe.learners.kernel_ridge import KernelRidge
 from dmlframe.learners.linear_model import LinearModel
 from dmlframe.learners.penalised import Lasso
@@ -36,6 +37,9 @@ class Auto(Learner):
         return Lasso.cv
 
     def cross_fit(self, task: Task) -> Fitted:
+        return CellMeans(self._stack(task)) if task.work.pieces else self._stack(task)
+
+    def _stack(self, task: Task) -> Fitted:
         smooth = task.fit(_Smooth())
         # Trees may find something in a category's rare levels, which the test for curves does not see.
         if task.rows < FEWEST_FOR_TREES or not (task.features.layout.levels or _bend(task) == Bend.CLEAR):

@@ -72,6 +72,7 @@ class Workspace:
     clusters: int | None = None  # the fewest in any cluster column
     outcomes: int = 1  # how many of the companions are
     width: int = 0  # of the controls
+    pieces: bool = False  # whether some of the rows stand for many, under `frequencies`
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
     @cached_property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
@@ -17,7 +17,7 @@ Options = TypeVar("Options")
 Result = TypeVar("Result")
 
 Method = Literal["unadjusted", "ols", "partialling_out", "double_selection", "debiased_lasso", "dml1", "dml2"]
-Missing = Literal["auto", "drop", "indicator", "raise"]
+Missing = Literal["auto", "drop", "indicator", "weight", "raise"]
 Score = Literal["auto", "partialling_out", "iv_type"]
 Vcov = Literal["auto", "HC0", "HC1", "HC2", "HC3", "wild"]
 Adjust = Literal["holm", "bonferroni", "bh", "romano_wolf"]
@@ -53,7 +53,8 @@ class LearningOptions:
         always: Controls that are never penalised or dropped by selection.
         reference: The untreated level of a categorical treatment, or a dict with one for each treatment.
         missing: `drop` the rows, add an `indicator` (controls only), or `raise`. `auto` drops them, unless the
-            propensity is known or the learners take missing values.
+            propensity is known or the learners take missing values. `weight` is `auto`, except that rows with a missing
+            outcome stay, and are adjusted for as missing at random.
         max_train_rows: A bound on the rows that trees, networks and scikit-learn estimators train on.
         memory_limit: A bound in bytes on what a fit may collect or allocate. By default half the usable memory.
         n_jobs: Threads. By default all usable cores.
@@ -110,7 +111,9 @@ class FitOptions(ResidualOptions):
             `dmlframe.estimands`, or a list of them.
         method: `unadjusted`, `ols`, `partialling_out`, `double_selection`, `debiased_lasso`, `dml1` or `dml2`; a
             list; or `"all"`.
-        propensity: A known chance of treatment (with `z`, of the instrument): a number, a column or `"constant"`.
+        propensity: A known chance of treatment (with `z`, of the instrument): a number, a column, `"constant"`, or a
+            dict with a number or a column for each arm.
+        frequencies: A column of counts: each row stands for that many equal rows.
         clip: Estimated propensities are kept within `clip` and `1 - clip`.
         vcov: `auto` allows for dependent folds, few effective rows or clusters, and rare events. `HC0` to `HC3` are
             the textbook's. `wild` is the wild cluster bootstrap, for few clusters.
@@ -120,7 +123,8 @@ class FitOptions(ResidualOptions):
 
     estimand: EstimandName | Estimand | Sequence[EstimandName | Estimand] = "coef"
     method: Method | Literal["all"] | Sequence[Method] = "dml2"
-    propensity: float | Columns = None
+    propensity: float | Columns | Mapping[Any, float | Columns] = None
+    frequencies: Columns = None
     clip: float = 0.01
     vcov: Vcov = "auto"
     level: float = 0.95
@@ -143,7 +147,7 @@ class EffectOptions(LearningOptions):
     on: Columns = None
     learner_effect: Any = "auto"
     estimand: Literal["coef", "ate"] | Estimand | None = None
-    propensity: float | Columns = FitOptions.propensity
+    propensity: float | Columns | Mapping[Any, float | Columns] = FitOptions.propensity
     clip: float = FitOptions.clip
 
 

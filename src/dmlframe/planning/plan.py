@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, get_args
 
@@ -13,7 +13,7 @@ from dmlframe.core.workers import threads_for
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name, Roles, as_list
 from dmlframe.design.splitting import MOST_FOLDS
-from dmlframe.equations.base import Learners
+from dmlframe.equations.base import Chances, Learners
 from dmlframe.estimands import Coef, Estimand
 from dmlframe.estimands.base import CROSS_FITTED
 from dmlframe.learners.given import Given
@@ -23,7 +23,7 @@ from dmlframe.planning.requests import Request, choices, estimands_of, requests_
 from dmlframe.sources.base import Kind, Source
 
 S = TypeVar("S", bound=Source)
-_COLUMNS = ("y", "d", "x", "z", "by", "key", "cluster", "serial", "weights", "absorb", "always")
+_COLUMNS = ("y", "d", "x", "z", "by", "key", "cluster", "serial", "weights", "frequencies", "absorb", "always")
 _RESOLVED = (*_COLUMNS, "learner", "learner_y", "learner_d", "learner_z", "estimand", "method")
 _RESULT_COLUMNS = (
     *("term", "method", "learner", "outcome", "estimand", "contrast", "n_obs", "note", "interval"),
@@ -39,7 +39,7 @@ class Plan(FitOptions):
     requests: tuple[Request, ...]
     folds: int
     repeats: int
-    propensity: float | str | None  # a number, "constant", or "column"
+    propensity: float | str | Chances | None  # a number, "constant", "column", or one for each arm
     steadies: bool  # `repeats="auto"`: average a noisy learner over further splits
     infers: bool  # whether to look for clusters; `cluster=[]` says not to
     carried: Carried | None = None  # the design that residual columns came with
@@ -94,7 +94,10 @@ def plan_of(source: S, options: FitOptions) -> tuple[S, Plan]:
     """Check the options of a verb that learns. The source comes back with any columns that expressions made."""
     estimands = estimands_of(options.estimand)
     source, roles = _resolved(source, options, estimands)
-    estimands = [replace(each, **{role: getattr(roles, role)[0] for role in each.roles}) for each in estimands]
+    columns = {role: _named(role, given, roles) for role, given in _of_estimands(estimands).items()}
+    estimands = [
+        replace(each, **{role: columns[role][str(given)] for role, given in each.columns.items()}) for each in estimands
+    ]
     if options.x is None and options.propensity is None and not all(each.roles for each in estimands):
         raise DMLError("x= is required: name the controls, or pass x=[] for none.")
     if not isinstance(options.folds, numbers.Number) and not roles.folds:
@@ -117,23 +120,56 @@ def plan_of_residuals(source: S, **given: Any) -> tuple[S, Plan]:
     return source, _checked(options, roles, tuple(Request(each, None, Coef(), learners) for each in methods), carried)
 
 
-def _resolved(source: S, options: FitOptions, estimands: Sequence[Estimand] = ()) -> tuple[S, Roles]:
-    folds, propensity = options.folds, options.propensity
-    known = isinstance(propensity, numbers.Number) or (isinstance(propensity, str) and propensity == "constant")
-    own: dict[str, list[Any]] = {role: [] for each in estimands for role in each.roles}
+def _of_estimands(estimands: Sequence[Estimand]) -> dict[str, list[Any]]:
+    """What the estimands give for each of their own roles."""
+    given: dict[str, list[Any]] = {}
     for each in estimands:
-        for role in each.roles:
-            own[role] += as_list(getattr(each, role))
+        for role, column in each.columns.items():
+            given.setdefault(role, []).append(column)
+    return given
+
+
+def _named(role: str, given: Sequence[Any], roles: Roles) -> dict[str, Name]:
+    """The column that each of a role's names or expressions came to, by its text."""
+    texts, names = list(dict.fromkeys(map(str, given))), getattr(roles, role)
+    if len(names) not in (1, len(texts)):
+        raise DMLError(f"{role}= takes one column, not {len(names)}.")
+    return dict(zip(texts, names * len(texts), strict=False))
+
+
+def _propensity_columns(given: Any) -> list[Any]:
+    if isinstance(given, Mapping):
+        return [each for each in given.values() if not isinstance(each, numbers.Number)]
+    known = given is None or isinstance(given, numbers.Number) or (isinstance(given, str) and given == "constant")
+    return [] if known else [given]
+
+
+def _propensity(given: Any, roles: Roles) -> float | str | Chances | None:
+    """`Plan.propensity`, checked as far as that needs no rows."""
+    for each in given.values() if isinstance(given, Mapping) else [given]:
+        if isinstance(each, numbers.Number):
+            check_number("propensity", each, 1e-9, 1 - 1e-9)
+    columns = _named("propensity", _propensity_columns(given), roles)
+    if not isinstance(given, Mapping):
+        return "column" if columns else given
+    shares = {arm: float(each) for arm, each in given.items() if isinstance(each, numbers.Real)}
+    places = {arm: roles.propensity.index(columns[str(each)]) for arm, each in given.items() if arm not in shares}
+    return Chances(tuple(shares.items()), tuple(places.items()))
+
+
+def _resolved(source: S, options: FitOptions, estimands: Sequence[Estimand] = ()) -> tuple[S, Roles]:
+    own = _of_estimands(estimands)
+    listed = own | {"propensity": _propensity_columns(options.propensity)}
     source, roles = source.resolved(
         {role: getattr(options, role) for role in _COLUMNS}
-        | own
-        | {"folds": None if isinstance(folds, numbers.Number) else folds, "propensity": None if known else propensity}
+        | {role: [item for each in given for item in as_list(each)] for role, given in listed.items()}
+        | {"folds": None if isinstance(options.folds, numbers.Number) else options.folds}
     )
     for role in ("y", "d", *own):
         if not getattr(roles, role):
             raise DMLError(f"{role}= names no column.")
-    if roles.propensity and len(roles.z or roles.d) > 1:
-        raise DMLError("A propensity= column describes one treatment or instrument. Fit each in a call of its own.")
+    if (roles.propensity or isinstance(options.propensity, Mapping)) and len(roles.z or roles.d) > 1:
+        raise DMLError("This propensity= describes one treatment or instrument. Fit each in a call of its own.")
     return source, roles
 
 
@@ -161,12 +197,14 @@ def _checked(options: FitOptions, roles: Roles, requests: tuple[Request, ...], c
     threads_for(options.n_jobs)
     if options.progress not in (None, True, False):
         raise DMLError(f"progress= must be True, False or None, not {options.progress!r}.")
-    if isinstance(options.propensity, numbers.Number):
-        check_number("propensity", options.propensity, 1e-9, 1 - 1e-9)
+    if options.missing == "weight" and (
+        own := next((e.estimand for e in requests if not e.estimand.takes_means), None)
+    ):
+        raise DMLError(f"estimand={own.label!r} cannot take missing='weight'. Leave it out, to drop those rows.")
     resolved: dict[str, Any] = dict.fromkeys(_RESOLVED) | {  # what the caller gave may not pickle, and is not needed
         "folds": folds,
         "repeats": len(roles.folds) or int(repeats),
-        "propensity": "column" if roles.propensity else options.propensity,
+        "propensity": _propensity(options.propensity, roles),
     }
     plan = Plan(
         **vars(options) | resolved,

@@ -9,7 +9,7 @@ from dmlframe.core.errors import DMLError, one_of
 from dmlframe.design.roles import Roles, as_list
 from dmlframe.equations.base import Learners
 from dmlframe.estimands import Estimand
-from dmlframe.estimands.base import CROSS_FITTED, as_estimand
+from dmlframe.estimands.base import CROSS_FITTED, Question, as_estimand
 from dmlframe.learners import OLS, Learner, PluginLasso
 from dmlframe.learners.names import as_learner, labelled
 from dmlframe.planning.options import FitOptions
@@ -33,6 +33,12 @@ class Request(NamedTuple):
     @property
     def crossed(self) -> bool:
         return self.method in CROSS_FITTED
+
+    def refusal(self, question: Question) -> str | None:
+        """Why a later question cannot be put to its rows."""
+        if not self.crossed and self.estimand.treatment == "arms" and question != "subsets":
+            return f"method={self.method!r} only compares the arms' means, and cannot answer this. Use 'dml2'."
+        return self.estimand.refusal(question)
 
 
 def choices(what: str, value: Any, known: Collection[str]) -> list[str]:
@@ -61,7 +67,7 @@ def requests_of(options: FitOptions, estimands: list[Estimand], roles: Roles) ->
     for method in methods:
         for label, shared in learners.items():
             title, chosen = _learners_for(method, label, shared, replaced, "ydz" if roles.z else "yd")
-            for estimand in estimands:
+            for estimand in (each.under(method) for each in estimands):
                 if reason := estimand.objection(method, roles) or _objection(method, title, chosen):
                     reasons.append(reason)
                 else:

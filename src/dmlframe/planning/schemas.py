@@ -28,11 +28,17 @@ def whole_schema(source: Source, plan: Plan) -> Schema:
 
 def _missing(plan: Plan, request: Request) -> str:
     """How a request treats a missing control. By default an experiment keeps the row, as do learners that can."""
-    if plan.missing != "auto":
+    if plan.missing not in ("auto", "weight"):
         return plan.missing
     experiment = plan.propensity is not None or request.estimand.randomised
     keeps = experiment or (request.crossed and all(each.takes_missing for each in request.learners))
     return "indicator" if keeps else "drop"
+
+
+def _keeps_unobserved(plan: Plan, request: Request) -> bool:
+    """Whether a request adjusts for missing outcomes. A regression on the complete rows has no need to."""
+    asked = plan.missing == "weight" or "response_instrument" in request.estimand.columns
+    return asked and request.crossed and plan.missing != "raise"
 
 
 def schemas_of(whole: Schema, plan: Plan) -> list[Schema]:
@@ -44,18 +50,20 @@ def schemas_of(whole: Schema, plan: Plan) -> list[Schema]:
     kinds = defaultdict(list)
     for place, request in enumerate(plan.requests):
         jointly = divides and plan.adapts(request) and request.estimand.treatment == "regressors"
-        kinds[_missing(plan, request), jointly, request.estimand.roles].append(place)
+        own = tuple(request.estimand.columns.items())
+        kinds[_missing(plan, request), _keeps_unobserved(plan, request), jointly, own].append(place)
     schemas: list[Schema] = []
-    for (missing, jointly, own), places in kinds.items():
-        schema = whole
+    for (missing, unobserved, jointly, own), places in kinds.items():
+        schema = replace(whole, keeps_unobserved=True) if unobserved else whole
         if len(kinds) > 1:
-            unused: dict[str, Any] = {role: () for role in OF_ESTIMANDS if role not in own}
-            schema = replace(whole, roles=replace(roles, **unused), missing=missing, requests=tuple(places))
+            columns: dict[str, Any] = dict.fromkeys(OF_ESTIMANDS, ()) | {role: (name,) for role, name in own}
+            columns |= {"z": ()} if columns["response_instrument"] else {}
+            schema = replace(schema, roles=replace(roles, **columns), missing=missing, requests=tuple(places))
         schema = schema.as_panel() if schema.roles.unit else schema
         if jointly:
             schemas += _joint_or_paired(schema)
         else:
-            schemas += [schema] if roles.z else [_only(schema, (name,)) for name in roles.d]
+            schemas += [schema] if schema.roles.z else [_only(schema, (name,)) for name in roles.d]
     return schemas
 
 

@@ -28,6 +28,7 @@ _NUMBERS = (
 )
 _ALWAYS_KEYS = ("coefficient", "quantile", "cohort", "period", "event_time")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]+")
+_SCALE = re.compile(r"scale='\w+'|denominator=[^,]+(?=[,)])|^log_odds")  # in an estimand's label
 ROW = "(row)"  # the key that tells rows apart when no column does
 MISSING = "(missing)"
 PER_UNIT = "per unit"  # the contrast of a numeric treatment with a few values
@@ -72,6 +73,17 @@ class Estimates:
         if not names:
             return np.zeros(self.height, bool)
         return ~np.isnan(self.numbers("estimate")) & np.isnan([self.numbers(name) for name in names]).all(axis=0)
+
+    @property
+    def scales(self) -> list[str]:
+        """Text that is equal for the rows whose estimands share their units, such as all the lifts."""
+        labels = self.columns.get("estimand", [None] * self.height)
+        return [" ".join(_SCALE.findall(str(label))) for label in labels]
+
+    @property
+    def no_effect(self) -> Floats:
+        """What each row would be if the treatment did nothing: 1 for a ratio, and otherwise 0."""
+        return np.array([bool(re.match(r"scale='\w*ratio'", scale)) for scale in self.scales], float)
 
     @property
     def p_values(self) -> Floats:
@@ -131,9 +143,16 @@ class Estimates:
 
 
 def _estimand_title(label: str) -> str:
-    """A label such as "ate(sample=True)", with the estimand's title in place of its name."""
-    name = label.partition("(")[0]
-    return NAMED[name].title + label.removeprefix(name) if name in NAMED else label
+    """A label with the estimand's title in place of its name: "ate(scale='lift')" is "ATE as lift"."""
+    name, _, options = label.partition("(")
+    if name not in NAMED:
+        return label
+    words = ""
+    if scale := re.match(r"scale='(\w+)'(, )?", options):
+        words, options = f" as {scale[1].replace('_', ' ')}", options[scale.end() :]
+    if denominator := re.match(r"denominator='([^']*)'(, )?", options):
+        words, options = f"{words} per {denominator[1]}", options[denominator.end() :]
+    return NAMED[name].title + words + (f"({options}" if options[:-1] else "")
 
 
 def printable(value: object) -> str:

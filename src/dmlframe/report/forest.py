@@ -58,7 +58,8 @@ def plot(
         return event_study(estimates, heading)
     given = (estimates.chosen(*pair) for pair in (("axis", axis), ("color", color), ("facet", facet)))
     layout = _layout(estimates, *given)
-    independent = any(name in layout.panels for name in ("outcome", "term"))
+    own_scales = ["outcome", "term", *(["estimand"] if len(set(estimates.scales)) > 1 else [])]
+    independent = any(name in layout.panels for name in own_scales)
     records = _records(estimates, layout, independent)
     layers, height = _layers(estimates, layout, records)
     captions = _captions(estimates, layout, records)
@@ -79,7 +80,7 @@ def _layout(
 
     own_panels = panels is None
     if panels is None:
-        panels = take(free("outcome"))
+        panels = take(free("outcome", *(["estimand"] if len(set(estimates.scales)) > 1 else [])))
         apart = free(*estimates.groups) or _scales_differ(estimates)
         if apart and estimates.count([*panels, "term"]) <= MOST_PANELS:
             panels = panels + take(free("term"))
@@ -112,15 +113,15 @@ def _scales_differ(estimates: Estimates) -> bool:
     return False
 
 
-def _edges(estimate: Floats, low: Floats, high: Floats) -> tuple[float, float]:
-    """The range of one scale. It holds zero, and leaves out what a row too vague to read would stretch it to."""
+def _edges(estimate: Floats, low: Floats, high: Floats, none: Floats) -> tuple[float, float]:
+    """The range of one scale. It holds no effect, and leaves out what a row too vague to read would stretch it to."""
     widths = high - low
     vague = np.isinf(widths)
     if (finite := np.isfinite(widths)).any():
         vague = widths > _TOO_WIDE * np.quantile(widths[finite], 0.5, method="lower")
-        vague &= widths > 2 * np.ptp(np.append(estimate[~vague & np.isfinite(estimate)], 0))
+        vague &= widths > 2 * np.ptp(np.append(estimate[~vague & np.isfinite(estimate)], none))
     values = np.array([estimate, low, high])
-    ends = np.append(values[np.isfinite(values) & (~vague | vague.all())], 0)
+    ends = np.append(values[np.isfinite(values) & (~vague | vague.all())], none)
     near = (values >= ends.min() - np.ptp(ends)) & (values <= ends.max() + np.ptp(ends))
     ends = np.append(ends, values[near])
     margin = 0.08 * np.ptp(ends) or 1.0
@@ -132,7 +133,8 @@ def _records(estimates: Estimates, layout: Layout, independent: bool) -> list[Re
     rows, colours = estimates.joined(layout.axis), estimates.joined(layout.colour)
     panels, shows, notes = estimates.joined(layout.panels, named=True), number_formats(estimates), estimates.notes
     scales = np.array(panels if independent else [""] * estimates.height)
-    edges = {scale: _edges(*(each[scales == scale] for each in (estimate, low, high))) for scale in distinct(scales)}
+    none = estimates.no_effect
+    edges = {own: _edges(*(each[scales == own] for each in (estimate, low, high, none))) for own in distinct(scales)}
     names, p_values = estimates.joined(estimates.keys, named=True), estimates.p_values
     adjusted, bare = "p_adjusted" in estimates.columns, estimates.bare
     records, seen = [], set()
@@ -158,8 +160,8 @@ def _records(estimates: Estimates, layout: Layout, independent: bool) -> list[Re
                 "high": max(min(high[i], right), left) if bounded else None,
                 "open_low": left if low[i] < left else None,
                 "open_high": right if high[i] > right else None,
-                "failed": 0.0 if np.isnan(estimate[i]) and not bounded else None,
-                "zero": None if panel in seen else 0.0,
+                "failed": none[i] if np.isnan(estimate[i]) and not bounded else None,
+                "zero": None if panel in seen else none[i],
                 "tip": "; ".join(filter(None, [names[i], *facts, notes[i]])),
             }
         )

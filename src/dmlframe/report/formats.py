@@ -48,7 +48,7 @@ def number_formats(estimates: Estimates, digits: int | None = None) -> list[Call
 
     Where none of them has a standard error, the estimates stand in.
     """
-    units = np.array(estimates.joined(["outcome", "term", "coefficient"]))
+    units = np.char.add(estimates.joined(["outcome", "term", "coefficient"]), estimates.scales)
     errors, sizes = estimates.numbers("std_error"), np.abs(estimates.numbers("estimate"))
     formats = {}
     for unit in distinct(units):

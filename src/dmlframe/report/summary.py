@@ -38,6 +38,7 @@ def _settings(results: Results) -> list[str]:
         "Clusters": roles.cluster,
         "Serial": roles.serial,
         "Weights": roles.weights,
+        "Frequencies": roles.frequencies,
         "Absorbed": roles.absorb,
     }
     lines = [f"Controls: {_few(roles.x) or 'none'}"]

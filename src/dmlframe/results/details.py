@@ -64,7 +64,7 @@ def _facts(row: Estimate, level: float) -> dict[str, Any]:
         "folds": first.folds.count,
         "repeats": len(repeats) * max((each.splits for own in first.nuisances.values() for each in own), default=1),
         "fold_inflation": median(each.sandwich.inflation for each in repeats),
-        "repeat_sd": stdev(evidence.estimates) if len(repeats) > 1 else None,
+        "repeat_sd": stdev(map(row.request.estimand.reported, evidence.estimates)) if len(repeats) > 1 else None,
         "vcov": _vcov(first.sandwich),
         "clustered_on": " and ".join(census.cluster_names) or None,
         "first_stage_f": median(each.tests[j].first_stage_f for each in repeats) if first.tests else None,
@@ -144,21 +144,25 @@ def splits(results: Results) -> Any:
     """The estimate of each repeat and of each of its folds."""
     records = []
     for row, evidence in _estimated(results):
-        j = evidence.coefficient
+        j, estimand = evidence.coefficient, row.request.estimand
         for place, (repeat, estimate) in enumerate(zip(evidence.repeats, evidence.estimates, strict=True)):
-            whole = {"n_obs": row.n_obs, "estimate": estimate, "std_error": repeat.solution.std_error[j]}
+            error = repeat.solution.std_error[j] * (math.exp(estimate) if estimand.in_logs else 1)
+            whole = {"n_obs": row.n_obs, "estimate": estimand.reported(estimate), "std_error": error}
             records.append((row, {"repeat": place, **whole}))
             if repeat.folds.count > 1:
                 sums, sizes = evidence.rows.reduce(partial(_by_fold, repeat))
-                for fold, (values, size) in enumerate(zip(fold_estimates(sums), sizes, strict=True)):
-                    records.append((row, {"repeat": place, "fold": fold, "n_obs": int(size), "estimate": values[j]}))
+                for fold, value in enumerate(estimand.reported(fold_estimates(sums)[:, j])):
+                    records.append(
+                        (row, {"repeat": place, "fold": fold, "n_obs": round(sizes[fold]), "estimate": value})
+                    )
     schema = {"repeat": pl.Int64, "fold": pl.Int64, "n_obs": pl.Int64, "estimate": pl.Float64, "std_error": pl.Float64}
     return table(results, records, schema)
 
 
 def _by_fold(repeat: Repeat, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     folds = repeat.folds
-    return repeat.solution.root.score.fold_sums(batch, folds), np.bincount(folds.held_out(batch), minlength=folds.count)
+    sizes = np.bincount(folds.held_out(batch), batch.counts, folds.count)
+    return repeat.solution.root.score.fold_sums(batch, folds), sizes
 
 
 def _predictions(results: Results) -> Iterator[tuple[Estimate, dict[str, Any], Sequence[Nuisance]]]:

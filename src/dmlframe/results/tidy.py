@@ -114,6 +114,10 @@ def numbers_of(rows: Sequence[Estimate], level: float) -> dict[str, Floats]:
     for index, row in enumerate(rows):
         if found := _inverted(row, float(levels[index])):
             numbers["conf_low"][index], numbers["conf_high"][index], numbers["p_value"][index] = found
+        if (estimand := row.request.estimand).in_logs:
+            numbers["std_error"][index] *= np.exp(row.estimate)
+            for name in ("estimate", "conf_low", "conf_high"):
+                numbers[name][index] = estimand.reported(numbers[name][index])
     return numbers
 
 
@@ -159,6 +163,8 @@ def influence_of(row: Estimate) -> Keyed:
         if len(batch.clusters):
             return sandwich.independent(batch).by_every_cluster(values)
         units = batch.positions.astype(np.uint64)
+        if batch.counts is not None:  # rows that were made from one of the frame's share its position
+            units, values = scramble(batch.ids, group), values / np.sqrt(batch.counts)
         if streamed:
             # Rows share a multiplier with a few others, under random signs, so that memory does not grow with them.
             hashes = scramble(batch.ids, group)

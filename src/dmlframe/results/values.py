@@ -121,7 +121,7 @@ class Estimate:
     n_obs: int | None
     notes: tuple[str, ...] = ()
     warns: bool = False  # whether a note calls for a warning
-    estimate: float = math.nan
+    estimate: float = math.nan  # of a ratio, its log
     std_error: float = math.nan
     dof: float = math.nan
     skew: float = 0.0  # how fast the variance grows with the effect, where events are few
@@ -160,6 +160,7 @@ class Estimate:
         estimate, std_error = over_repeats(estimates, [math.sqrt(each.covariance[j, j]) for each in solutions])
         dof, skew = float(median(each.dofs[j] for each in solutions)), median(each.skews[j] for each in solutions)
         tests = tests if is_weak(tests) else ()
+        skew = 0.0 if self.request.estimand.in_logs else skew  # a log's error already grows as events get fewer
         return replace(self, estimate=estimate, std_error=std_error, dof=dof, skew=float(skew), weak=tests)
 
     def bootstrapped(

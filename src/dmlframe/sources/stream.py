@@ -98,7 +98,8 @@ class StreamSource(Source):
     def _expected(self) -> Iterator[tuple[Name, ...]]:
         """The columns whose values a fit will ask for. A key's are never among them."""
         roles, schema = self.use.roles, self.backend.schema
-        yield from ((name,) for name in roles.y + roles.z + roles.x + roles.weights if is_text(schema[name]))
+        values = roles.y + roles.z + roles.x + roles.weights + roles.response_instrument
+        yield from ((name,) for name in values if is_text(schema[name]))
         yield from ((name,) for name in roles.d if self.use.arms or is_text(schema[name]))
         yield from (
             (name,) for name in roles.cluster + roles.absorb + roles.by + roles.unit if schema[name] == pl.String

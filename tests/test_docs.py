@@ -1,5 +1,6 @@
 """Every example runs, and so does every Python block of the manual, in order within its page."""
 
+import os
 import re
 import runpy
 from pathlib import Path
@@ -9,7 +10,10 @@ import polars as pl
 import pytest
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```python\n(?P<code>.*?)^```(?:\n\n```text\n(?P<shown>.*?)^```)?", re.MULTILINE | re.DOTALL)
+NUMBER = re.compile(r"-?\d+(?:,\d{3})*\.?\d*(?:e-?\d+)?")
+PRINTING = {"tbl_formatting": "NOTHING", "tbl_hide_column_data_types": True, "tbl_hide_dataframe_shape": True}
+PRINTING |= {"float_precision": 3, "tbl_width_chars": 120, "tbl_cols": -1, "tbl_rows": 30, "fmt_str_lengths": 60}
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))
 ]
@@ -23,10 +27,32 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page):
+def test_page(page, capsys):
+    """A text block right after an example holds what it prints. To rewrite those blocks, set REWRITE_DOCS=1."""
     names = {}
-    for block in BLOCK.findall(page.read_text("utf-8")):
-        exec(compile(block, str(page), "exec"), names)
+
+    def run(match):
+        with pl.Config(**PRINTING):
+            exec(compile(match["code"], str(page), "exec"), names)
+        printed = "".join(line.rstrip() + "\n" for line in capsys.readouterr().out.splitlines())
+        if match["shown"] is None:
+            return match[0]
+        if not os.environ.get("REWRITE_DOCS"):
+            assert words(printed) == words(match["shown"])
+            assert numbers(printed) == pytest.approx(numbers(match["shown"]), rel=0.02, abs=0.002)
+        return f"```python\n{match['code']}```\n\n```text\n{printed}```"
+
+    text = BLOCK.sub(run, page.read_text("utf-8"))
+    if os.environ.get("REWRITE_DOCS"):
+        page.write_text(text, "utf-8")
+
+
+def words(text):
+    return re.findall(r"[^\W\d]+", NUMBER.sub(" ", text))
+
+
+def numbers(text):
+    return [float(each.replace(",", "")) for each in NUMBER.findall(text)]
 
 
 def unbiased_only_with_dml(names):

@@ -128,3 +128,24 @@ def experiment(rows: int = 6000, *, seed: int = 0, backend: Backend = "polars") 
         "rating": 3.5 + 0.3 * loyalty + 0.5 * rng.standard_normal(rows),
     }
     return _frame({**columns, **_named(x)}, backend)
+
+
+def ab_test(rows: int = 20_000, *, seed: int = 0, backend: Backend = "polars") -> Any:
+    """A shop's visitors, half of whom saw the new `variant`. It raises `converted` and `revenue` by 30% on mobile only.
+
+    `sessions` is not moved. `device`, `past_spend` and `tenure` were known before the test.
+    """
+    rng = np.random.default_rng(seed)
+    keen, wealth, age = _controls(rng, rows, 3)
+    new, mobile = rng.random((2, rows)) < [[0.5], [0.6]]
+    converted = rng.random(rows) < 0.7 / (1 + np.exp(2 - 1.6 * keen)) * (1 + 0.3 * new * mobile)
+    columns = {
+        "variant": np.where(new, "new", "control").tolist(),
+        "converted": converted,
+        "revenue": (converted * rng.lognormal(3.5 + 0.4 * wealth, 0.4)).round(2),
+        "sessions": 1 + rng.poisson(np.exp(0.5 + 0.3 * keen)),
+        "device": np.where(mobile, "mobile", "desktop").tolist(),
+        "past_spend": (np.exp(3 + 0.7 * keen + 0.3 * wealth) * (rng.logistic(size=rows) < 2 + 2 * keen)).round(2),
+        "tenure": np.ceil(np.exp(2 + 0.6 * age)),
+    }
+    return _frame(columns, backend)

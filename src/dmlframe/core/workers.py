@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from threadpoolctl import LibController, ThreadpoolController
 
@@ -78,6 +78,18 @@ class Workers:
         if failures := work.failures:
             raise failures[min(failures, key=lambda index: (isinstance(failures[index], Exception), index))]
         return work.results
+
+
+class cached(Generic[R]):
+    """`functools.cached_property` without the lock that, before Python 3.12, all of a class's objects wait on."""
+
+    def __init__(self, make: Callable[[Any], R]) -> None:
+        self.make, self.__doc__ = make, make.__doc__
+
+    def __get__(self, owner: Any, kind: Any = None) -> R:
+        if owner is None:
+            return self  # type: ignore[return-value]
+        return vars(owner).setdefault(self.make.__name__, self.make(owner))  # of two threads' values, the first stays
 
 
 _inside: contextvars.ContextVar[tuple[_Work, ...]] = contextvars.ContextVar("inside", default=())

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
+from dmlframe.core.workers import SERIAL, Workers
 from dmlframe.design.columns import Field
 from dmlframe.design.roles import Name, Roles
 
@@ -118,19 +119,24 @@ class Raw:
 
     def keep(self, rows: Ints) -> Raw:
         arrays = {name: getattr(self, name).take(rows, axis=-1) for name in ("numbers", "codes", "hashes", "positions")}
-        others = {"extra": self.extra, "copies": self.copies}
-        return replace(self, **arrays, **{name: None if each is None else each[rows] for name, each in others.items()})
+        extra, copies = (None if each is None else each[rows] for each in (self.extra, self.copies))
+        return replace(self, **arrays, extra=extra, copies=copies)
 
 
 def gather(
-    schema: Schema, columns: Sequence[np.ndarray], rows: slice | Ints, positions: Ints, extra: Any = None
+    schema: Schema,
+    columns: Sequence[np.ndarray],
+    rows: slice | Ints,
+    positions: Ints,
+    extra: Any = None,
+    workers: Workers = SERIAL,
 ) -> Raw:
     """Copy `rows` of the columns (one for each of `schema.fields`) and keep the complete ones."""
     numeric, coded, n = len(schema.numbers), len(schema.codes), len(positions)
     numbers, codes = np.empty((numeric, n)), np.empty((coded, n), np.int32)
     hashes = np.empty((len(schema.hashes), n), np.uint64)
-    for out, column in zip((*numbers, *codes, *hashes), columns, strict=True):
-        out[:] = column[rows]
+    pairs = list(zip((*numbers, *codes, *hashes), columns, strict=True))
+    workers.map(lambda pair: np.copyto(pair[0], pair[1][rows], "unsafe"), pairs)
     raw = Raw(numbers, codes, hashes, positions, np.zeros(len(columns), np.int64), extra=extra)
     if schema.pair is not None:
         raw = raw.keep(np.flatnonzero(_in_pair(schema, raw, *schema.pair)))

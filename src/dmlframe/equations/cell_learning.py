@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
@@ -12,6 +11,7 @@ from dmlframe.core.arrays import Mask
 from dmlframe.core.batches import Arm, Batch, Target, bare_batch
 from dmlframe.core.folds import Folds, Split
 from dmlframe.core.samples import Resident
+from dmlframe.core.workers import cached
 from dmlframe.design.build import Long, Treatment
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.design.roles import Name
@@ -36,7 +36,7 @@ class CellRows:
         unmeasured, sources = self.comparison.unmeasured, self.context.design.controls.layout.sources
         return self.context.method != "unadjusted" and any(source not in unmeasured for source in sources)
 
-    @cached_property
+    @cached
     def batch(self) -> Batch:
         rows, parts, whole = self.comparison.rows, self.comparison.parts, self.long.batch
         clusters = self.context.design.batch.ids[self.clusters]
@@ -46,26 +46,26 @@ class CellRows:
         batch = bare_batch(weights / weights.mean(), ids, clusters[None][: int(shared)], rows)
         return replace(batch, controls=self.comparison.controls)
 
-    @cached_property
+    @cached
     def clusters(self) -> np.ndarray:
         return self.long.cluster[self.comparison.rows]
 
-    @cached_property
+    @cached
     def outcomes(self) -> list[Target]:
         pairs = zip(self.comparison.cells, self.comparison.outcomes, strict=True)
         if self.long.panel.table is not None:
             return [_target(f"change in {name}", values) for (name, _), values in pairs]
         return [_target(name, values, binary=bool(np.isin(values, (0, 1)).all())) for (name, _), values in pairs]
 
-    @cached_property
+    @cached
     def cohort(self) -> Target:
         return _target(self.context.design.treatments[0].name, 1.0 * ~self.is_compared, binary=True)
 
-    @cached_property
+    @cached
     def is_compared(self) -> Mask:
         return (self.comparison.parts % 2 == COMPARED) & (self.comparison.parts != STAND_IN)
 
-    @cached_property
+    @cached
     def local(self) -> Context:
         context, batch, whole = self.context, self.batch, self.context.work
         assert isinstance(whole.sample, Resident)
@@ -98,7 +98,7 @@ class CellRows:
 
     @property
     def contrast(self) -> Contrast:
-        return self.local.work.once("contrast", self._contrast)  # a cached property would lock out other comparisons
+        return self.local.work.once("contrast", self._contrast)
 
     def _contrast(self) -> Contrast:
         """The odds of being in the cohort. They are the same for all if either side has too few rows to learn them."""
@@ -134,7 +134,7 @@ class CellRows:
                 fits.append(Known(local.task("y", outcome, arm), float(mean)))
         return fits
 
-    @cached_property
+    @cached
     def _parts(self) -> Target:
         return _target("part", self.comparison.parts)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.errors import InapplicableError, listed
+from dmlframe.core.workers import cached
 from dmlframe.design.build import Long
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.design.roles import Name
@@ -69,22 +70,22 @@ class _Means(CellRows):
     def adapts(self) -> bool:
         return self.context.score == "auto"
 
-    @cached_property
+    @cached
     def members(self) -> Floats:
         """(parts, rows) of 0 and 1, without the stand-ins."""
         return 1.0 * (self.comparison.parts == np.arange(STAND_IN if self.long.panel.table is None else 2)[:, None])
 
-    @cached_property
+    @cached
     def signs(self) -> Floats:
         return _SIGNS[self.comparison.parts]
 
-    @cached_property
+    @cached
     def focus(self) -> Floats:
         """The weights of the rows that the effect is about. The textbook counts the treated's earlier rows too."""
         weights = self.comparison.weights * self.members[TREATED :: STAND_IN if self.adapts else 2].sum(axis=0)
         return weights / weights.sum()
 
-    @cached_property
+    @cached
     def weights(self) -> Floats:
         """Each row's weight in the mean of its part."""
         weights, parts = self.comparison.weights, self.comparison.parts
@@ -110,7 +111,7 @@ class _Means(CellRows):
     def _summed(self, values: Floats) -> Floats:
         return self.long.summed(self.comparison.rows, values, self.context.design.rows)
 
-    @cached_property
+    @cached
     def shares(self) -> list[Floats]:
         """Each cluster's, of the treated and of the compared."""
         sides = (self.weights * self.members[side::2].sum(axis=0) for side in (TREATED, COMPARED))

@@ -50,7 +50,7 @@ class PanelComparisons(Comparisons):
             units = np.concatenate([members, stand_ins])
             changes = np.zeros((len(cells), len(units)))
             for out, (name, period) in zip(changes, cells, strict=True):
-                out[: len(members)] = (self._wide[name][period] - self._wide[name][base])[members]
+                out[: len(members)] = self._wide[name][period].take(members) - self._wide[name][base].take(members)
             rows = table[base].take(units)
             parts = np.append(treated[members], np.full(len(stand_ins), STAND_IN)).astype(np.int32)
             controls = self._controls(rows, {name: table[period, units] for name, period in earlier.items()})

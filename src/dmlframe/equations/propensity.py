@@ -123,7 +123,8 @@ def _of_each_arm(context: Context, part: Treatment, known: Chances) -> RowValues
             raise unknown(f"arm of {part.name!r} in propensity=:", arm, labels)
         return found[0]
 
-    shares, columns = ({place(arm): value for arm, value in each} for each in known)
+    shares = {place(arm): share for arm, share in known.shares}
+    columns = {place(arm): column for arm, column in known.columns}
     if len(rest := [arm for arm in range(len(labels)) if arm not in shares and arm not in columns]) > 1:
         raise DMLError(f"propensity= gives no chance for {listed(labels[arm] for arm in rest)}, arms of {part.name!r}.")
 

@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 from scipy import special
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Arm, Batch, Block, Features, Layout, Target
 from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.limits import FEWEST_IN_ARM
@@ -199,7 +199,7 @@ def _weighted(context: Context, done: Completed, equation: Equation) -> Equation
         weights = np.where(observed.values(batch), 1 / done.chances(batch), 1)
         return Noise(plain(batch).representer * weights, plain(batch).residual / weights)
 
-    def lacking(batch: Batch) -> Floats:
+    def lacking(batch: Batch) -> Mask:
         return done.response.held_out(batch) < min(_SLIGHT, done.rate / 10)
 
     def summarise(root: Root, batch: Batch) -> Floats:

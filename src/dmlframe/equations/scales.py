@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Batch, Target
 from dmlframe.design.build import Treatment
 from dmlframe.equations.base import Check, Context, Equation, RowValues, refused
@@ -140,7 +140,7 @@ def unadjusted(context: Context, scale: Scale, part: Treatment, outcome: Target,
     """The same from the arms' plain means."""
     denominator = context.plain.denominator
 
-    def members(batch: Batch) -> Floats:
+    def members(batch: Batch) -> Mask:
         return part.members((0, arm), batch)
 
     def levels(batch: Batch) -> Levels:

@@ -40,7 +40,7 @@ class Mean(Estimand):
 
 def _plain(context: Context, part: Treatment, arm: int, outcome: Target) -> Equation:
     def terms(batch: Batch) -> Terms:
-        members = 1.0 * part.members((arm,), batch)
+        members = part.members((arm,), batch).astype(float)
         return Terms(outcome.observed(batch) * members[0], members, members)
 
     labels = {"term": part.name, "contrast": part.arms[arm]}

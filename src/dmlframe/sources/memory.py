@@ -16,7 +16,7 @@ from dmlframe.core.arrays import Ints
 from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError, unknown
 from dmlframe.core.samples import BATCH_ROWS, Resident
-from dmlframe.core.workers import Workers
+from dmlframe.core.workers import SERIAL, Workers
 from dmlframe.design.columns import Column, Field, blank_to_null, is_text, unnamed
 from dmlframe.design.computed import Computed, Recipe, inputs_of
 from dmlframe.design.encoding import Encoding
@@ -113,7 +113,10 @@ class MemorySource(Source):
 
             def batch(span: tuple[int, int]) -> Raw:
                 positions = np.arange(*span) if order is None else order[span[0] : span[1]]
-                return gather(schema, columns, slice(*span) if order is None else positions, positions)
+                rows = slice(*span) if order is None else positions
+                return gather(
+                    schema, columns, rows, positions, workers=workers if len(positions) > BATCH_ROWS else SERIAL
+                )
 
             raws = workers.map(batch, list(pairwise(start + size * i // count for i in range(count + 1))))
             if schema.roles.absorb:

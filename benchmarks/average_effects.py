@@ -1,6 +1,7 @@
-"""Coverage of the options of ATE and ATT, with the default learner: python benchmarks/average_effects.py [draws] [design ...]
+"""Coverage of the options of ATE and ATT: python benchmarks/average_effects.py [draws] [design ...]
 
-Each design is a large population with both potential outcomes. A draw is a sample of it, and each truth is a sum over it.
+Each design is a large population with both potential outcomes. A draw is a sample of it, fitted with the default
+learner, and each truth is a sum over it.
 """
 
 import functools

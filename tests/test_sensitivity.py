@@ -174,3 +174,38 @@ def test_a_control_that_matters_a_little_for_the_treatment_is_a_stable_benchmark
     for _, found in pl.concat(tables).filter(benchmark="age").group_by("estimand"):
         assert found["cf_d"].max() < 2.5 * found["cf_d"].min()
         assert ((found["bound_high"] - found["estimate"]) / found["shift"].abs()).is_between(2 / 3, 3).all()
+
+
+def test_a_multiple_of_a_benchmark_bounds_a_confounder_that_explains_so_much_more():
+    frame = datasets.partially_linear(500, 5)
+    found = analyze(frame, method="ols").sensitivity(benchmark=["x3", "x4"], times=[0.5, 2])
+    assert found["benchmark"].to_list() == [None, "x3", "x3", "x4", "x4"]
+    assert found["times"].to_list() == [None, 0.5, 2, 0.5, 2]
+
+    def left(target, columns):
+        design, values = np.c_[np.ones(500), frame[columns]], frame[target].to_numpy()
+        return values - design @ np.linalg.lstsq(design, values, rcond=None)[0]
+
+    # Build a confounder that takes twice as much from each sum of squares as x3 did, and put it in the regression.
+    others = [name for name in X if name != "x3"]
+    on_d, on_y = left("d", X), left("y", ["d", *X])
+    cf_d = 2 * (np.sum(left("d", others) ** 2) - on_d @ on_d) / (on_d @ on_d)
+    cf_y = 2 * (np.sum(left("y", ["d", *others]) ** 2) - on_y @ on_y) / (on_y @ on_y)
+    frame = frame.with_columns(noise=np.sin(np.arange(500)))
+    parts = (each / np.linalg.norm(each) for each in (on_d, on_y, left("noise", ["y", "d", *X])))
+    hidden = np.sqrt([cf_d, (1 - cf_d) * cf_y, (1 - cf_d) * (1 - cf_y)]) @ np.array(list(parts))
+    adjusted = np.linalg.lstsq(np.c_[frame["d"], np.ones(500), frame[X], hidden], frame["y"].to_numpy(), rcond=None)[0]
+    assert found.select("cf_y", "cf_d", "bound_low").row(2) == approx((cf_y, cf_d, adjusted[0]))
+
+
+def test_multiples_stay_below_one_and_are_drawn(data):
+    fit = analyze(data.with_columns(d=pl.col("d") + 2 * pl.col("x5")))
+    found = fit.sensitivity(benchmark="x5", times=[0.001, 0.002, 1])
+    assert found["cf_d"].max() < 1
+    assert found["cf_d"][2] == approx(2 * found["cf_d"][1])
+    assert f"more than {0.001 / found['cf_d'][1]:.3g} times" in found["note"][3]
+    drawn = str(fit.plot_sensitivity(benchmark="x4", times=[1, 3]).to_dict())
+    assert all(f"{k}\N{MULTIPLICATION SIGN} x4" in drawn for k in (1, 3))
+    for options in ({"times": 2}, *({"benchmark": "x4", "times": each} for each in (-1, [], "2", np.nan))):
+        with pytest.raises(DMLError, match="times="):
+            fit.sensitivity(**options)

@@ -100,20 +100,34 @@ def strength(cf_y: Floats, cf_d: Floats, rho: float) -> Floats:
 
 
 def sensitivity(
-    results: Results, refit: Refit, cf_y: Any, cf_d: Any, rho: float, benchmark: Any, level: float, gain: str
+    results: Results,
+    refit: Refit,
+    cf_y: Any,
+    cf_d: Any,
+    rho: float,
+    benchmark: Any,
+    level: float,
+    gain: str,
+    times: Any,
 ) -> Any:
     """The table of `Analysis.sensitivity`."""
     one_of("gain", gain, ("predictions", "losses"))
     check_number("rho", rho, -1, 1)
     scenarios = list(product(_shares("cf_y", cf_y), _shares("cf_d", cf_d)))
     benchmarks = _benchmarks(benchmark, results)
-    labels = [None] * len(scenarios) + list(benchmarks)
+    multiples = _multiples(times, bool(benchmarks))
+    labels = [None] * len(scenarios) + [label for label in benchmarks for _ in multiples]
+    factors = np.array([math.nan] * len(scenarios) + multiples * len(benchmarks))
 
     def work(row: Estimate, evidence: Evidence) -> tuple[Floats, list[str | None]]:
         scales = [_scale(row, evidence, each) for each in evidence.repeats]
         bias = _bias(row, evidence, scales)
-        measured = [_gains(evidence, scales, short[_identity(row)], gain) for short in shorts]
-        on_y, on_d, shift = np.array([(*scenario, math.nan) for scenario in scenarios] + measured).T
+        gains = [_gains(evidence, scales, short[_identity(row)], gain) for short in shorts]
+        # A gain is relative to the variance that the full fit leaves, so k times it is the share of a confounder that
+        # explains k times as much.
+        measured = [(k * on_y, k * on_d, shift) for on_y, on_d, shift in gains for k in multiples]
+        wanted = np.array([(*scenario, math.nan) for scenario in scenarios] + measured).T
+        (on_y, on_d), shift = wanted[:2].clip(0, _MOST_SHARE), wanted[2]
         value, value_conf = bias.robustness(rho, level)
         bounds = bias.bounds(strength(on_y, on_d, rho), level)
         if math.isnan(row.std_error):  # what cannot support an interval cannot support these limits
@@ -121,7 +135,7 @@ def sensitivity(
         same = (np.full(len(labels), each) for each in (value_conf, value, row.estimate))
         poor = 2 * sum(scale.poor for scale in scales) >= len(scales)
         withheld = row.notes[0] if math.isnan(row.std_error) else None
-        notes = [_note(withheld, poor, *pair) for pair in zip(on_y, on_d, strict=True)]
+        notes = [_note(withheld, poor, *each) for each in zip(*wanted[:2], factors, strict=True)]
         return np.array([on_y, on_d, np.full(len(labels), rho), shift, *same, *bounds]), notes
 
     rows = answerable(results, bool(benchmarks))
@@ -135,7 +149,8 @@ def sensitivity(
         warn(_POOR_NOTE)
     repeated = [row for row in rows for _ in labels]
     columns = [counts("n_obs", (row.n_obs for row in repeated)), text("note", notes)]
-    return frame(results, repeated, [*columns, text("benchmark", labels * len(rows)), *map(floats, _NUMBERS, numbers)])
+    columns += [text("benchmark", labels * len(rows)), floats("times", np.tile(factors, len(rows)))]
+    return frame(results, repeated, [*columns, *map(floats, _NUMBERS, numbers)])
 
 
 def answerable(results: Results, benchmarked: bool) -> list[Estimate]:
@@ -152,10 +167,22 @@ def answerable(results: Results, benchmarked: bool) -> list[Estimate]:
     return applicable(results, "sensitivity", objection)
 
 
-def _note(withheld: str | None, poor: bool, cf_y: float, cf_d: float) -> str | None:
-    capped = " and ".join(name for name, share in (("cf_y", cf_y), ("cf_d", cf_d)) if share == _MOST_SHARE)
+def _note(withheld: str | None, poor: bool, cf_y: float, cf_d: float, times: float) -> str | None:
+    capped = " and ".join(name for name, share in (("cf_y", cf_y), ("cf_d", cf_d)) if share >= _MOST_SHARE)
     notes = [withheld, _POOR_NOTE if poor else None, capped and _CAPPED_NOTE.format(capped)]
+    if capped and times > 0:
+        notes.append(f"No confounder can be more than {times / max(cf_y, cf_d):.3g} times as strong as it.")
     return " ".join(filter(None, notes)) or None
+
+
+def _multiples(given: Any, benchmarked: bool) -> list[float]:
+    if not (values := as_list(given)):
+        raise DMLError("times= is empty. Pass a multiple of the benchmark, such as 2, or a list of them.")
+    for value in values:
+        check_number("times", value, 0)
+    if not benchmarked and values != [1]:
+        raise DMLError("times= multiplies a benchmark, and there is none. Name a control in benchmark=.")
+    return list(dict.fromkeys(map(float, values)))
 
 
 def _shares(name: str, given: Any) -> list[float]:
@@ -250,7 +277,7 @@ def _gains(evidence: Evidence, scales: Sequence[Scale], short: Estimate, gain: s
     for repeat, other, full in zip(evidence.repeats, short.evidence.repeats, scales, strict=True):
         less = _scale(short, short.evidence, other)
         gains = _from_losses(full, less) if gain == "losses" else _from_predictions(evidence, full, less)
-        found.append((*gains.clip(0, _MOST_SHARE), other.solution.estimate[j] - repeat.solution.estimate[j]))
+        found.append((*gains.clip(0), other.solution.estimate[j] - repeat.solution.estimate[j]))
     return tuple(map(median, zip(*found, strict=True)))
 
 

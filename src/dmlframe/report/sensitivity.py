@@ -17,6 +17,7 @@ from dmlframe.results.values import Results
 
 # Wide enough for any robustness value, so that one call to `sensitivity` serves. The bounds are nearly straight.
 _SHARES = np.array([0, *np.geomspace(0.002, 0.25, 18), *np.linspace(0.3, 0.95, 14)])
+_LABEL_WIDTH = 0.04  # of the axis
 _CURVES = ("estimate", "bound_low", "bound_high", "conf_low", "conf_high")
 
 
@@ -26,7 +27,9 @@ def equal_share(cf_y: Floats, cf_d: Floats) -> Floats:
     return (np.sqrt(squared**2 + 4 * squared) - squared) / 2
 
 
-def plot_sensitivity(results: Results, refit: Refit, rows: Rows, rho: float, benchmark: Any, level: float) -> Chart:
+def plot_sensitivity(
+    results: Results, refit: Refit, rows: Rows, rho: float, benchmark: Any, level: float, times: Any
+) -> Chart:
     answerable(results, False)
     fits = choose(
         results,
@@ -35,13 +38,18 @@ def plot_sensitivity(results: Results, refit: Refit, rows: Rows, rho: float, ben
         "None of these rows has an estimate, and controls to benchmark against.",
     )
     shares = _SHARES.tolist()
-    bounds = sensitivity(replace(results, rows=fits.rows), refit, shares, shares, rho, benchmark, level, "predictions")
+    shown = replace(results, rows=fits.rows)
+    bounds = sensitivity(shown, refit, shares, shares, rho, benchmark, level, "predictions", times)
     table = read(bounds, keyed=False)
     numbers = {
         name: table.numbers(name).reshape(len(fits.rows), -1) for name in (*_CURVES, "cf_y", "cf_d", "robustness_value")
     }
     scenarios = len(shares) ** 2
-    names = table.texts("benchmark")[scenarios : table.height // len(fits.rows)]
+    own = slice(scenarios, table.height // len(fits.rows))
+    multiples = table.numbers("times")[own]
+    pairs = zip(table.texts("benchmark")[own], multiples, strict=True)
+    names = [name if (multiples == 1).all() else f"{k:g}\N{MULTIPLICATION SIGN} {name}" for name, k in pairs]
+    marked = "as strong as" if (multiples == 1).all() else "at these multiples of"
     records: list[Record] = []
     for i, (panel, _, _) in enumerate(fits):
         value = numbers["robustness_value"][i, 0]
@@ -56,13 +64,25 @@ def plot_sensitivity(results: Results, refit: Refit, rows: Rows, rho: float, ben
         if value < 1:
             records.append({"panel": panel, "x": value, "crossing": 0.0, "text": f"{value:.1%}"})
         records += [{"panel": panel, "x": mark, "benchmark": name} for mark, name in zip(marks, names, strict=True)]
+        records += [{"panel": panel, "x": x, "label": label} for x, label in _labels(marks, names, min(reach, 1))]
     captions = fits.captions(
         f"Dark: the bounds, with rho = {rho:g}. Light: their one-sided {100 * level:g}% limits.",
         "The point is the robustness value, where the bounds reach zero.",
-        "Upright lines mark confounders as strong as the controls named." if names else "",
+        f"Upright lines mark confounders {marked} the controls named." if names else "",
     )
     independent = "xy" if fits.labels.varying(["outcome", "term"]) else "x"
     return charts.assemble(_layers(), records, charts.effect_title(fits.labels), captions, None, independent)
+
+
+def _labels(marks: Floats, names: list[str], reach: float) -> list[tuple[float, str]]:
+    """One label for each run of lines that are too close to have their own, which names the strongest of them."""
+    runs: list[list[int]] = []
+    for place in np.argsort(-marks, kind="stable").tolist():
+        if runs and marks[runs[-1][0]] - marks[place] < _LABEL_WIDTH * reach:
+            runs[-1].append(place)
+        else:
+            runs.append([place])
+    return [(marks[first], names[first] + (f" and {len(rest)} weaker" if rest else "")) for first, *rest in runs]
 
 
 def _layers() -> list[Any]:
@@ -81,8 +101,8 @@ def _layers() -> list[Any]:
         layer("line", "estimate", color=COLOURS[0]).encode(x=x, y=y("estimate")),
         layer("rule", "zero", color=GREY, strokeDash=[4, 3]).encode(y=y("zero")),
         layer("rule", "benchmark", color=GREY).encode(x=x),
-        layer("text", "benchmark", angle=270, align="right", dx=-4, dy=8, limit=120).encode(
-            x=x, y={"value": 0}, text={"field": "benchmark", "type": "nominal"}
+        layer("text", "label", angle=270, align="right", dx=-4, dy=8, limit=150).encode(
+            x=x, y={"value": 0}, text={"field": "label", "type": "nominal"}
         ),
         layer("circle", "crossing", color=COLOURS[1], size=60, opacity=1).encode(x=x, y=y("crossing")),
         layer("text", "crossing", color=COLOURS[1], align="left", dx=5, dy=-8, fontWeight="bold").encode(

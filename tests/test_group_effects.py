@@ -5,11 +5,13 @@ import pytest
 import statsmodels.api as sm
 from helpers import assert_no_interval, assert_same, names, polars_of, quiet
 from pytest import approx
-from scipy import stats
+from scipy import optimize, stats
+from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.oneway import anova_generic
 
 import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
+from dmlframe.inference import empirical_bayes
 
 X = names(5)
 
@@ -188,3 +190,93 @@ def test_what_is_refused(data):
     assert set(analyze(data, method=["unadjusted", "ols"]).group_effects("tier")["method"]) == {"ols"}
     with pytest.raises(DMLError, match="in memory"):
         analyze(data.lazy(), cluster="site", learner="ols").group_effects("tier")
+
+
+@pytest.mark.parametrize(("adjust", "name"), [("holm", "holm"), ("bonferroni", "bonferroni"), ("bh", "fdr_bh")])
+def test_adjusted_p_values_span_the_levels_and_outcomes_of_a_method(data, adjust, name):
+    found = analyze(data, y=["y", "w"], method=["ols", "dml2"], adjust=adjust).group_effects("tier")
+    for _, family in found.group_by("method"):
+        assert family["p_adjusted"].to_numpy() == approx(multipletests(family["p_value"], method=name)[1])
+
+
+@pytest.mark.parametrize("cluster", [None, "site"])
+def test_romano_wolf_does_not_charge_for_a_copied_outcome(data, cluster):
+    frame = data.with_columns(copy=2 * pl.col("w"))
+    once, twice = (
+        analyze(frame, y=y, cluster=cluster).group_effects("tier", adjust="romano_wolf") for y in ("w", ["w", "copy"])
+    )
+    assert twice["p_adjusted"][:3].to_numpy() == approx(once["p_adjusted"].to_numpy(), abs=0.02)
+    if cluster is None:  # independent levels get Šidák's adjustment
+        assert once["p_adjusted"].min() == approx(1 - (1 - once["p_value"].min()) ** 3, abs=0.02)
+
+
+@pytest.mark.parametrize(("square", "level"), [(0.1, 0.95), (1, 0.95), (9, 0.9), (2, 0.6)])
+def test_the_robust_critical_value_holds_for_the_worst_distribution_of_the_bias(square, level):
+    value, bias = empirical_bayes.critical_value(np.array(square), level), np.linspace(0, 20, 1001)
+    missed = stats.norm.cdf(bias - value) + stats.norm.cdf(-bias - value)
+    worst = optimize.linprog(-missed, A_eq=[np.ones(1001), bias**2], b_eq=[1, square])
+    assert -worst.fun == approx(1 - level, abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("count", "truth", "gain"),
+    [
+        (4, lambda z, errors: z, 0.95),
+        (60, lambda z, errors: 0 * z, 0.15),
+        (60, lambda z, errors: 2.5 * errors * (z > 1.3), 0.7),
+        (60, lambda z, errors: 0.7 * z * errors**2, 0.8),
+        (60, lambda z, errors: 2 * errors * (errors > 1.4), 0.9),
+    ],
+)
+def test_shrinkage_lowers_the_error_and_covers(count, truth, gain):
+    rng, figures = np.random.default_rng(0), []
+    for _ in range(max(25, 600 // count)):
+        errors = np.exp(0.5 * rng.standard_normal(count))
+        effects = truth(rng.standard_normal(count), errors)
+        raw = effects + errors * rng.standard_normal(count)
+        own = empirical_bayes.Shrunk(raw, raw - 1.96 * errors, raw + 1.96 * errors)
+        shrunk, low, high = empirical_bayes.shrink(own, errors**2, (errors**2).__mul__, 0.95)
+        assert ((low <= shrunk) & (shrunk <= high)).all()
+        figures.append([(shrunk - effects) ** 2, (raw - effects) ** 2, (low <= effects) & (effects <= high)])
+    error, raw_error, coverage = np.mean(figures, axis=(0, 2))
+    assert error < gain * raw_error
+    assert coverage > 0.93
+
+
+def test_noise_that_the_levels_share_is_not_averaged_away():
+    """Twenty levels hold the same rows, but for a little noise, so together they know no more than one does."""
+    rng = np.random.default_rng(0)
+    d, noise, x = np.tile(rng.standard_normal((3, 60)), 20)
+    frame = pl.DataFrame({"level": np.arange(1200) // 60, "week": np.arange(1200) % 60, "d": d, "x1": x})
+    frame = frame.with_columns(y=d + noise + 0.2 * rng.standard_normal(1200))
+    found = analyze(frame, x="x1", cluster="week", method="ols").group_effects("level", shrink=True)
+    ratio = (found["shrunk_high"] - found["shrunk_low"]) / (found["conf_high"] - found["conf_low"])
+    assert ratio.is_between(0.95, 1.1).all()
+    assert found["shrunk"].std() < 0.6 * found["estimate"].std()
+
+
+def test_shrunk_columns_are_added_to_the_table_and_shown_beside_the_raw_ones(data):
+    frame = data.with_columns(part=pl.when(pl.int_range(1200) < 15).then(-1).otherwise(pl.col("site") % 6))
+    fit = analyze(frame)
+    with quiet():
+        plain, found = fit.group_effects("part"), fit.group_effects("part", shrink=True)
+        scaled = analyze(frame.with_columns(y=-1e6 * pl.col("y"))).group_effects("part", shrink=True)
+    assert found.drop("shrunk", "shrunk_low", "shrunk_high").equals(plain)
+    assert found["shrunk"].is_null().to_list() == [True] + [False] * 6
+    assert scaled["shrunk_low"][1:].to_numpy() == approx(-1e6 * found["shrunk_high"][1:].to_numpy(), rel=1e-6)
+    few = fit.group_effects("tier", shrink=True)
+    assert few.select("shrunk", "shrunk_low").rows() == few.select("estimate", "conf_low").rows()
+
+    (records,) = found.dml.plot().to_dict()["datasets"].values()
+    assert [each["estimate"] for each in records if "shrunk" in each["colour"]] == found["shrunk"][1:].to_list()
+    latex = found.dml.table(digits=3).as_latex()
+    assert f"[{found['shrunk_low'][1]:.3f}, {found['shrunk_high'][1]:.3f}]" in latex
+    assert f"({found['std_error'][1]:.3f})" in latex
+
+
+def test_bad_options_of_group_effects_are_refused(data):
+    for options in ({"adjust": "sidak"}, {"shrink": "yes"}):
+        with pytest.raises(DMLError, match=f"{next(iter(options))}="):
+            analyze(data).group_effects("tier", **options)
+    with pytest.raises(DMLError, match="shrink=True"):
+        analyze(data, cluster="site", vcov="wild").group_effects("tier", shrink=True)

@@ -15,21 +15,23 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.errors import DMLError, listed
-from dmlframe.core.samples import Keyed, merge
+from dmlframe.core.arrays import Ints
+from dmlframe.core.errors import DMLError, check_flag, listed
+from dmlframe.core.samples import Keyed, Resident, merge
+from dmlframe.core.workers import SERIAL
 from dmlframe.design.columns import label_field
 from dmlframe.design.limits import FEWEST_ROWS
 from dmlframe.design.roles import Columns
-from dmlframe.effects import joint_tests
+from dmlframe.effects import joint_tests, shrinkage
 from dmlframe.effects.columns import further_columns
-from dmlframe.effects.questions import answer, answer_each, applicable, in_memory, warn_of
+from dmlframe.effects.questions import answer_each, applicable, check_not_wild, in_memory, warn_of
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import Support, absorbed_note
 from dmlframe.inference import multiple, weak
 from dmlframe.inference.scores import fold_estimates, root_of
-from dmlframe.planning.plan import Plan
+from dmlframe.planning.plan import Plan, check_report
 from dmlframe.planning.requests import Request
+from dmlframe.results.tidy import report, tested_together
 from dmlframe.results.values import Estimate, Evidence, Results
 from dmlframe.sources.group_index import rows_of_each
 
@@ -42,8 +44,14 @@ def unadjusted(request: Request) -> str | None:
     return None
 
 
-def group_effects(results: Results, column: Columns, level: float, joint: bool) -> Any:
+def group_effects(
+    results: Results, column: Columns, level: float, joint: bool, adjust: str | None, shrink: bool
+) -> Any:
     """The table of `Analysis.group_effects`."""
+    check_report(level, adjust)
+    check_flag("shrink", shrink)
+    if shrink:
+        check_not_wild(results, "shrink=True")
     # Arms are compared afresh in each level, but a regression's residuals are those of all the rows.
     rows = applicable(results, "subsets", lambda each: None if each.estimand.treatment == "arms" else unadjusted(each))
     source = in_memory(results, "group_effects")
@@ -61,7 +69,9 @@ def group_effects(results: Results, column: Columns, level: float, joint: bool) 
 
     def work(row: Estimate, evidence: Evidence) -> list[Estimate]:
         repeats, levels = Scored.each(evidence), codes[evidence.batch.positions]
-        findings = level_effects(results.plan, row, repeats, [levels] * len(repeats), level if joint else None)
+        keep = shrink or adjust == "romano_wolf"
+        findings = level_effects(results.plan, row, repeats, [levels] * len(repeats), level if joint else None, keep)
+        findings = shrinkage.shrunk(findings, evidence, level) if shrink else findings
         if note := absorbed_note(evidence, [levels]):
             return [replace(each, notes=each.notes or (note,)) for each in findings]
         return findings
@@ -83,13 +93,24 @@ def group_effects(results: Results, column: Columns, level: float, joint: bool) 
         findings += own
     examples = order[bounds[[each.details["level"] for each in findings]]]
     keys = {name: source.take(name, examples) for name in names}
-    return answer(results, findings, {"p_equal": pl.Float64}, level, keys)
+    _, numbers = tested_together(findings, level, adjust, False, results.plan.seed)
+    for added in shrinkage.COLUMNS if shrink else ():
+        numbers[added] = np.array([each.details.get(added, math.nan) for each in findings])
+    return report(results, findings, numbers, {"p_equal": pl.Float64}, keys)
 
 
 def level_effects(
-    plan: Plan, row: Estimate, repeats: Sequence[Scored], levels: Sequence[Ints], joint: float | None
+    plan: Plan,
+    row: Estimate,
+    repeats: Sequence[Scored],
+    levels: Sequence[Ints],
+    joint: float | None,
+    keep: bool = False,
 ) -> list[Estimate]:
-    """A finding for each level, with its `level` and `p_equal`. A row's level may differ by repeat; -1 is none."""
+    """A finding for each level, with its `level` and `p_equal`. A row's level may differ by repeat; -1 is none.
+
+    With `keep`, a finding that has an interval holds the evidence of its own rows, which must not differ by repeat.
+    """
     evidence = row.evidence
     assert evidence is not None
     support, j, census = Support(row, evidence), evidence.coefficient, evidence.census
@@ -106,7 +127,7 @@ def level_effects(
             parts = parts if clustered else [each.unclustered() for each in parts]
             reasons = tuple(filter(None, (support.shortfall(own, clustered) for own in rows)))
             in_arm = support.fewest_clusters(first, clustered) if plan.vcov == "wild" else 0
-            finding, influence = _level(replace(finding, notes=reasons[:1]), parts, j, plan.level, in_arm)
+            finding, influence = _level(replace(finding, notes=reasons[:1]), parts, evidence, plan.level, in_arm, keep)
             influences += [] if math.isnan(finding.std_error) else [influence]
         findings.append(finding)
     if not (solved := [each for each in findings if not math.isnan(each.std_error)]):
@@ -117,9 +138,10 @@ def level_effects(
 
 
 def _level(
-    finding: Estimate, repeats: Sequence[Scored], j: int, level: float, in_arm: int
+    finding: Estimate, repeats: Sequence[Scored], evidence: Evidence, level: float, in_arm: int, keep: bool
 ) -> tuple[Estimate, Keyed | None]:
     """One level's finding, and what each cluster adds to it. If it has a note already, it gets no interval."""
+    j = evidence.coefficient
     try:
         estimates = [_estimate(finding.request, scored, j) for scored in repeats]
         finding = replace(finding, estimate=median(estimates))
@@ -133,6 +155,9 @@ def _level(
     finding = replace(finding, notes=(weak.note(tests, level),)) if finding.weak else finding
     draws = [test for scored, solution in pairs for test in scored.bootstrap(solution)[j : j + 1]]
     finding = finding.bootstrapped(repeats[0].sandwich, estimates, draws, in_arm)
+    if keep:
+        own = [replace(scored.repeat, solution=solution) for scored, solution in pairs]
+        finding = replace(finding, evidence=replace(evidence, sample=Resident([repeats[0].batch], SERIAL), repeats=own))
     if not len(repeats[0].batch.clusters):
         return finding, None
     pulls = [
@@ -162,12 +187,10 @@ def _compare(
         correlation = joint_tests.correlation_of(influences)
     # A weak instrument's standard error means nothing, so such a level stays out of the test.
     strong = np.flatnonzero([not each.weak for each in findings])
-    numbers: Floats = np.array([(each.estimate, each.std_error, each.dof, each.skew) for each in findings])[strong].T
-    if numbers[3].any():  # a level with few events is tested with the variance that the common effect would give it
-        common = np.average(numbers[0], weights=[findings[index].n_obs or 0 for index in strong.tolist()])
-        numbers[1] = np.sqrt(numbers[1] ** 2 + np.maximum(numbers[3] * (common - numbers[0]), 0))
+    estimates, dofs = np.array([(each.estimate, each.dof) for each in findings])[strong].T
+    errors = np.sqrt(shrinkage.variances_if_equal([findings[index] for index in strong.tolist()]))
     among = None if correlation is None else correlation[np.ix_(strong, strong)]
-    p_value = joint_tests.p_equal(numbers[0], numbers[1], numbers[2], among, dof)
+    p_value = joint_tests.p_equal(estimates, errors, dofs, among, dof)
     if joint is None:
         return p_value, None
     if correlation is None:

@@ -9,14 +9,17 @@ from typing import Any, Generic, Literal, TypeVar
 import polars as pl
 
 from dmlframe.design.roles import Columns, Name
+from dmlframe.effects.balance import balance
 from dmlframe.effects.cate import cate
 from dmlframe.effects.groups import group_effects
 from dmlframe.effects.policy import Policy, policy
+from dmlframe.effects.predictions import predictions
 from dmlframe.effects.questions import level_of
 from dmlframe.effects.sensitivity import sensitivity
 from dmlframe.engine.fit import refit_without
 from dmlframe.planning.plan import check_report
 from dmlframe.report import summary
+from dmlframe.report.balance import plot_balance
 from dmlframe.report.charts import Chart, Rows
 from dmlframe.report.curve import Cate
 from dmlframe.report.discontinuity import plot_discontinuity
@@ -73,15 +76,41 @@ class Analysis(Generic[Frame]):
         """Each `member` of a stack for each `target`, with its out-of-fold mean squared error (`loss`) and `weight`."""
         return details.learners(self._results)
 
-    def group_effects(self, column: Columns, level: float | None = None, joint: bool = False) -> Frame:
+    def balance(self) -> Frame:
+        """Each `control`'s standardised difference between the arms, `before` and `after` the fit's weights.
+
+        It also gives each arm's effective size. For a continuous treatment the two columns are the control's
+        correlation with the treatment, and with what partialling out leaves of it.
+        """
+        return balance(self._results)
+
+    def predictions(self) -> Frame:
+        """The fitted rows with their `fold`, held-out predictions, propensities and `score`, for each fit and repeat.
+
+        `row` is the position in the frame that was analyzed. A pandas index and any `key` column come along.
+        """
+        return predictions(self._results)
+
+    def group_effects(
+        self,
+        column: Columns,
+        level: float | None = None,
+        joint: bool = False,
+        adjust: str | None = None,
+        shrink: bool = False,
+    ) -> Frame:
         """The effect in each level of a column, from this one fit. `p_equal` tests that the levels' effects are equal.
 
         Args:
             column: One or several columns, fixed before treatment. Null is a level.
             level: The intervals' level. By default the fit's.
             joint: Whether the intervals of one fit's levels cover all at once.
+            adjust: `holm`, `bonferroni`, `bh` or `romano_wolf` adds `p_adjusted`. By default the fit's.
+            shrink: Whether to add `shrunk`, each level's empirical Bayes estimate, with `shrunk_low` and `shrunk_high`.
+                Those intervals cover on average over the levels, and `joint` does not change them.
         """
-        return group_effects(self._results, column, level_of(self._results, level), joint)
+        adjust = self._results.plan.adjust if adjust is None else adjust
+        return group_effects(self._results, column, level_of(self._results, level), joint, adjust, shrink)
 
     def cate(
         self,
@@ -131,6 +160,7 @@ class Analysis(Generic[Frame]):
         benchmark: Any = None,
         level: float | None = None,
         gain: Literal["predictions", "losses"] = "predictions",
+        times: float | Iterable[float] = 1,
     ) -> Frame:
         """Bounds on the effect under an unobserved confounder, their one-sided limits, and robustness values.
 
@@ -142,10 +172,20 @@ class Analysis(Generic[Frame]):
                 strong as it is, with every term that is computed from it, and costs one more fit.
             level: Of each one-sided limit. By default the fit's.
             gain: Whether a benchmark is measured by the change in `predictions`, or as DoubleML does, in `losses`.
+            times: How many times as much variance as each benchmark the confounder explains. A list gives a row each.
         """
         return sensitivity(
-            self._results, refit_without, cf_y, cf_d, rho, benchmark, level_of(self._results, level), gain
+            self._results, refit_without, cf_y, cf_d, rho, benchmark, level_of(self._results, level), gain, times
         )
+
+    def plot_balance(self, rows: Rows = None, top: int | None = 30) -> Chart:
+        """A Love plot of `balance`: each control's imbalance before and after the fit's weights.
+
+        Args:
+            rows: Which fits get a panel, as positions in `tidy()`. By default the first 12.
+            top: The most controls to draw, of which the least balanced are chosen. None draws all.
+        """
+        return plot_balance(self._results, rows, top)
 
     def plot_overlap(self, rows: Rows = None) -> Chart:
         """Weighted histograms of the propensity in each arm, before clipping. For `late`, the arms are those of `z`.
@@ -178,7 +218,12 @@ class Analysis(Generic[Frame]):
         return plot_discontinuity(self._results, rows, bins)
 
     def plot_sensitivity(
-        self, rows: Rows = None, rho: float = 1.0, benchmark: Any = None, level: float | None = None
+        self,
+        rows: Rows = None,
+        rho: float = 1.0,
+        benchmark: Any = None,
+        level: float | None = None,
+        times: float | Iterable[float] = 1,
     ) -> Chart:
         """The bounds of `sensitivity` as `cf_y` = `cf_d` grows, with the robustness value and any benchmarks marked.
 
@@ -187,5 +232,7 @@ class Analysis(Generic[Frame]):
             rho: As in `sensitivity`.
             benchmark: As in `sensitivity`. Each is drawn at the equal share that gives the same bias.
             level: As in `sensitivity`.
+            times: As in `sensitivity`. Each multiple of each benchmark gets a line.
         """
-        return plot_sensitivity(self._results, refit_without, rows, rho, benchmark, level_of(self._results, level))
+        level = level_of(self._results, level)
+        return plot_sensitivity(self._results, refit_without, rows, rho, benchmark, level, times)

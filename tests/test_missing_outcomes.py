@@ -37,6 +37,11 @@ def test_the_effect_is_on_everybody_and_not_on_those_who_answer(estimand):
     assert abs(found["estimate"] - whole["estimate"]) < 2 * found["std_error"] < dropped["estimate"] - whole["estimate"]
 
 
+def test_every_row_has_a_prediction():
+    found = SURVEY.dml.analyze("y", "d", "x", missing="weight", learner="lasso").predictions()
+    assert (found["y_predicted"] - (0.5 + 2 * SURVEY["x"])).abs().to_numpy().max() < 0.5
+
+
 def test_a_continuous_treatment_an_instrument_and_a_yes_or_no():
     frame = SURVEY.with_columns(dose=pl.col("d") + pl.col("calls") / 4, took=pl.col("d") & (pl.col("calls") > -1))
     frame = frame.with_columns(yes=pl.when(pl.col("y").is_not_nan()).then(pl.col("y") > 0), all_yes=pl.col("full") > 0)

@@ -70,7 +70,7 @@ def _columns(source: MemorySource, row: Estimate, evidence: Evidence, number: in
     offers, root = repeat.offers[j], repeat.solution.root
     found = {name: offers[name](batch) for name in _HELD if name in offers}
     if "sides" in offers:
-        found |= _of_regression(source, row, evidence, repeat)
+        found = _of_regression(source, row, evidence, repeat) | found
     elif "chances" in offers and "weights" in offers:
         found |= _of_arms(offers, batch, evidence.arms)
     outcome, regressors, _ = root.score.terms(batch)

@@ -77,7 +77,7 @@ def _fit_group(keep: bool, group: int, first: FirstPass, plan: Plan, tick: Tick)
             for key, attempt in zip(due, _solve(prepared, contexts, learned, keep), strict=True):
                 attempts[key].append(attempt)
             prepared.work.forget()
-        evidence = evidence_of(prepared) if keep else None
+        evidence = evidence_of(prepared, first.raws.resident is None) if keep else None
         for request in requests:
             found += rows.over_attempts(group, prepared, request, attempts[_shared(request)], notes, evidence)
     return found

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -225,11 +226,16 @@ def _weighted(context: Context, done: Completed, equation: Equation) -> Equation
             raise InapplicableError(f"{cause} The data cannot say what the effect is there. Leave those rows out.")
         return shift, f"{cause} The interval is wider for that."
 
+    def offers(root: Root, coefficient: int) -> dict[str, Any]:
+        found = equation.offers(root, coefficient)
+        return found | ({"y_predicted": equation.fits["y"][0].predicted} if "residuals" in found else {})
+
     remark = f"Adjusted for the {1 - done.rate:.1%} of the rows that have no value of {done.outcome.name!r}."
     return replace(
         equation,
         score=replace(equation.score, noise=plain and noise),
         fits={**equation.fits, "response": [done.response]},
         checks=[*equation.checks, Check(summarise, judge)],
+        offers=offers,
         own=equation.own._replace(remarks=(*equation.own.remarks, remark)),
     )

@@ -17,6 +17,7 @@ from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.errors import DMLError, unknown
 from dmlframe.design.roles import as_list
 from dmlframe.estimands.base import NAMED
+from dmlframe.report.shrunk import with_shrunk_rows
 from dmlframe.sources import is_dask, is_narwhals
 
 EFFECT = ("term", "contrast")
@@ -65,6 +66,11 @@ class Estimates:
     def weak(self) -> Mask:
         """The rows with an Anderson-Rubin interval, whose standard error would mislead."""
         return np.array([kind == "anderson_rubin" for kind in self.columns.get("interval", [None] * self.height)])
+
+    @property
+    def shrunk(self) -> Mask:
+        """The rows of empirical Bayes estimates, which have an interval and no standard error."""
+        return np.array([kind == "shrunk" for kind in self.columns.get("interval", [None] * self.height)])
 
     @property
     def bare(self) -> Mask:
@@ -173,7 +179,7 @@ def _texts(values: Sequence[Any], null: str) -> list[str]:
 
 def read(frame: Any, labels: Labels | None = None, needs: str = "estimate", keyed: bool = True) -> Estimates:
     """Read a tidy frame of any kind. Without `keyed`, the caller knows the rows' order and wants only values."""
-    columns = _columns(frame, needs)
+    columns = with_shrunk_rows(_columns(frame, needs))
     height = len(columns[needs])
     if not height:
         raise DMLError("The result has no rows, so there is nothing to show. Check the filter before this step.")

@@ -136,7 +136,7 @@ def _records(estimates: Estimates, layout: Layout, independent: bool) -> list[Re
     none = estimates.no_effect
     edges = {own: _edges(*(each[scales == own] for each in (estimate, low, high, none))) for own in distinct(scales)}
     names, p_values = estimates.joined(estimates.keys, named=True), estimates.p_values
-    adjusted, bare = "p_adjusted" in estimates.columns, estimates.bare
+    adjusted, bare, shrunk = "p_adjusted" in estimates.columns, estimates.bare, estimates.shrunk
     records, seen = [], set()
     for i, (show, panel) in enumerate(zip(shows, panels, strict=True)):
         left, right = edges[scales[i]]
@@ -146,7 +146,7 @@ def _records(estimates: Estimates, layout: Layout, independent: bool) -> list[Re
             p_text(p_values[i]) and f"{'adjusted ' if adjusted else ''}p {p_text(p_values[i])}",
             count_text(count[i]) and f"N {count_text(count[i])}",
         ]
-        hollow = adjusted and not bare[i] and not p_values[i] < 0.05
+        hollow = adjusted and not bare[i] and not shrunk[i] and not p_values[i] < 0.05
         point = estimate[i] if left <= estimate[i] <= right else None
         records.append(
             {
@@ -237,6 +237,7 @@ def _captions(estimates: Estimates, layout: Layout, records: list[Record]) -> li
         estimates.shared(name for name in (*estimates.groups, *ESTIMATOR) if name not in (*layout.axis, ROW)),
         f"{rows:,} rows, of which 30 are named." if rows > _MOST_LABELS else "",
         "A filled point has an adjusted p-value below 0.05." if "p_adjusted" in estimates.columns else "",
+        "Shrunk estimates have no test, and their intervals cover on average." if estimates.shrunk.any() else "",
         "An arrow marks an interval that is unbounded or runs off the chart." if cut else "",
         f"A diamond marks an estimate whose uncertainty is unknown ({bare:,} of {total:,})." if bare else "",
         f"A cross marks a row with no estimate ({failed:,} of {total:,})." if failed else "",

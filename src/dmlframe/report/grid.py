@@ -117,14 +117,14 @@ def _stacks(
 ) -> tuple[list[list[Cell]], bool]:
     """The lines of each estimate's cell, and whether any has a weak-instrument interval beside its standard error."""
     estimate, error, low, high = map(estimates.numbers, ("estimate", "std_error", "conf_low", "conf_high"))
-    weak, bare = estimates.weak, estimates.bare
+    weak, bare, shrunk = estimates.weak, estimates.bare, estimates.shrunk
     p_values, notes, stacks = estimates.p_values, estimates.notes, []
     for i, show in enumerate(number_formats(estimates, digits)):
         mark = marks.get(notes[i], "+") if notes[i] else ""
         stack = [Cell(show(estimate[i]) or "—", (stars(p_values[i]) if starred else "") + mark)]
         if beneath == "std_error" and not math.isnan(error[i]):
             stack.append(Cell(f"({show(error[i])})"))
-        if (beneath == "interval" or weak[i]) and not math.isnan(high[i] - low[i]):
+        if (beneath == "interval" or weak[i] or shrunk[i]) and not math.isnan(high[i] - low[i]):
             stack.append(Cell(f"[{show(low[i])}, {show(high[i])}]"))
         if bare[i]:
             stack.append(Cell("(—)" if beneath == "std_error" else "[—]"))
@@ -145,6 +145,8 @@ def _notes(
         key += ["Standard errors in parentheses.", "Weak-instrument intervals in brackets." if robust else ""]
     elif "conf_low" in estimates.columns:
         key.append("Confidence intervals in brackets.")
+    if estimates.shrunk.any():
+        key.append("Shrunk estimates have empirical Bayes intervals in brackets, which cover on average.")
     if estimates.bare.any():
         key.append("A dash beneath an estimate means that its uncertainty is unknown.")
     if starred and not np.isnan(estimates.p_values).all():

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Batch
 from dmlframe.core.samples import Keyed
 from dmlframe.inference import multiple, wild
@@ -44,15 +44,25 @@ def counts(name: str, values: Iterable[int | None]) -> pl.Series:
 
 
 def frame(
-    results: Results, rows: Sequence[Estimate], columns: Iterable[pl.Series], keys: Mapping[Any, Any] | None = None
+    results: Results,
+    rows: Sequence[Estimate],
+    columns: Iterable[pl.Series],
+    keys: Mapping[Any, Any] | None = None,
+    places: Ints | None = None,
 ) -> Any:
-    """The caller's kind of frame: the groups, any further `keys`, the labels of `rows`, and then `columns`."""
+    """The caller's kind of frame: the groups, any further `keys`, the labels of `rows`, and then `columns`.
+
+    A long table gives each line's place among `rows`, so that their labels are made only once.
+    """
     labels = [text(name, map(label, rows)) for name, label in _LABELS.items()]
     added = dict.fromkeys(name for request in results.plan.requests for name in request.estimand.added)
     shown = [name for name in added if any(name in row.labels for row in rows)] if rows is not results.rows else added
     labels[2:2] = [pl.Series(name, [row.labels.get(name) for row in rows], strict=False) for name in shown]
+    groups = [row.group for row in rows]
+    if places is not None:
+        labels, groups = [each.gather(places) for each in labels], np.take(groups, places).tolist()
     table = pl.DataFrame([*(each.cast(pl.Float64) if each.dtype == pl.Null else each for each in labels), *columns])
-    found = {**results.source.key_columns(results.groups, [row.group for row in rows]), **(keys or {})}
+    found = {**results.source.key_columns(results.groups, groups), **(keys or {})}
     return results.source.result(table, found)
 
 
@@ -85,12 +95,20 @@ def report(
 
 def tidy(results: Results, level: float, adjust: str | None, joint: bool = False) -> Any:
     """The result of a fit, with any adjusted p-values and simultaneous intervals."""
-    rows, numbers = list(results.rows), numbers_of(results.rows, level)
+    rows, numbers = tested_together(results.rows, level, adjust, joint, results.plan.seed)
+    return report(replace(results, rows=(shown := tuple(rows))), shown, numbers)
+
+
+def tested_together(
+    given: Sequence[Estimate], level: float, adjust: str | None, joint: bool, seed: int
+) -> tuple[list[Estimate], dict[str, Floats]]:
+    """The rows with any joint level, and their numeric columns with any adjusted p-values."""
+    rows, numbers = list(given), numbers_of(given, level)
     adjusted = np.full(len(rows), np.nan)
     for family in _families(rows) if adjust or joint else ():
         p_values = numbers["p_value"][family]
         if joint or adjust == "romano_wolf":
-            draws = multiple.draws_from_influence([influence_of(rows[index]) for index in family], results.plan.seed)
+            draws = multiple.draws_from_influence([influence_of(rows[index]) for index in family], seed)
         if joint:
             own = multiple.joint_level(draws, level)
             for index in family:
@@ -101,7 +119,7 @@ def tidy(results: Results, level: float, adjust: str | None, joint: bool = False
     numbers = numbers_of(rows, level) if joint else numbers
     if adjust:
         numbers = {"statistic": numbers["statistic"], "p_value": numbers["p_value"], "p_adjusted": adjusted, **numbers}
-    return report(replace(results, rows=(shown := tuple(rows))), shown, numbers)
+    return rows, numbers
 
 
 def numbers_of(rows: Sequence[Estimate], level: float) -> dict[str, Floats]:

@@ -48,6 +48,10 @@ class MemorySource(Source):
         """The caller's frame with more columns, and without any computed one."""
         raise left_out("Adding columns")
 
+    def with_index(self, result: Any, rows: Ints) -> Any:
+        """A `result` with a row for each of these rows, under their index if this kind of frame has one."""
+        return result
+
     def series(self, name: Name) -> pl.Series:
         if name not in self._series:
             if isinstance(name, Computed):

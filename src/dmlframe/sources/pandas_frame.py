@@ -120,6 +120,9 @@ class PandasSource(FrameSource):
         frame.attrs = copy.deepcopy(old.attrs)
         return self.kind.returned(frame)
 
+    def with_index(self, result: Any, rows: Ints) -> Any:
+        return self.kind.returned(nw.to_native(result, pass_through=True).set_axis(self._native.index.take(rows)))
+
     def _table(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> pd.DataFrame:
         return pandas_table(table, keys)
 

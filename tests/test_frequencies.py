@@ -56,6 +56,16 @@ def test_a_large_table_gives_its_rows_estimate_and_error(options):
             assert ((found[name] - wanted[name]).abs() < 0.05 * wanted["std_error"]).all()
 
 
+def test_a_benchmark_does_not_depend_on_the_count():
+    small, large = (
+        table_of(rows).dml.analyze("y", "d", X, frequencies="n", estimand="ate", learner="linear")
+        for rows in (10**5, 10**7)
+    )
+    assert large.sensitivity(benchmark="age")["cf_d"][1] == approx(
+        small.sensitivity(benchmark="age")["cf_d"][1], rel=0.1
+    )
+
+
 def test_billions_of_rows_equal_the_stratified_difference():
     table = table_of(5_000_000_000)
     cells = table.group_by(*X, "d").agg(pl.col("n").sum(), rate=(pl.col("n") * pl.col("y")).sum() / pl.col("n").sum())

@@ -42,6 +42,33 @@ def test_every_row_has_a_prediction():
     assert (found["y_predicted"] - (0.5 + 2 * SURVEY["x"])).abs().to_numpy().max() < 0.5
 
 
+def test_a_denominator_that_is_missing_too_is_completed():
+    frame = SURVEY.with_columns(visits=pl.col("y") * 0 + 2 + pl.col("d"), all_visits=2 + pl.col("d"))
+    found = row(frame.dml.fit("y", "d", "x", estimand=ATE(denominator="visits"), missing="weight"))
+    whole = row(frame.dml.fit("full", "d", "x", estimand=ATE(denominator="all_visits")))
+    assert found["n_obs"] == len(frame)
+    assert found["estimate"] == approx(whole["estimate"], abs=2 * found["std_error"])
+
+
+def test_rare_events_have_their_ratios():
+    frame = SURVEY.with_columns(y=pl.when(pl.col("y").is_not_nan()).then(pl.col("id") % 70 == 0))
+    found = frame.dml.fit("y", "d", "x", estimand=[ATE("ratio"), ATE("odds_ratio")], missing="weight")
+    assert ((found["conf_low"] < 1) & (found["conf_high"] > 1)).sum() == 2
+
+
+def test_effects_that_vary_are_learned_on_all_the_rows():
+    analysis = SURVEY.dml.analyze("y", "d", "x", estimand="ate", missing="weight", learner="lasso")
+    slope = analysis.cate("x").tidy().row(1, named=True)
+    assert slope["estimate"] == approx(2, abs=3 * slope["std_error"])
+    assert analysis.policy("x").rules()["n_obs"].sum() == len(SURVEY)
+
+
+def test_an_instrument_with_two_values_is_named():
+    frame = survey(6000, selection=0.5).with_columns(pl.col("calls") > 0)
+    with pytest.raises(DMLError, match="'calls' has too few values"):
+        frame.dml.fit("y", "d", "x", estimand=ATE(response_instrument="calls"))
+
+
 def test_a_continuous_treatment_an_instrument_and_a_yes_or_no():
     frame = SURVEY.with_columns(dose=pl.col("d") + pl.col("calls") / 4, took=pl.col("d") & (pl.col("calls") > -1))
     frame = frame.with_columns(yes=pl.when(pl.col("y").is_not_nan()).then(pl.col("y") > 0), all_yes=pl.col("full") > 0)

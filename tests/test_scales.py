@@ -159,6 +159,29 @@ def test_trimming_equals_the_slow_version(kind, trim):
         assert own == approx(2 * variance[kept & focus].mean(), rel=0.1)
 
 
+def test_a_trim_that_keeps_few_rows_describes_those():
+    frame = SHOP.with_columns(d=pl.col("d") & (pl.col("x") > 1))
+    note = row(frame.dml.fit("revenue", "d", "x", estimand=ATE(trim=0.1), learner="linear"))["note"]
+    assert "They lie where 'x' is at least" in note
+
+
+def test_a_denominator_may_be_a_control():
+    for seed in range(4):
+        frame, options = shop(seed=seed, pull=0).with_columns(sessions=pl.col("id") % 7 + 1), {"propensity": 0.5}
+        found = frame.dml.fit(
+            "revenue", "d", ["x", "sessions"], estimand=["ate", ATE(denominator="sessions")], **options
+        )
+        assert found["estimate"][1] == approx(found["estimate"][0] / frame["sessions"].mean(), rel=1e-3)
+
+
+def test_a_lift_covers_with_few_buyers_and_a_long_tail():
+    rng, d = np.random.default_rng(0), np.tile(np.arange(1000) < 200, 400)
+    y = (rng.random(len(d)) < 0.1) * rng.lognormal(0, 1.3, len(d))
+    frame = pl.DataFrame({"y": y, "d": d, "draw": np.arange(len(d)) // 1000})
+    found = frame.dml.fit("y", "d", [], by="draw", estimand=ATE("lift"), method="unadjusted")
+    assert ((found["conf_low"] < 0) & (found["conf_high"] > 0)).mean() > 0.93
+
+
 def test_trimming_answers_where_overlap_fails():
     frame = SHOP.with_columns(active=pl.col("id") % 3 > 0).with_columns(d=pl.col("d") & pl.col("active"))
     with pytest.raises(DMLError, match="trim='optimal'"):

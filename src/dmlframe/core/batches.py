@@ -236,6 +236,10 @@ class Target:
         """In the frame's own units."""
         return self.offset + self.scale * self.values(batch)
 
+    def recorded(self, batch: Batch) -> Floats:
+        """The same, except that a target which fills in missing values gives the frame's own, with NaN for those."""
+        return self.observed(batch)
+
 
 @dataclass(frozen=True)
 class Arm:

@@ -88,7 +88,7 @@ class Design:
     strata: Codes | None = None  # for the folds to balance, in place of the arms
     long: Long | None = None
     denominator: Target | None = None  # of a ratio metric
-    responses: dict[Target, Target] = field(default_factory=dict)  # for each outcome with missing values, who has one
+    responses: dict[Target, Target] = field(default_factory=dict)  # who has a value, of a target that some lack
     counted: int | None = None  # under `frequencies`, the rows that these stand for
 
     @property
@@ -147,15 +147,17 @@ class _Targets:
                 f"{role} {name!r} is constant ({low:g} in all {profile.rows:,} rows): no effect is identified."
             )
         if not profile.two_valued[row] and schema.keeps_unobserved and profile.incomplete[row]:
-            return self.add(name, lambda raw: np.where(np.isnan(raw.numbers[row]), mean, raw.numbers[row]), mean)
+            return self.filled(name, schema, profile)
         if not profile.two_valued[row]:
             return self.add(name, lambda raw: raw.numbers[row], mean)
         share = (mean - low) / (high - low)
         return self.add(name, lambda raw: raw.numbers[row] == high, share, binary=True, scale=high - low, offset=low)
 
-    def denominator(self, name: Name, schema: Schema, profile: Profile) -> Target:
+    def filled(self, name: Name, schema: Schema, profile: Profile) -> Target:
+        """A number, with its mean in place of any missing value."""
         row = schema.numbers[name]
-        return self.add(name, lambda raw: raw.numbers[row], float(profile.mean[row]))
+        mean = float(profile.mean[row])
+        return self.add(name, lambda raw: np.where(np.isnan(raw.numbers[row]), mean, raw.numbers[row]), mean)
 
     def response(self, name: Name, schema: Schema) -> Target:
         """Whether an outcome was observed."""
@@ -261,11 +263,12 @@ def build(raws: Sample[Raw], schema: Schema, profile: Profile) -> Design:
         tuple(label for label, used in zip(schema.level_names(name), seen, strict=True) if used)
         for name, seen in zip(roles.folds, present, strict=True)
     )
-    denominator = targets.denominator(roles.denominator[0], schema, profile) if roles.denominator else None
-    unobserved = [
-        each for each in outcomes if schema.keeps_unobserved and profile.incomplete[schema.numbers[each.name]]
-    ]
-    responses = {each: targets.response(each.name, schema) for each in unobserved}
+    denominator = targets.filled(roles.denominator[0], schema, profile) if roles.denominator else None
+    responses = {
+        each: targets.response(each.name, schema)
+        for each in (*outcomes, *filter(None, [denominator]))
+        if schema.keeps_unobserved and profile.incomplete[schema.numbers[each.name]]
+    }
     counted = round(profile.mean[schema.numbers[roles.frequencies[0]]] * profile.rows) if roles.frequencies else None
     mean_weight = profile.weight / profile.rows
     fold_codes = [(seen.cumsum() - 1).astype(np.int32) for seen in present]

@@ -68,8 +68,8 @@ class Schema:
         """For each field, whether a row stays when it is missing."""
         roles = self.roles
         values = {*roles.design, *(roles.x if self.missing == "indicator" else ())}
-        values |= set(roles.y if self.keeps_unobserved else ())
-        values -= {*roles.weights, *roles.propensity, *roles.denominator}
+        values |= set(roles.y + roles.denominator if self.keeps_unobserved else ())
+        values -= {*roles.weights, *roles.propensity, *(() if self.keeps_unobserved else roles.denominator)}
         if roles.unit and self.missing != "raise":  # the row still says when its unit is treated
             values |= {*roles.y, *roles.x} - set(roles.weights)
         hashes = set(roles.marks) - {*roles.serial, *roles.cluster, *roles.absorb}

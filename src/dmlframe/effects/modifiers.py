@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -53,6 +53,7 @@ def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Estimate, Evide
     for name in on:  # the schema reads these as controls, so its refusals would name x=
         control_field(source.column(name), "on")
     whole = schema_of(Roles(y=results.plan.roles.y, x=on), source.column, missing)
+    whole = replace(whole, keeps_unobserved=True)  # the fit has chosen its rows already
     for name in on:
         if (warning := whole.values[name].warning) and name not in results.plan.roles.x:
             warn(warning)

@@ -288,7 +288,7 @@ def _from_predictions(evidence: Evidence, full: Scale, short: Scale) -> Floats:
     differences they are never negative, and the shift is minus the mean product of the two changes.
     """
     sums = evidence.rows.reduce(lambda batch: (full.values(batch) - short.values(batch)) ** 2 @ batch.weights)
-    return sums / evidence.census.whole.rows / [full.outcome, short.plain]
+    return sums / evidence.repeats[0].sandwich.rows / [full.outcome, short.plain]
 
 
 def _from_losses(full: Scale, short: Scale) -> Floats:

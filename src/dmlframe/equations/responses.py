@@ -30,7 +30,16 @@ from dmlframe.learners.task import Fitted, Known, Sum
 _FEWEST_TO_LEARN = 5  # missing outcomes
 _SLIGHT = 0.05  # a chance of being observed; less where few rows are
 _STRONG = 10.0  # the F statistic that a response instrument needs
+_CONTROL_FUNCTION = ("chance of response", "inverse Mills ratio")
 _STEP = 0.03  # in the chance, over which the outcome's slope in it is taken
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Completion(Target):
+    original: RowValues
+
+    def recorded(self, batch: Batch) -> Floats:
+        return self.original(batch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,18 +64,24 @@ def with_responses(context: Context, equations: Callable[[Context], list[Equatio
             f"Missing outcomes cannot be adjusted for within the levels of {listed(context.within.effects.names)}, "
             "which are absorbed. Use missing='drop', for the effect on the rows that have an outcome."
         )
+    learners = context.learners.y.identity, context.learners.d.identity
+
+    def completed(target: Target) -> Completed:
+        return context.work.once(("completed", target, context.folds, learners), partial(_completed, context, target))
+
     for outcome in design.outcomes:
-        if outcome not in design.responses:
-            found += equations(replace(context, design=replace(design, outcomes=(outcome,))))
-            continue
-        key = "completed", outcome, context.folds, context.learners.y.identity, context.learners.d.identity
-        done = context.work.once(key, partial(_completed, context, outcome))
-        own = replace(context, design=replace(design, outcomes=(done.outcome,), controls=done.controls))
-        if len(done.models) > 1:
-            own = replace(own, learned={done.outcome: _in_arms(own, done)})
-        if done.controls is not design.controls:  # given the chance of being observed, the arms are no longer random
+        targets = {each: completed(each) for each in (outcome, design.denominator) if each and each in design.responses}
+        whole: dict[Target | None, Target] = {target: done.outcome for target, done in targets.items()}
+        controls = targets[outcome].controls if outcome in targets else design.controls
+        columns = (whole.get(outcome, outcome),), whole.get(design.denominator, design.denominator)
+        own = replace(context, design=replace(design, outcomes=columns[0], denominator=columns[1], controls=controls))
+        own = replace(own, learned={each.outcome: _in_arms(own, each) for each in targets.values() if each.models[1:]})
+        if controls is not design.controls:  # given the chance of being observed, the arms are no longer random
             own = replace(own, propensity=None)
-        found += [_weighted(own, done, each) for each in equations(own)]
+        for equation in equations(own):
+            for place, done in enumerate(targets.values()):
+                equation = _checked(own, done, equation) if place else _weighted(own, done, equation)
+            found.append(equation if controls is design.controls else _about_the_instrument(own, equation))
     return found
 
 
@@ -112,7 +127,10 @@ def _completed(context: Context, outcome: Target) -> Completed:
         return values[None]
 
     token = object()
-    completed = replace(outcome, versions=lambda batch: batch.once(token, complete), binary=False)
+    completed = _Completion(
+        **vars(replace(outcome, versions=lambda batch: batch.once(token, complete), binary=False)),
+        original=lambda batch: np.where(observed.values(batch), outcome.observed(batch), np.nan),
+    )
     return Completed(completed, controls, models, response, chances, rate)
 
 
@@ -159,7 +177,7 @@ def _with_causes(context: Context) -> Features:
 
 def _with_chance(context: Context, chances: RowValues) -> Features:
     """The controls and the control function. Heckman's ratio is its exact form where errors are normal."""
-    names = ["chance of response", "inverse Mills ratio"][: 2 if context.score == "auto" else 1]
+    names = _CONTROL_FUNCTION[: 2 if context.score == "auto" else 1]
 
     def values(batch: Batch) -> list[Floats]:
         chance = chances(batch).clip(1e-6, 1 - 1e-6)
@@ -192,13 +210,25 @@ def _in_arms(context: Context, done: Completed) -> list[Fitted]:
 
 
 def _weighted(context: Context, done: Completed, equation: Equation) -> Equation:
-    """The equation with the response's model, its weights among the noise, and the check on its overlap."""
+    """The equation with the response's model, and with its weights among the noise."""
     observed, plain = done.response.task.target, equation.score.noise
 
     def noise(batch: Batch) -> Noise:
         assert plain is not None
         weights = np.where(observed.values(batch), 1 / done.chances(batch), 1)
         return Noise(plain(batch).representer * weights, plain(batch).residual / weights)
+
+    def offers(root: Root, coefficient: int) -> dict[str, Any]:
+        found = equation.offers(root, coefficient)
+        return found | ({"y_predicted": equation.fits["y"][0].predicted} if "residuals" in found else {})
+
+    checked, fits = _checked(context, done, equation), {**equation.fits, "response": [done.response]}
+    return replace(checked, score=replace(equation.score, noise=plain and noise), fits=fits, offers=offers)
+
+
+def _checked(context: Context, done: Completed, equation: Equation) -> Equation:
+    """The equation with a check for rows like none that was observed, and a remark on how many were not."""
+    observed, plain = done.response.task.target, equation.score.noise
 
     def lacking(batch: Batch) -> Mask:
         return done.response.held_out(batch) < min(_SLIGHT, done.rate / 10)
@@ -226,16 +256,28 @@ def _weighted(context: Context, done: Completed, equation: Equation) -> Equation
             raise InapplicableError(f"{cause} The data cannot say what the effect is there. Leave those rows out.")
         return shift, f"{cause} The interval is wider for that."
 
-    def offers(root: Root, coefficient: int) -> dict[str, Any]:
-        found = equation.offers(root, coefficient)
-        return found | ({"y_predicted": equation.fits["y"][0].predicted} if "residuals" in found else {})
-
     remark = f"Adjusted for the {1 - done.rate:.1%} of the rows that have no value of {done.outcome.name!r}."
-    return replace(
-        equation,
-        score=replace(equation.score, noise=plain and noise),
-        fits={**equation.fits, "response": [done.response]},
-        checks=[*equation.checks, Check(summarise, judge)],
-        offers=offers,
-        own=equation.own._replace(remarks=(*equation.own.remarks, remark)),
+    own = equation.own._replace(remarks=(*equation.own.remarks, remark))
+    return replace(equation, checks=[*equation.checks, Check(summarise, judge)], own=own)
+
+
+def _about_the_instrument(context: Context, equation: Equation) -> Equation:
+    """Poor overlap in the control function is the instrument's doing, and its messages must say so."""
+    cause = (
+        f"response_instrument={context.design.schema.roles.response_instrument[0]!r} has too few values, or moves who "
+        "is observed too little, to match rows of the two arms that are equally likely to be observed."
     )
+
+    def is_own(message: object) -> bool:
+        return any(repr(name) in str(message) for name in _CONTROL_FUNCTION)
+
+    def judge(check: Check, sums: Any, root: Root, std_error: float) -> tuple[float, str | None]:
+        try:
+            shift, note = check.judge(sums, root, std_error)
+        except InapplicableError as error:
+            if not is_own(error):
+                raise
+            raise InapplicableError(f"{cause} Use missing='weight' if outcomes are missing at random.") from None
+        return shift, f"{cause} The interval is wider for that." if is_own(note) else note
+
+    return replace(equation, checks=[check._replace(judge=partial(judge, check)) for check in equation.checks])

@@ -25,7 +25,7 @@ class Levels(NamedTuple):
     sizes: Floats  # (2 arms, rows): for the denominator, or else for being one of the rows that the effect is about
     representer: Floats  # a row's weight in its arm, negative in the reference arm
     residuals: Floats  # (2, rows): of the outcome and of the denominator, in the row's own arm
-    observed: Floats  # the outcome
+    observed: Floats  # the outcome, where it is not missing
 
 
 class Sums(NamedTuple):
@@ -130,7 +130,7 @@ def rescaled(context: Context, scale: Scale, outcome: Equation, denominator: Equ
         if denominator is not None:
             sizes, (_, left) = arms(denominator, batch)
         residuals = np.array([noise.residual, left])
-        return Levels(totals, sizes, noise.representer[0], residuals, outcome.outcome.observed(batch))
+        return Levels(totals, sizes, noise.representer[0], residuals, outcome.outcome.recorded(batch))
 
     further = {} if denominator is None else {"denominator": denominator.fits["y"]}
     return _on_scale(context, scale, replace(outcome, fits={**outcome.fits, **further}), levels)

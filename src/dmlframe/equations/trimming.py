@@ -46,8 +46,10 @@ def trimmed(design: Design, contrast: Contrast, trim: float | str) -> Contrast:
             f"least {bound:g}."
         )
         if design.controls.layout.width:
-            _, where = described(design, lambda batch: ~kept(batch), lambda batch: contrast.weights(batch).focus)
-            note += f" Those left out lie {where}."
+            # Almost any wide condition would fit the larger part, so the smaller is described.
+            few = inside < outside
+            _, where = described(design, lambda batch: kept(batch) == few, lambda batch: contrast.weights(batch).focus)
+            note += f" {'They' if few else 'Those left out'} lie {where}."
     return replace(contrast, token=object(), kept=kept, own=Own(rows=round(rows), remarks=(note,)))
 
 

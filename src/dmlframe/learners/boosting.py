@@ -113,7 +113,7 @@ def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None
         return predict
 
     boosted = Boosted(task, predictor)
-    boosted.gain = 1 - losses[strides] / losses[0]
+    boosted.gain = 1 - losses[strides] / max(losses[0], 1e-300)
     return boosted
 
 

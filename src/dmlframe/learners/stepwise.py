@@ -225,7 +225,7 @@ class Search:
         totals = losses[order].cumsum()[gaps]
         if totals.min() > losses @ (x <= step.knot) - 0.5:
             return step
-        tied = gaps[totals < totals.min() + 1e-4]
+        tied = gaps[totals <= totals.min() + 1e-4]
         low, high = x[order[tied[len(tied) // 2] + np.arange(2)]]
         return step._replace(knot=float(low + 0.500001 * (high - low)))
 

@@ -160,7 +160,6 @@ class Estimate:
         estimate, std_error = over_repeats(estimates, [math.sqrt(each.covariance[j, j]) for each in solutions])
         dof, skew = float(median(each.dofs[j] for each in solutions)), median(each.skews[j] for each in solutions)
         tests = tests if is_weak(tests) else ()
-        skew = 0.0 if self.request.estimand.in_logs else skew  # a log's error already grows as events get fewer
         return replace(self, estimate=estimate, std_error=std_error, dof=dof, skew=float(skew), weak=tests)
 
     def bootstrapped(

@@ -1,0 +1,215 @@
+"""The values that a numeric treatment takes: its mass points, the curves that fit between them, and its support."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.batches import Batch, Target
+from dmlframe.design.build import Design
+from dmlframe.design.limits import FEWEST_IN_ARM
+from dmlframe.design.survey import drawn
+
+PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 48)  # of a spline; each divides the last, so they share their knots
+MOST_POINTS = 25
+_SURVEYED = 50_000
+_FEWEST_BEYOND = 5  # units on each side of a dose or a knot
+_STRAYS = 0.1  # the share of rows that may lie off a list of points
+_HEAP, _END_SHARE, _INNER_SHARE = 3, 0.01, 0.05  # times a neighbouring value's rows; and shares of all the rows
+_GAP = 0.1  # of the doses' range: how far the nearest may be
+_LEVELS = np.linspace(0.02, 0.98, 49)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A standardised dose. With a `width` it is the inverse hyperbolic sine, a logarithm that allows any sign."""
+
+    origin: float
+    width: float | None
+    mean: float = 0.0
+    spread: float = 1.0
+
+    @staticmethod
+    def of(sample: Floats, width: float | None = None, origin: float = 0.0) -> Scale:
+        values = Scale(origin, width)(sample)
+        return Scale(origin, width, float(values.mean()), float(values.std()) or 1.0)
+
+    @staticmethod
+    def evening(sample: Floats) -> Scale:
+        """For skewed or long-tailed doses, the scale on which they are closest to normal."""
+        plain, quantiles = Scale.of(sample), np.quantile(sample, _LEVELS)
+        standard, reach = plain(sample), quantiles[-5] - quantiles[4]
+        if not reach or (abs(np.mean(standard**3)) < 1 and np.mean(standard**4) < 6):
+            return plain
+        options = [(reach * share, origin) for origin in quantiles[[0, 24, -1]] for share in (0.5, 0.2, 0.1, 0.05)]
+        fits = [np.corrcoef(Scale(at, width)(quantiles), special.ndtri(_LEVELS))[0, 1] for width, at in options]
+        return Scale.of(sample, *options[int(np.argmax(np.round(fits, 9)))])
+
+    def __call__(self, doses: Floats) -> Floats:
+        values = doses if self.width is None else np.arcsinh((doses - self.origin) / self.width)
+        return (values - self.mean) / self.spread
+
+    def slope(self, doses: Floats) -> Floats:
+        return (
+            1 / self.spread / (np.ones(len(doses)) if self.width is None else np.hypot(self.width, doses - self.origin))
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """A unit here is a row, or all the rows of one cluster that have the same dose."""
+
+    target: Target
+    points: Floats  # doses that many rows share, each of which gets a mean of its own
+    shares: Floats  # of the rows, at each
+    counts: Ints  # of the units, at each
+    rest: Floats  # the dose of every other unit, sorted
+    discrete: bool  # whether the rest are only strays
+    tolerance: float  # within which two doses are the same
+    units: float  # in the whole design
+    plain: Scale
+    scale: Scale
+    knots: Floats  # on that scale
+    places: Ints  # each knot's number among those of the finest spline
+
+    @staticmethod
+    def of(design: Design, target: Target) -> Axis:
+        values, rows, units = _tally(design, target)
+        discrete, heaped = _mass_points(rows, units)
+        rest = values[~heaped].repeat(units[~heaped])
+        sample = values.repeat(units) if discrete else rest
+        scale, total = Scale.of(sample) if discrete else Scale.evening(sample), design.rows * units.sum() / rows.sum()
+        finest = PIECES[-1]
+        places = np.arange(0) if discrete else np.arange(1, finest) if total > 20_000 else np.arange(2, finest, 2)
+        # Quantiles that crowd towards the ends keep a long tail from being one piece.
+        knots = np.quantile(sample, (1 - np.cos(np.pi * places / finest)) / 2, method="lower")
+        inside = np.minimum(rest.searchsorted(knots), len(rest) - rest.searchsorted(knots, "right")) >= _FEWEST_BEYOND
+        return Axis(
+            target, values[heaped], rows[heaped] / rows.sum(), units[heaped], rest, discrete, _tolerance(values),
+            float(total), Scale.of(sample), scale, scale(knots[inside]), places[inside],
+        )  # fmt: skip
+
+    @property
+    def ends(self) -> Mask:
+        """The mass points that lie beyond all of a continuous treatment's other doses, as a mass at zero does."""
+        if self.discrete:
+            return np.zeros(len(self.points), bool)
+        return (self.points < self.rest[0]) | (self.points > self.rest[-1])
+
+    def members(self, doses: Floats) -> Mask:
+        """(points, doses): which dose is at which mass point."""
+        return np.abs(doses - self.points[:, None]) <= self.tolerance
+
+    def curves(self, doses: Floats, pieces: int) -> Floats:
+        """An indicator of each mass point, and a quadratic spline for the other doses."""
+        members = self.members(doses)
+        if not len(self.rest):
+            return members.astype(float)
+        smooth = self._spline(doses, pieces, False)
+        return np.concatenate([members, smooth * ~members.any(axis=0)]) if len(members) else smooth
+
+    def slopes(self, doses: Floats, pieces: int) -> Floats:
+        """The derivative of `curves` on the continuous part."""
+        return np.concatenate([np.zeros((len(self.points), len(doses))), self._spline(doses, pieces, True)])
+
+    def columns(self, pieces: int) -> Ints:
+        """Where the curves of a coarser spline lie among those of the finest."""
+        first = len(self.curves(np.empty(0), 1))
+        return np.concatenate([np.arange(first), first + np.flatnonzero(self._knots_of(pieces))])
+
+    def _knots_of(self, pieces: int) -> Mask:
+        return self.places % (PIECES[-1] // pieces) == 0
+
+    def _spline(self, doses: Floats, pieces: int, derivative: bool) -> Floats:
+        knots, even = self.knots[self._knots_of(pieces), None], self.scale(doses)
+        # Hinges that open away from the middle are far from collinear with the polynomial.
+        hinges = (even - knots).clip(np.where(knots < 0, -np.inf, 0), np.where(knots < 0, 0, np.inf))
+        whole = [powers(self.scale, doses, 1 if self.discrete else 3, derivative)]
+        if self.scale.width is not None:  # so that a line or a parabola in the dose itself is still exact
+            whole.append(powers(self.plain, doses, 2, derivative)[1:])
+        return np.concatenate([*whole, hinges * (2 * self.scale.slope(doses) if derivative else hinges)])
+
+    def snapped(self, dose: float) -> float:
+        """The mass point that a dose stands for, as 9.99 does for its value in single precision; or else the dose."""
+        near = np.abs(self.points - dose) <= max(self.tolerance, 1e-7 * abs(dose))
+        return float(self.points[near][0]) if near.any() else dose
+
+    def objection(self, dose: float) -> str | None:
+        """Why the doses that were given cannot support this one."""
+        name, rest, at = self.target.name, self.rest, self.members(np.array([dose]))[:, 0]
+        if at.any():
+            return None if self.counts[at][0] >= FEWEST_IN_ARM else self._few(dose, int(self.counts[at][0]))
+        if self.discrete:
+            if count := np.count_nonzero(np.abs(rest - dose) <= self.tolerance):
+                return self._few(dose, int(count))
+            nearest = " and ".join(
+                f"{each:g}" for each in np.sort(self.points[np.abs(self.points - dose).argsort()[:2]])
+            )
+            return f"No row has {name!r} = {dose:g}: it takes only a few values, of which the nearest are {nearest}."
+        if len(rest) < 2 * _FEWEST_BEYOND:
+            return f"Too few rows or clusters have a value of {name!r} near {dose:g} to draw a curve through."
+        if not (low := rest[_FEWEST_BEYOND - 1]) <= dose <= (high := rest[-_FEWEST_BEYOND]):
+            points = "".join(f" and at {each:g}" for each in self.points[self.ends])
+            return f"The data support {name!r} from {low:.4g} to {high:.4g}{points}, but not at {dose:g}."
+        after = int(rest.searchsorted(dose))
+        ends = rest[[max(after - 1, 0), after]]
+        if np.abs(self.scale(ends) - self.scale(np.array([dose]))).min() > _GAP * np.ptp(self.scale(self.usual)):
+            return f"No rows have {name!r} near {dose:g}, which lies in a gap from {ends[0]:.4g} to {ends[1]:.4g}."
+        return None
+
+    def _few(self, dose: float, count: int) -> str:
+        return f"Too few rows or clusters have {self.target.name!r} = {dose:g}: {count}. A mean needs {FEWEST_IN_ARM}."
+
+    @property
+    def usual(self) -> Floats:
+        """The ends of the continuous doses, less 5% on each side."""
+        skipped = min(max(len(self.rest) // 20, FEWEST_IN_ARM), (len(self.rest) - 1) // 3)
+        return self.rest[[skipped, -1 - skipped]]
+
+
+def powers(scale: Scale, doses: Floats, degree: int, derivative: bool) -> Floats:
+    """The scaled dose to the powers 0 to `degree`, or their derivatives in the dose."""
+    values, out = scale(doses), np.ones((degree + 1, len(doses)))
+    for power in range(degree):
+        np.multiply(out[power], values, out=out[power + 1])
+    return np.arange(degree + 1)[:, None] * np.roll(out, 1, axis=0) * scale.slope(doses) if derivative else out
+
+
+def _tolerance(values: Floats) -> float:
+    """Sums such as 0.1 + 0.2 miss a price point by their rounding."""
+    return 1e-12 * float(np.abs(values).max())
+
+
+def _tally(design: Design, target: Target) -> tuple[Floats, Ints, Ints]:
+    """The distinct doses in a hashed sample, with the rows and the units that have each."""
+    share = _SURVEYED / design.rows
+
+    def summarise(batch: Batch) -> list[tuple[Any, Any]]:
+        rows = drawn(batch, share) if share < 1 else slice(None)
+        return [(target.observed(batch)[rows], batch.clusters[:, rows])]
+
+    doses, clusters = (np.concatenate(part, axis=-1) for part in zip(*design.sample.reduce(summarise), strict=True))
+    order = doses.argsort()
+    new = np.append(True, np.diff(doses[order]) > _tolerance(doses))
+    place = new.cumsum() - 1
+    units = rows = np.bincount(place)
+    for ids in clusters[:, order]:
+        _, first = np.unique(ids + place.astype(np.uint64), return_index=True)
+        units = np.minimum(units, np.bincount(place[first], minlength=len(rows)).clip(1))
+    return doses[order][new], rows, units
+
+
+def _mass_points(rows: Ints, units: Ints) -> tuple[bool, Mask]:
+    """Whether the treatment is a short list of values, and which values are mass points."""
+    common = units >= FEWEST_IN_ARM
+    if len(rows) <= 3:
+        return True, np.ones(len(rows), bool)
+    if 2 <= common.sum() <= MOST_POINTS and rows[~common].sum() <= _STRAYS * (rows.sum() - rows.max()):
+        return True, common
+    beside = np.minimum(np.append(units[1], units[:-1]), np.append(units[1:], units[-2]))
+    least = np.concatenate([[_END_SHARE], np.full(len(rows) - 2, _INNER_SHARE), [_END_SHARE]])
+    return False, common & (units >= _HEAP * beside) & (rows >= least * rows.sum())

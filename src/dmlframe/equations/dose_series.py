@@ -1,0 +1,260 @@
+"""The outcome's regression on curves of the dose and their products with the learned indices, and its scores.
+
+Any mean of this regression is a weighted mean of the outcomes. Its weights are the smallest that balance every term
+exactly, and so are the Riesz representer within that series: they take the place of an inverse conditional density.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Batch, Target
+from dmlframe.core.errors import InapplicableError
+from dmlframe.design.absorb import Effects
+from dmlframe.equations.base import Context, Equation
+from dmlframe.equations.dose_axis import PIECES, Axis, powers
+from dmlframe.equations.dose_indices import Assignment, Response
+from dmlframe.inference.scores import Noise, Terms
+
+_HIGHEST = 6  # degree of a product
+_RIDGE = 1e-11  # on the correlations, so that terms which coincide need no threshold to tell them apart
+_PENALTY = 3.0  # for each term; at Akaike's 2, too many series are picked for their noise
+_UNITS_FOR_A_TERM = 6
+_TAIL = 3.0  # standard deviations, past which an index enters only as a line
+_MOST_LEVERAGE = 0.4
+
+# The indices' rows, and each modifier as a product of them with the degree that it counts for.
+_CENTRE, _PRECISION, _LEVEL, _RESPONSE = range(4)
+_MODIFIERS = (
+    *(((index,), 1) for index in (_CENTRE, _LEVEL, _RESPONSE)),
+    *(((_CENTRE,) * power, power) for power in (2, 3, 4)),
+    *(((_PRECISION, *(_CENTRE,) * power), 2 + power) for power in range(3)),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Modifiers:
+    """The functions of the controls that a row's curve may depend on."""
+
+    indices: Callable[[Batch], Floats]
+    means: Floats
+    spreads: Floats
+    factors: tuple[tuple[int, ...], ...]
+    degrees: Ints
+
+    @staticmethod
+    def of(context: Context, assignment: Assignment, response: Response) -> Modifiers:
+        folds, outcome = context.folds, response.fit.task.target
+
+        def indices(batch: Batch) -> Floats:
+            precision = (assignment.typical / assignment.width(batch)) ** 2 - 1
+            return np.array([assignment.location(batch), precision, *response.indices(batch)])
+
+        def summarise(batch: Batch) -> tuple[Floats, Floats]:
+            values = np.vstack([np.ones(batch.size), indices(batch), outcome.values(batch) - outcome.centre])
+            by_fold = [np.bincount(folds.held_out(batch), row * batch.weights, folds.count) for row in values]
+            return np.array(by_fold), values**2 @ batch.weights
+
+        sums, squares = context.work.sample.reduce(summarise)
+        means = sums.sum(axis=1) / squares[0]
+        spreads = np.sqrt(np.maximum(squares / squares[0] - means**2, 0))
+        # An index that differs only between the folds' models says nothing about a row.
+        inside = (squares - (sums**2 / np.maximum(sums[0], 1e-300)).sum(axis=1)) / squares[0]
+        varies = inside[1:-1] > 1e-10 * np.array([1, 1, spreads[-1] ** 2, spreads[-1] ** 2])
+        used = [each for each in _MODIFIERS if varies[list(each[0])].all()]
+        degrees = np.array([degree for _, degree in used], int)
+        return Modifiers(indices, means[1:-1], np.where(varies, spreads[1:-1], 1), tuple(f for f, _ in used), degrees)
+
+    def values(self, batch: Batch) -> Floats:
+        standard = (self.indices(batch) - self.means[:, None]) / self.spreads[:, None]
+        bounded, out = standard.clip(-_TAIL, _TAIL), np.empty((len(self.factors), batch.size))
+        for row, factors in zip(out, self.factors, strict=True):
+            row[:] = standard[factors[0]] if len(factors) == 1 else bounded[list(factors)].prod(axis=0)
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """The terms: curves of the dose alone, and then products of a shape of the dose with a modifier."""
+
+    axis: Axis
+    modifiers: Modifiers
+    pieces: int
+    pairs: Ints  # (3, products): each one's shape, modifier and degree
+
+    @staticmethod
+    def richest(axis: Axis, modifiers: Modifiers) -> Series:
+        # The shapes are the powers of the scaled dose, the dose itself, and the mass points at the ends.
+        most = min(_HIGHEST, len(axis.points)) if axis.discrete else _HIGHEST
+        shapes = [(power, power) for power in range(most)]
+        further = range(_HIGHEST + (axis.scale.width is None), _HIGHEST + 1 + int(axis.ends.sum()))
+        pairs = [(shape, j, power + own) for shape, power in shapes for j, own in enumerate(modifiers.degrees)]
+        pairs += [(shape, j, 3) for shape in further for j, own in enumerate(modifiers.degrees) if own == 1]
+        found = np.array([each for each in pairs if each[2] <= _HIGHEST], int).reshape(-1, 3).T
+        return Series(axis, modifiers, PIECES[-1], found)
+
+    def columns(self, pieces: int, degree: int) -> Ints:
+        """Where a smaller series' terms lie among those of the richest."""
+        first = len(self.axis.columns(self.pieces))
+        return np.concatenate([self.axis.columns(pieces), first + np.flatnonzero(self.pairs[2] <= degree)])
+
+    def within(self, pieces: int, degree: int) -> Series:
+        return replace(self, pieces=pieces, pairs=self.pairs[:, self.pairs[2] <= degree])
+
+    def at(self, doses: Floats, modifiers: Floats, derivative: bool = False) -> Floats:
+        """(terms, doses), or their derivatives."""
+        curves = (self.axis.slopes if derivative else self.axis.curves)(doses, self.pieces)
+        out = np.empty((len(curves) + self.pairs.shape[1], len(doses)))
+        out[: len(curves)], shapes = curves, self.shapes(doses, derivative)
+        for row, shape, modifier in zip(out[len(curves) :], *self.pairs[:2], strict=True):
+            np.multiply(shapes[shape], modifiers[modifier], out=row)
+        return out
+
+    def shapes(self, doses: Floats, derivative: bool = False) -> Floats:
+        axis = self.axis
+        ends = axis.members(doses)[axis.ends] * (not derivative)
+        even, plain = powers(axis.scale, doses, _HIGHEST - 1, derivative), powers(axis.plain, doses, 1, derivative)
+        return np.concatenate([even, plain[1:], ends])
+
+    def curves_of_rows(self, coefs: Floats, doses: Floats, modifiers: Floats) -> Floats:
+        """(doses, rows): each row's fitted curve, with no table of terms for each dose."""
+        curves, shapes = self.axis.curves(doses, self.pieces), self.shapes(doses)
+        table = np.zeros((len(shapes), len(modifiers)))
+        table[self.pairs[0], self.pairs[1]] = coefs[len(curves) :]
+        return (coefs[: len(curves)] @ curves)[:, None] + shapes.T @ table @ modifiers
+
+
+class Rows(NamedTuple):
+    """One batch, as the regression sees it: less any absorbed effects."""
+
+    terms: Floats
+    outcome: Floats
+    weights: Floats  # inverse propensities, which come on top of the caller's
+
+
+def _rows(series: Series, assignment: Assignment, outcome: Target, effects: Effects | None, batch: Batch) -> Rows:
+    terms = series.at(series.axis.target.observed(batch), series.modifiers.values(batch))
+    values = outcome.scale * (outcome.values(batch) - outcome.centre)
+    if effects is None:
+        return Rows(terms, values, assignment.weights(batch))
+    return Rows(effects.sweep_all(terms), effects.sweep(values), np.ones(batch.size))
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """One outcome's fitted series."""
+
+    context: Context  # with any absorbed effects
+    assignment: Assignment
+    response: Response
+    series: Series
+    gram: Floats  # of the terms, as means
+    whiten: Floats  # its inverse is whiten' · whiten
+    coefs: Floats
+    token: object = field(default_factory=object)
+
+    @staticmethod
+    def of(context: Context, plain: Context, axis: Axis, outcome: Target, growth: float) -> Regression:
+        """The spline has at least `growth` times the fifth root of the units in pieces."""
+        assignment, response = Assignment.of(plain, axis), Response.of(plain, axis, outcome)
+        series = Series.richest(axis, Modifiers.of(plain, assignment, response))
+        effects = context.within.effects if context.within else None
+
+        def summarise(batch: Batch) -> Floats:
+            rows = _rows(series, assignment, outcome, effects, batch)
+            values = np.vstack([rows.terms, rows.outcome])
+            values *= np.sqrt(rows.weights * batch.weights)
+            return values @ values.T
+
+        products = context.work.sample.reduce(summarise) / plain.design.rows
+        size = _size(series, products, growth)
+        used = series.columns(*size)
+        whiten = _whiten(gram := products[np.ix_(used, used)])
+        coefs = whiten.T @ (whiten @ products[used, -1])
+        return Regression(context, assignment, response, series.within(*size), gram, whiten, coefs)
+
+    @property
+    def outcome(self) -> Target:
+        return self.response.fit.task.target
+
+    @property
+    def rank(self) -> int:
+        return _rank(self.whiten, self.gram)
+
+    def balances(self, goals: Floats) -> Any:
+        """Whether weights exist that give the terms these means. If none do, only the ridge keeps them finite."""
+        directions = self.whiten.T @ (self.whiten @ goals)
+        return ((self.gram @ directions) * directions).sum(axis=0) >= 0.5 * (goals * directions).sum(axis=0)
+
+    def parts(self, batch: Batch, goals: Floats) -> tuple[Floats, Floats]:
+        """The representer for each column of `goals`, the means that the terms are to have; and the residual."""
+        effects = self.context.within.effects if self.context.within else None
+        terms, outcome, weights = _rows(self.series, self.assignment, self.outcome, effects, batch)
+        white = self.whiten @ terms
+        leverage = np.einsum("ki,ki->i", white, white) * weights * batch.weights / self.context.design.rows
+        batch.memo[self.token] = leverage.clip(max=_MOST_LEVERAGE)
+        representers = (self.whiten @ goals).T @ white
+        representers *= weights
+        return representers, outcome - self.coefs @ terms
+
+    def leverage(self, batch: Batch) -> Floats:
+        if self.token not in batch.memo:
+            self.parts(batch, np.empty((len(self.coefs), 0)))
+        return batch.memo[self.token]
+
+    def equation(
+        self, labels: Mapping[str, Any], terms: Callable[[Batch], Terms], noise: Callable[[Batch], Noise]
+    ) -> Equation:
+        context = self.context
+        score = replace(context.scored(terms, max(self.rank - 1, 0), self.leverage), noise=noise)
+        fits = {"y": [self.response.fit], "d": [self.assignment.centre]}
+        labels = {"term": self.series.axis.target.name, "contrast": None, **labels}
+        return Equation(self.outcome, [labels], score, context.folds, fits)
+
+
+def refused(equation: Equation, reason: str) -> Equation:
+    """The equation of a row that gets nulls, and the reason."""
+    return replace(equation, screen=partial(_refuse, reason))
+
+
+def _refuse(reason: str, nuisances: object) -> None:
+    raise InapplicableError(reason)
+
+
+def _whiten(gram: Floats) -> Floats:
+    size = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
+    return np.linalg.inv(np.linalg.cholesky(gram / np.outer(size, size) + _RIDGE * np.eye(len(size)))) / size
+
+
+def _rank(whiten: Floats, gram: Floats) -> int:
+    return round(float(((whiten @ gram) * whiten).sum()))
+
+
+def _size(series: Series, products: Floats, growth: float) -> tuple[int, int]:
+    """The spline's pieces and the products' degree: each a step richer than fits best, so that little bias is left."""
+    units = series.axis.units
+
+    def cost(pieces: int, degree: int) -> float:
+        used = series.columns(pieces, degree)
+        whiten = _whiten(gram := products[np.ix_(used, used)])
+        left = products[-1, -1] - np.square(whiten @ products[used, -1]).sum()
+        return units * np.log(max(left, 1e-9 * products[-1, -1])) + _PENALTY * _rank(whiten, gram)
+
+    def affordable(pieces: int, degree: int) -> bool:
+        return (len(series.columns(pieces, degree)) - len(series.axis.points)) * _UNITS_FOR_A_TERM <= units
+
+    def richer(options: list[int], costs: list[float], least: float) -> int:
+        best = options[min(int(np.argmin(costs)) + 1, len(options) - 1)]
+        return max([best, *(each for each in options if each <= least)])
+
+    least, lowest = growth * units**0.2, 3 if affordable(3, 3) else 2
+    ladder = [each for each in PIECES if each == 1 or (len(series.axis.knots) and affordable(each, lowest))]
+    pieces = richer(ladder, [cost(each, lowest) for each in ladder], least)
+    degrees = [each for each in range(1, _HIGHEST + 1) if each <= lowest or affordable(pieces, each)]
+    return pieces, richer(degrees, [cost(pieces, each) for each in degrees], lowest)

@@ -1,0 +1,81 @@
+"""The average derivative of the outcome in a numeric treatment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from dmlframe.core.arrays import Floats, Mask
+from dmlframe.core.batches import Batch, Target
+from dmlframe.equations.base import Context, Equation, Own
+from dmlframe.equations.dose_axis import Axis
+from dmlframe.equations.dose_indices import each_treatment
+from dmlframe.equations.dose_series import Regression, Series, refused
+from dmlframe.estimands.base import Estimand
+from dmlframe.estimands.coef import check_variation
+from dmlframe.inference.scores import Noise, Terms
+
+_GROWTH = 0.6  # an average over all doses forgives a coarser spline than one dose does
+
+
+@dataclass(frozen=True)
+class Slope(Estimand):
+    """The change in the mean outcome, per unit, if every row's dose rose a little from where it is.
+
+    For a treatment with a few values, a row's slope is that between the values next to its own. Rows in a mass at
+    either end of a continuous treatment, such as zero, have no slope and are left out of the average.
+    """
+
+    name, title, treatment = "slope", "Slope", "regressors"
+    answers = ("subsets", "projection")
+    takes_means = True
+
+    def equations(self, context: Context) -> list[Equation]:
+        return [
+            equation
+            for plain, axis in each_treatment(context, self.label)
+            for equation in context.work.sample.each(partial(_equation, context, plain, axis), context.plain.outcomes)
+        ]
+
+
+def _counted(axis: Axis, batch: Batch) -> Mask:
+    return ~axis.members(axis.target.observed(batch))[axis.ends].any(axis=0)
+
+
+def _slopes(series: Series, batch: Batch) -> Floats:
+    """(terms, rows): each term's slope at each row's own dose."""
+    axis, modifiers = series.axis, series.modifiers.values(batch)
+    doses, points = axis.target.observed(batch), axis.points
+    if not axis.discrete:
+        return series.at(doses, modifiers, derivative=True) * _counted(axis, batch)
+    nearest = ((points[1:] + points[:-1]) / 2).searchsorted(doses)
+    below, above = (points.take(nearest + step, mode="clip") for step in (-1, 1))
+    return (series.at(above, modifiers) - series.at(below, modifiers)) / (above - below)
+
+
+def _equation(context: Context, plain: Context, axis: Axis, outcome: Target) -> Equation:
+    fit, rows, token = Regression.of(context, plain, axis, outcome, _GROWTH), plain.design.rows, object()
+    totals, count = context.work.sample.reduce(
+        lambda batch: (_slopes(fit.series, batch) @ batch.weights, int(_counted(axis, batch).sum()))
+    )
+    goal = totals[:, None] / rows
+
+    def noise(batch: Batch) -> Noise:
+        return batch.once(token, lambda batch: Noise(*fit.parts(batch, goal)))
+
+    def terms(batch: Batch) -> Terms:
+        representer, residual = noise(batch)
+        signal = fit.coefs @ _slopes(fit.series, batch) + representer[0] * residual
+        return Terms(signal, _counted(axis, batch)[None].astype(float), np.ones((1, batch.size)))
+
+    made, name = fit.equation({}, terms, noise), axis.target.name
+    if not fit.balances(goal)[0]:
+        return refused(made, f"{name!r} varies too little among rows that are alike: no slope is identified.")
+    own = Own()
+    if count < rows:
+        ends = " or ".join(f"{point:g}" for point in axis.points[axis.ends])
+        remark = f"A mass at an end has no slope, so this leaves out the {rows - count:,} rows with {name!r} = {ends}."
+        own = Own(rows=count, remarks=(remark,))
+    return replace(made, screen=partial(check_variation, plain, made), own=own)

@@ -141,7 +141,7 @@ def coverage(names, count, learner, rows):
 
 
 def speed(rows):
-    """No peer has either estimand. The nearest are EconML's DML with a polynomial dose, and the means of binned doses."""
+    """No peer has either estimand. The nearest are DML with a polynomial dose, and the means of binned doses."""
     import dml_rs
     from econml.dml import LinearDML
     from sklearn.linear_model import LassoCV, MultiTaskLassoCV
@@ -156,20 +156,27 @@ def speed(rows):
     def econml(curve):
         cubic = PolynomialFeatures(3, include_bias=False)
         model = LinearDML(model_y=LassoCV(), model_t=MultiTaskLassoCV(), treatment_featurizer=cubic, cv=5).fit(
-            y, d, X=x
+            y, d[:, None], X=x
         )
-        return [model.ate_interval(x, T0=0, T1=at) for at in doses] if curve else model.marginal_ate_interval(d, x)
+        return (
+            [model.ate_interval(x, T0=np.zeros((rows, 1)), T1=np.full((rows, 1), at)) for at in doses]
+            if curve
+            else model.marginal_ate_interval(d[:, None], x)
+        )
 
     def binned():
         bins = np.abs(d[:, None] - doses).argmin(axis=1).astype(float)
-        model = dml_rs.APOS(ml_g="lasso", ml_m="logistic", treatment_levels=list(range(len(doses))), n_folds=5)
-        return model.fit(y=y, d=bins, X=x)
+        learners = dml_rs.LassoCV(alphas=100, cv=5), dml_rs.LogisticRegression()
+        return dml_rs.APOS(*learners, treatment_levels=range(len(doses)), n_folds=5).fit(x, y, bins)
+
+    def ours(estimand):
+        return dmlframe.fit(frame, "y", "d", names, estimand=estimand, learner="lasso")
 
     jobs = {
-        "curve: dmlframe": lambda: dmlframe.fit(frame, "y", "d", names, estimand=DoseResponse(doses), learner="lasso"),
+        "curve: dmlframe": partial(ours, DoseResponse(doses)),
         "curve: EconML, a cubic": partial(econml, True),
         "curve: dml-rs, 25 bins": binned,
-        "slope: dmlframe": lambda: dmlframe.fit(frame, "y", "d", names, estimand="slope", learner="lasso"),
+        "slope: dmlframe": partial(ours, Slope()),
         "slope: EconML, a cubic": partial(econml, False),
     }
     markdown([f"{rows:,} rows, 20 controls", "seconds"], [(k, f"{v:.3f}") for k, v in best_times(jobs)[0].items()])

@@ -16,11 +16,11 @@ from dmlframe.design.survey import drawn
 
 PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 48)  # of a spline; each divides the last, so they share their knots
 MOST_POINTS = 25
-_SURVEYED = 50_000
+SURVEYED = 50_000
 _FEWEST_BEYOND = 5  # units on each side of a dose or a knot
 _STRAYS = 0.1  # the share of rows that may lie off a list of points
 _HEAP, _END_SHARE, _INNER_SHARE = 3, 0.01, 0.05  # times a neighbouring value's rows; and shares of all the rows
-_GAP = 0.1  # of the doses' range: how far the nearest may be
+_GAP = 0.05  # of the doses' range: how far the nearest may be, unless there are few
 _LEVELS = np.linspace(0.02, 0.98, 49)
 
 
@@ -84,14 +84,18 @@ class Axis:
         sample = values.repeat(units) if discrete else rest
         scale, total = Scale.of(sample) if discrete else Scale.evening(sample), design.rows * units.sum() / rows.sum()
         finest = PIECES[-1]
-        places = np.arange(0) if discrete else np.arange(1, finest) if total > 20_000 else np.arange(2, finest, 2)
-        # Quantiles that crowd towards the ends keep a long tail from being one piece.
-        knots = np.quantile(sample, (1 - np.cos(np.pi * places / finest)) / 2, method="lower")
+        places = np.arange(0) if discrete else np.arange(1, finest) if total > 5000 else np.arange(2, finest, 2)
+        knots = _spaced(sample, scale, places / finest)
         inside = np.minimum(rest.searchsorted(knots), len(rest) - rest.searchsorted(knots, "right")) >= _FEWEST_BEYOND
         return Axis(
             target, values[heaped], rows[heaped] / rows.sum(), units[heaped], rest, discrete, _tolerance(values),
             float(total), Scale.of(sample), scale, scale(knots[inside]), places[inside],
         )  # fmt: skip
+
+    @property
+    def sample(self) -> Floats:
+        """The dose of every surveyed unit."""
+        return np.concatenate([self.points.repeat(self.counts), self.rest])
 
     @property
     def ends(self) -> Mask:
@@ -119,19 +123,24 @@ class Axis:
     def columns(self, pieces: int) -> Ints:
         """Where the curves of a coarser spline lie among those of the finest."""
         first = len(self.curves(np.empty(0), 1))
-        return np.concatenate([np.arange(first), first + np.flatnonzero(self._knots_of(pieces))])
+        return np.concatenate([np.arange(first), first + np.flatnonzero(self.knots_of(pieces))])
 
-    def _knots_of(self, pieces: int) -> Mask:
+    def knots_of(self, pieces: int) -> Mask:
+        """Which of the knots a spline has."""
         return self.places % (PIECES[-1] // pieces) == 0
 
+    def hinges(self, doses: Floats, pieces: int, derivative: bool) -> Floats:
+        """The squared distance past each knot. They open away from the middle, to be far from collinear."""
+        knots = self.knots[self.knots_of(pieces), None]
+        past = (self.scale(doses) - knots).clip(np.where(knots < 0, -np.inf, 0), np.where(knots < 0, 0, np.inf))
+        past *= 2 * self.scale.slope(doses) if derivative else past
+        return past
+
     def _spline(self, doses: Floats, pieces: int, derivative: bool) -> Floats:
-        knots, even = self.knots[self._knots_of(pieces), None], self.scale(doses)
-        # Hinges that open away from the middle are far from collinear with the polynomial.
-        hinges = (even - knots).clip(np.where(knots < 0, -np.inf, 0), np.where(knots < 0, 0, np.inf))
         whole = [powers(self.scale, doses, 1 if self.discrete else 3, derivative)]
         if self.scale.width is not None:  # so that a line or a parabola in the dose itself is still exact
             whole.append(powers(self.plain, doses, 2, derivative)[1:])
-        return np.concatenate([*whole, hinges * (2 * self.scale.slope(doses) if derivative else hinges)])
+        return np.concatenate([*whole, self.hinges(doses, pieces, derivative)])
 
     def snapped(self, dose: float) -> float:
         """The mass point that a dose stands for, as 9.99 does for its value in single precision; or else the dose."""
@@ -152,12 +161,14 @@ class Axis:
             return f"No row has {name!r} = {dose:g}: it takes only a few values, of which the nearest are {nearest}."
         if len(rest) < 2 * _FEWEST_BEYOND:
             return f"Too few rows or clusters have a value of {name!r} near {dose:g} to draw a curve through."
-        if not (low := rest[_FEWEST_BEYOND - 1]) <= dose <= (high := rest[-_FEWEST_BEYOND]):
+        low, high = rest[_FEWEST_BEYOND - 1], rest[-_FEWEST_BEYOND]
+        if not low <= dose <= high:
             points = "".join(f" and at {each:g}" for each in self.points[self.ends])
             return f"The data support {name!r} from {low:.4g} to {high:.4g}{points}, but not at {dose:g}."
         after = int(rest.searchsorted(dose))
         ends = rest[[max(after - 1, 0), after]]
-        if np.abs(self.scale(ends) - self.scale(np.array([dose]))).min() > _GAP * np.ptp(self.scale(self.usual)):
+        reach = max(_GAP, 20 / len(rest)) * np.ptp(self.scale(self.usual))
+        if np.abs(self.scale(ends) - self.scale(np.array([dose]))).min() > reach:
             return f"No rows have {name!r} near {dose:g}, which lies in a gap from {ends[0]:.4g} to {ends[1]:.4g}."
         return None
 
@@ -179,6 +190,13 @@ def powers(scale: Scale, doses: Floats, degree: int, derivative: bool) -> Floats
     return np.arange(degree + 1)[:, None] * np.roll(out, 1, axis=0) * scale.slope(doses) if derivative else out
 
 
+def _spaced(sample: Floats, scale: Scale, steps: Floats) -> Floats:
+    """Knots as dense as the square root of the doses' density. At equal quantiles, a long tail would be one piece."""
+    levels = np.linspace(0, 1, 41)
+    lengths = np.append(0, np.sqrt(np.diff(scale(np.quantile(sample, levels))).clip(0)).cumsum())
+    return np.quantile(sample, np.interp(steps * lengths[-1], lengths, levels), method="lower")
+
+
 def _tolerance(values: Floats) -> float:
     """Sums such as 0.1 + 0.2 miss a price point by their rounding."""
     return 1e-12 * float(np.abs(values).max())
@@ -186,7 +204,7 @@ def _tolerance(values: Floats) -> float:
 
 def _tally(design: Design, target: Target) -> tuple[Floats, Ints, Ints]:
     """The distinct doses in a hashed sample, with the rows and the units that have each."""
-    share = _SURVEYED / design.rows
+    share = SURVEYED / design.rows
 
     def summarise(batch: Batch) -> list[tuple[Any, Any]]:
         rows = drawn(batch, share) if share < 1 else slice(None)

@@ -14,10 +14,11 @@ import numpy as np
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Arm, Batch, Block, Features, Layout, Target
 from dmlframe.core.errors import DMLError, InapplicableError
-from dmlframe.design.build import Treatment
+from dmlframe.core.moments import slopes_from
+from dmlframe.design.build import Design, Treatment
 from dmlframe.design.survey import drawn
 from dmlframe.equations.base import Context
-from dmlframe.equations.dose_axis import Axis
+from dmlframe.equations.dose_axis import SURVEYED, Axis
 from dmlframe.learners.auto import Auto
 from dmlframe.learners.task import Fitted
 
@@ -25,7 +26,7 @@ _MOST_CLASSES, _LEAST_SHARE, _FEWEST_UNITS = 8, 0.05, 20  # of the mass points t
 _MOST_WEIGHT = 20.0  # of a row, relative to that of a random assignment
 _MOST_SPREAD = 3.0  # times the typical one, or its inverse
 _ROWS_FOR_A_PRODUCT, _MOST_PRODUCTS = 50, 50
-_SURVEYED = 50_000
+_PIECES = 4  # of the spline that a linear learner is given
 
 
 def each_treatment(context: Context, estimand: str) -> list[tuple[Context, Axis]]:
@@ -35,23 +36,39 @@ def each_treatment(context: Context, estimand: str) -> list[tuple[Context, Axis]
         raise DMLError(f"estimand={estimand!r} learns how doses were given, so it takes no propensity=. Leave it out.")
 
     def alone(part: Treatment) -> tuple[Context, Axis]:
-        if part.name not in design.schema.numbers and part.contrasts != (None,) and len(part.arms) > 1:
+        if part.name not in design.schema.numbers and part.contrasts != (None,):
             raise InapplicableError(
                 f"estimand={estimand!r} needs a numeric treatment, but {part.name!r} is read as arms. "
                 "Use estimand='mean' or 'ate', or make it a number and leave out reference=."
             )
         (target,) = part.targets
-        controls = design.controls if within is None else within.levels()
+        controls, axis = design.controls if within is None else within.levels(), Axis.of(design, target)
         for other in (each for rest in design.treatments if rest is not part for each in rest.targets):
+            _check_apart(design, axis, other, estimand)
             controls = controls.beside(_columns([other.name], [other.centre], other.versions))
         if within is not None:  # a level's mean dose stands for what sets the doses there (Mundlak 1978)
             means = within.effects.means(target.versions(design.batch))
             controls = controls.beside(_columns([f"{part.name}[mean]"], [means.mean()], lambda batch: means))
         plain = replace(design, controls=controls, treatments=(part,))
-        return replace(context, design=plain, within=None), Axis.of(design, target)
+        return replace(context, design=plain, within=None), axis
 
     key = "doses", design, context.learners.y.identity, context.learners.d.identity
     return [context.work.once((key, part), partial(alone, part)) for part in design.treatments]
+
+
+def _check_apart(design: Design, axis: Axis, other: Target, estimand: str) -> None:
+    """Refuse a second treatment that is a curve of this one, since it could not stay fixed while this one moves."""
+
+    def summarise(batch: Batch) -> Floats:
+        values = np.vstack([axis.curves(axis.target.observed(batch), 8), other.values(batch) - other.centre])
+        return (values * batch.weights) @ values.T
+
+    products = design.sample.reduce(summarise)
+    if products[-1, :-1] @ slopes_from(products[:-1, :-1], products[:-1, -1]) > 0.999 * products[-1, -1]:
+        raise InapplicableError(
+            f"{other.name!r} follows from {axis.target.name!r}, so one cannot move while the other stays fixed. "
+            f"estimand={estimand!r} finds the curve itself: pass only one of them in d=."
+        )
 
 
 def _columns(sources: Sequence[Hashable], centres: Sequence[float], values: Callable[[Batch], Floats]) -> Features:
@@ -134,8 +151,8 @@ def _assignment(context: Context, axis: Axis) -> Assignment:
     def indicators(batch: Batch) -> Floats:
         return _in_classes(axis, classes, dose.observed(batch)).astype(float)
 
-    counts = sample.reduce(lambda batch: (found := indicators(batch), (found.sum(axis=1), found @ batch.weights))[1])
-    shares = counts[1] / rows
+    counts, masses = sample.reduce(lambda batch: (indicators(batch).sum(axis=1), indicators(batch) @ batch.weights))
+    shares = masses / rows
 
     def indicator(place: int) -> Target:
         return Target(dose.name, lambda batch: indicators(batch)[place : place + 1], shares[place], binary=True)
@@ -144,9 +161,9 @@ def _assignment(context: Context, axis: Axis) -> Assignment:
     # Beside a mass at zero, the centre and the spread are those of the other doses.
     arm = None
     if -1 in classes and not axis.discrete and len(axis.rest) >= 5 * _FEWEST_UNITS:
-        arm = Arm(targets[-1], 1.0, int(counts[0][-1]), "continuous")
+        arm = Arm(targets[-1], 1.0, int(counts[-1]), "continuous")
     scaled = dose if axis.scale.width is None else Target(dose.name, lambda b: axis.scale(dose.observed(b))[None], 0.0)
-    learned = targets[:1] if len(classes) == 2 and counts[0].sum() == rows else targets
+    learned = targets[:1] if len(classes) == 2 and counts.sum() == rows else targets
     jobs = [partial(context.fit, "d", scaled, arm), *(partial(context.fit, "d", target) for target in learned)]
     centre, *chances = context.together(jobs)
     found = Assignment(axis, centre, None, 1.0, tuple(classes), shares, chances)
@@ -170,7 +187,7 @@ def _with_spread(context: Context, found: Assignment, arm: Arm | None) -> Assign
 
 def _with_extremes(context: Context, found: Assignment) -> Assignment:
     def summarise(batch: Batch) -> list[Floats]:
-        used = (found.centre.task.weights(batch) > 0) & drawn(batch, _SURVEYED / context.design.rows)
+        used = (found.centre.task.weights(batch) > 0) & drawn(batch, SURVEYED / context.design.rows)
         return [(found.residual(batch) / found.width(batch))[used]]
 
     residuals = np.concatenate(context.work.sample.reduce(summarise))
@@ -190,7 +207,7 @@ class Response:
     def of(context: Context, axis: Axis, outcome: Target) -> Response:
         features, block = context.work.once(("dosed", axis), partial(_dosed, context, axis))
         context = replace(context, design=replace(context.design, controls=features), keep_models=True)
-        sample = np.concatenate([axis.points.repeat(axis.counts), axis.rest])
+        sample = axis.sample
         doses = np.quantile(sample, [0.2, 0.8], method="nearest")
         doses = doses if doses[0] < doses[1] else np.array([sample[sample != doses[0]].mean(), doses[0]])
         return Response(context.fit("y", outcome), block, doses)
@@ -215,16 +232,17 @@ def _dosed(context: Context, axis: Axis) -> tuple[Features, Callable[[Batch, Flo
     def own(doses: Floats) -> Floats:
         if not expands or axis.target.binary:
             return doses[None]
-        return np.concatenate([axis.curves(doses, 4)[varying], *([axis.plain(doses)[None]] if axis.discrete else [])])
+        return np.concatenate(
+            [axis.curves(doses, _PIECES)[varying], *([axis.plain(doses)[None]] if axis.discrete else [])]
+        )
 
     def block(batch: Batch, doses: Floats) -> Block:
         given = controls.block(batch)
         products = [(layout.dense(given) - centres) * axis.scale(doses)] if crossed else []
         return given.beside(Block.of(np.concatenate([own(doses), *products])))
 
-    sample = np.concatenate([axis.points.repeat(axis.counts), axis.rest])
-    varying = np.ptp(axis.curves(sample, 4), axis=1) > 0
-    means = own(sample).mean(axis=1)
+    varying = np.ptp(axis.curves(axis.sample, _PIECES), axis=1) > 0
+    means = own(axis.sample).mean(axis=1)
     products = tuple(f"{name} × {column}" for column, _ in layout.columns) if crossed else ()
     names = (str(name), *(f"{name}[{place}]" for place in range(1, len(means))), *products)
     added = Layout(names, (name,) * len(means) + products, (), np.append(means, np.zeros(len(products))))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,18 +16,21 @@ import numpy as np
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import InapplicableError
+from dmlframe.core.samples import Keyed
 from dmlframe.design.absorb import Effects
-from dmlframe.equations.base import Context, Equation
+from dmlframe.equations.base import Check, Context, Equation
 from dmlframe.equations.dose_axis import PIECES, Axis, powers
 from dmlframe.equations.dose_indices import Assignment, Response
-from dmlframe.inference.scores import Noise, Terms
+from dmlframe.inference.scores import Noise, Root, Terms
 
-_HIGHEST = 6  # degree of a product
+_HIGHEST = 7  # degree of a product
+_COARSE, _FINE = 4, 8  # pieces of the splines in products, which count as degrees 4 and 5
 _RIDGE = 1e-11  # on the correlations, so that terms which coincide need no threshold to tell them apart
 _PENALTY = 3.0  # for each term; at Akaike's 2, too many series are picked for their noise
 _UNITS_FOR_A_TERM = 6
 _TAIL = 3.0  # standard deviations, past which an index enters only as a line
-_MOST_LEVERAGE = 0.4
+_MOST_LEVERAGE, _MOST_CLUSTER_LEVERAGE = 0.4, 0.8
+_FEW_CLUSTERS = 2000
 
 # The indices' rows, and each modifier as a product of them with the degree that it counts for.
 _CENTRE, _PRECISION, _LEVEL, _RESPONSE = range(4)
@@ -90,12 +93,12 @@ class Series:
 
     @staticmethod
     def richest(axis: Axis, modifiers: Modifiers) -> Series:
-        # The shapes are the powers of the scaled dose, the dose itself, and the mass points at the ends.
-        most = min(_HIGHEST, len(axis.points)) if axis.discrete else _HIGHEST
-        shapes = [(power, power) for power in range(most)]
-        further = range(_HIGHEST + (axis.scale.width is None), _HIGHEST + 1 + int(axis.ends.sum()))
-        pairs = [(shape, j, power + own) for shape, power in shapes for j, own in enumerate(modifiers.degrees)]
-        pairs += [(shape, j, 3) for shape in further for j, own in enumerate(modifiers.degrees) if own == 1]
+        """Every product up to the highest degree. `shapes` gives the order of the dose's factors."""
+        degrees = [*range(_power(axis) + 1), *np.where(axis.knots_of(_COARSE), 4, 5)[axis.knots_of(_FINE)].tolist()]
+        degrees += [2] * (int(axis.scale.width is not None) + int(axis.ends.sum()))
+        pairs = [
+            (i, j, first + second) for i, first in enumerate(degrees) for j, second in enumerate(modifiers.degrees)
+        ]
         found = np.array([each for each in pairs if each[2] <= _HIGHEST], int).reshape(-1, 3).T
         return Series(axis, modifiers, PIECES[-1], found)
 
@@ -117,10 +120,12 @@ class Series:
         return out
 
     def shapes(self, doses: Floats, derivative: bool = False) -> Floats:
+        """Powers of the scaled dose, a spline in it, the dose itself if that differs, and the masses at the ends."""
         axis = self.axis
-        ends = axis.members(doses)[axis.ends] * (not derivative)
-        even, plain = powers(axis.scale, doses, _HIGHEST - 1, derivative), powers(axis.plain, doses, 1, derivative)
-        return np.concatenate([even, plain[1:], ends])
+        shapes = [powers(axis.scale, doses, _power(axis), derivative), axis.hinges(doses, _FINE, derivative)]
+        if axis.scale.width is not None:
+            shapes.append(powers(axis.plain, doses, 1, derivative)[1:])
+        return np.concatenate([*shapes, axis.members(doses)[axis.ends] * (not derivative)])
 
     def curves_of_rows(self, coefs: Floats, doses: Floats, modifiers: Floats) -> Floats:
         """(doses, rows): each row's fitted curve, with no table of terms for each dose."""
@@ -128,6 +133,17 @@ class Series:
         table = np.zeros((len(shapes), len(modifiers)))
         table[self.pairs[0], self.pairs[1]] = coefs[len(curves) :]
         return (coefs[: len(curves)] @ curves)[:, None] + shapes.T @ table @ modifiers
+
+
+def _power(axis: Axis) -> int:
+    return min(len(axis.points) - 1, 5) if axis.discrete else 3
+
+
+class Margin(NamedTuple):
+    """The fewest pieces that a spline gets."""
+
+    power: float  # of the number that fits best
+    growth: float  # times the fourth root of the units
 
 
 class Rows(NamedTuple):
@@ -157,35 +173,44 @@ class Regression:
     gram: Floats  # of the terms, as means
     whiten: Floats  # its inverse is whiten' · whiten
     coefs: Floats
+    clusters: Floats | None  # where they are few, the leverage of each one's mean
     token: object = field(default_factory=object)
 
     @staticmethod
-    def of(context: Context, plain: Context, axis: Axis, outcome: Target, growth: float) -> Regression:
-        """The spline has at least `growth` times the fifth root of the units in pieces."""
+    def of(context: Context, plain: Context, axis: Axis, outcome: Target, margin: Margin) -> Regression:
         assignment, response = Assignment.of(plain, axis), Response.of(plain, axis, outcome)
         series = Series.richest(axis, Modifiers.of(plain, assignment, response))
         effects = context.within.effects if context.within else None
 
-        def summarise(batch: Batch) -> Floats:
-            rows = _rows(series, assignment, outcome, effects, batch)
-            values = np.vstack([rows.terms, rows.outcome])
-            values *= np.sqrt(rows.weights * batch.weights)
-            return values @ values.T
+        few = (plain.design.cluster_count or np.inf) <= _FEW_CLUSTERS and not plain.design.schema.roles.serial
 
-        products = context.work.sample.reduce(summarise) / plain.design.rows
-        size = _size(series, products, growth)
+        def summarise(batch: Batch) -> tuple[Floats, Floats, Keyed | None]:
+            rows = _rows(series, assignment, outcome, effects, batch)
+            values, weights = np.vstack([rows.terms, rows.outcome]), rows.weights * batch.weights
+            sums = batch.by_cluster(0, np.vstack([rows.terms * weights, weights])) if few else None
+            values *= np.sqrt(weights)
+            products, errors = values @ values.T, np.sqrt(weights) * response.fit.residual(batch)
+            values[-1] = 1
+            values *= errors
+            return products, values @ values.T, sums
+
+        products, noisy, by_cluster = context.work.sample.reduce(summarise)
+        products /= (rows := plain.design.rows)
+        size = _size(series, products, noisy / max(noisy[-1, -1], 1e-300), margin)
         used = series.columns(*size)
         whiten = _whiten(gram := products[np.ix_(used, used)])
-        coefs = whiten.T @ (whiten @ products[used, -1])
-        return Regression(context, assignment, response, series.within(*size), gram, whiten, coefs)
+        coefs, clusters = whiten.T @ (whiten @ products[used, -1]), None
+        if by_cluster is not None:
+            clusters = np.square(whiten @ by_cluster.sums[used]).sum(axis=0) / by_cluster.sums[-1] / rows
+        return Regression(context, assignment, response, series.within(*size), gram, whiten, coefs, clusters)
 
     @property
     def outcome(self) -> Target:
         return self.response.fit.task.target
 
-    @property
+    @cached_property
     def rank(self) -> int:
-        return _rank(self.whiten, self.gram)
+        return round(_trace(self.whiten, self.gram))
 
     def balances(self, goals: Floats) -> Any:
         """Whether weights exist that give the terms these means. If none do, only the ridge keeps them finite."""
@@ -215,7 +240,25 @@ class Regression:
         score = replace(context.scored(terms, max(self.rank - 1, 0), self.leverage), noise=noise)
         fits = {"y": [self.response.fit], "d": [self.assignment.centre]}
         labels = {"term": self.series.axis.target.name, "contrast": None, **labels}
-        return Equation(self.outcome, [labels], score, context.folds, fits)
+        checks = [] if self.clusters is None else [Check(_by_cluster, partial(_hidden_shocks, self.clusters))]
+        return Equation(self.outcome, [labels], score, context.folds, fits, checks=checks)
+
+
+def _by_cluster(root: Root, batch: Batch) -> Keyed:
+    assert root.score.noise is not None
+    representer, residual = root.score.noise(batch)
+    pulls = root.bread[0, 0] * batch.weights * representer[0]
+    return batch.by_cluster(0, np.array([pulls * residual, pulls * representer[0]]))
+
+
+def _hidden_shocks(leverage: Floats, sums: Keyed, root: Root, std_error: float) -> tuple[float, None]:
+    """The error that the series hides by fitting part of each cluster's shock, as CR2 would restore it.
+
+    The sandwich restores only what one coefficient would hide.
+    """
+    scores, own = sums.sums
+    needed, given = 1 / (1 - np.minimum([leverage, own / (own.sum() or 1)], _MOST_CLUSTER_LEVERAGE))
+    return float(np.sqrt((needed - given).clip(0) @ scores**2)), None
 
 
 def refused(equation: Equation, reason: str) -> Equation:
@@ -232,29 +275,34 @@ def _whiten(gram: Floats) -> Floats:
     return np.linalg.inv(np.linalg.cholesky(gram / np.outer(size, size) + _RIDGE * np.eye(len(size)))) / size
 
 
-def _rank(whiten: Floats, gram: Floats) -> int:
-    return round(float(((whiten @ gram) * whiten).sum()))
+def _trace(whiten: Floats, products: Floats) -> float:
+    return float(((whiten @ products) * whiten).sum())
 
 
-def _size(series: Series, products: Floats, growth: float) -> tuple[int, int]:
-    """The spline's pieces and the products' degree: each a step richer than fits best, so that little bias is left."""
+def _size(series: Series, products: Floats, noisy: Floats, margin: Margin) -> tuple[int, int]:
+    """The spline's pieces and the products' degree: each richer than fits best, so that bias is small beside noise.
+
+    `noisy` is the terms' products, weighted by each row's share of the squared errors. By Takeuchi's criterion, a term
+    that reaches only noisy rows then costs more.
+    """
     units = series.axis.units
 
     def cost(pieces: int, degree: int) -> float:
         used = series.columns(pieces, degree)
         whiten = _whiten(gram := products[np.ix_(used, used)])
         left = products[-1, -1] - np.square(whiten @ products[used, -1]).sum()
-        return units * np.log(max(left, 1e-9 * products[-1, -1])) + _PENALTY * _rank(whiten, gram)
+        charged = max(_trace(whiten, gram), _trace(whiten, noisy[np.ix_(used, used)]))
+        return units * np.log(max(left, 1e-9 * products[-1, -1])) + _PENALTY * charged
 
     def affordable(pieces: int, degree: int) -> bool:
         return (len(series.columns(pieces, degree)) - len(series.axis.points)) * _UNITS_FOR_A_TERM <= units
 
-    def richer(options: list[int], costs: list[float], least: float) -> int:
-        best = options[min(int(np.argmin(costs)) + 1, len(options) - 1)]
-        return max([best, *(each for each in options if each <= least)])
-
-    least, lowest = growth * units**0.2, 3 if affordable(3, 3) else 2
+    lowest = 3 if affordable(3, 3) else 2
     ladder = [each for each in PIECES if each == 1 or (len(series.axis.knots) and affordable(each, lowest))]
-    pieces = richer(ladder, [cost(each, lowest) for each in ladder], least)
+    best = ladder[int(np.argmin([cost(each, lowest) for each in ladder]))]
+    # A spline may fit by the luck of its knots, and is only safe once each piece is halved.
+    least = max(2 * best, best**margin.power, margin.growth * units**0.25)
+    pieces = next((each for each in ladder if each >= least), ladder[-1])
     degrees = [each for each in range(1, _HIGHEST + 1) if each <= lowest or affordable(pieces, each)]
-    return pieces, richer(degrees, [cost(pieces, each) for each in degrees], lowest)
+    best = degrees[int(np.argmin([cost(pieces, each) for each in degrees]))]
+    return pieces, min(max(best + 1, lowest), degrees[-1])

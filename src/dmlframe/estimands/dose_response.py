@@ -17,12 +17,12 @@ from dmlframe.equations.base import Context, Equation, Own
 from dmlframe.equations.dose_axis import Axis
 from dmlframe.equations.dose_grid import default_doses
 from dmlframe.equations.dose_indices import each_treatment
-from dmlframe.equations.dose_series import Regression, refused
+from dmlframe.equations.dose_series import Margin, Regression, refused
 from dmlframe.estimands.base import Estimand
 from dmlframe.estimands.coef import check_variation
 from dmlframe.inference.scores import Noise, Terms
 
-_GROWTH = 1.25
+_MARGIN = Margin(1.7, 1.15)  # a curve that needs many pieces may have a kink, whose bias fades only slowly
 _REMARKED, _REFUSED = 0.1, 1 / 3  # shares of the rows that could hardly have had a dose
 
 
@@ -66,7 +66,7 @@ class DoseResponse(Estimand):
 
 
 def _curve(context: Context, plain: Context, axis: Axis, asked: Floats, outcome: Target) -> list[Equation]:
-    fit = Regression.of(context, plain, axis, outcome, _GROWTH)
+    fit = Regression.of(context, plain, axis, outcome, _MARGIN)
     series, absorbs, rows = fit.series, context.within is not None, plain.design.rows
     doses = np.array([axis.snapped(dose) for dose in asked.tolist()])
     reasons = [axis.objection(dose) for dose in doses.tolist()]

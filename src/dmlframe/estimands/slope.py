@@ -12,12 +12,12 @@ from dmlframe.core.batches import Batch, Target
 from dmlframe.equations.base import Context, Equation, Own
 from dmlframe.equations.dose_axis import Axis
 from dmlframe.equations.dose_indices import each_treatment
-from dmlframe.equations.dose_series import Regression, Series, refused
+from dmlframe.equations.dose_series import Margin, Regression, Series, refused
 from dmlframe.estimands.base import Estimand
 from dmlframe.estimands.coef import check_variation
 from dmlframe.inference.scores import Noise, Terms
 
-_GROWTH = 0.6  # an average over all doses forgives a coarser spline than one dose does
+_MARGIN = Margin(1.0, 0.35)  # an average over all doses forgives a coarser spline than one dose does
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _slopes(series: Series, batch: Batch) -> Floats:
 
 
 def _equation(context: Context, plain: Context, axis: Axis, outcome: Target) -> Equation:
-    fit, rows, token = Regression.of(context, plain, axis, outcome, _GROWTH), plain.design.rows, object()
+    fit, rows, token = Regression.of(context, plain, axis, outcome, _MARGIN), plain.design.rows, object()
     totals, count = context.work.sample.reduce(
         lambda batch: (_slopes(fit.series, batch) @ batch.weights, int(_counted(axis, batch).sum()))
     )

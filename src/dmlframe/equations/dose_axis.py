@@ -10,6 +10,7 @@ from scipy import special
 
 from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.batches import Batch, Target
+from dmlframe.core.errors import InapplicableError
 from dmlframe.design.build import Design
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.design.survey import drawn
@@ -79,6 +80,11 @@ class Axis:
     @staticmethod
     def of(design: Design, target: Target) -> Axis:
         values, rows, units = _tally(design, target)
+        if len(values) < 2:
+            raise InapplicableError(
+                f"All but a very few rows have {target.name!r} = {values[0]:g}, which leaves no curve to draw. "
+                "Use estimand='coef', or fit the rows that could have had another dose."
+            )
         discrete, heaped = _mass_points(rows, units)
         rest = values[~heaped].repeat(units[~heaped])
         sample = values.repeat(units) if discrete else rest

@@ -135,7 +135,7 @@ class Assignment:
 
 def _in_classes(axis: Axis, classes: Sequence[int], doses: Floats) -> np.ndarray:
     members = axis.members(doses)
-    others = ~members[[place for place in classes if place >= 0]].any(axis=0)
+    others = members[[place for place in classes if place >= 0]].sum(axis=0) == 0
     return np.concatenate([members, others[None]])[list(classes)]
 
 

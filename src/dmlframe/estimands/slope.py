@@ -41,7 +41,7 @@ class Slope(Estimand):
 
 
 def _counted(axis: Axis, batch: Batch) -> Mask:
-    return ~axis.members(axis.target.observed(batch))[axis.ends].any(axis=0)
+    return axis.members(axis.target.observed(batch))[axis.ends].sum(axis=0) == 0
 
 
 def _slopes(series: Series, batch: Batch) -> Floats:

@@ -12,6 +12,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Batch
+from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.absorb import Within
 from dmlframe.equations.logistic import Logistic, no_finite_fit, prior_of
 from dmlframe.inference.scores import Noise, is_singular
@@ -36,9 +37,14 @@ def within_levels(pooled: Logistic, within: Within) -> Logistic:
     batch = within.plain.batch
     place = np.unique(within.effects.places, axis=1, return_inverse=True)[1].ravel()
     events, (offset, columns) = pooled.odds.outcome.task.target.values(batch), pooled.columns(batch)
-    sizes, counts = np.bincount(place), np.bincount(place, events)
+    sizes, counts = np.bincount(place), np.bincount(place, events).astype(float)
     # A level is one observation, so it has one weight. With only events, or none, it says nothing of θ.
     weights = (np.bincount(place, batch.weights) / sizes * ((counts > 0) & (counts < sizes)))[place]
+    if not weights.any():
+        raise InapplicableError(
+            f"No rows that share their {listed(within.effects.names)} differ in the outcome, so estimand='log_odds' "
+            "has nothing to compare. Merge those levels into larger ones, or use estimand='coef'."
+        )
     prior, coefs = prior_of(pooled.count, pooled.recalibrates), pooled.coefs
     prior[pooled.count] = 1.0  # the levels leave nothing of the constant
     for _ in range(_STEPS):
@@ -53,8 +59,8 @@ def within_levels(pooled: Logistic, within: Within) -> Logistic:
         step = np.linalg.solve(curvature, swept @ (weights * (events - chance)) - prior * coefs)
         if (longest := np.abs(step).max()) < _THERE:
             scale = np.sqrt(weights / batch.weights * variance)
-            parts = {"swept": swept * scale, "errors": (events - chance) * scale / variance}
-            model = _Conditional(pooled.odds, pooled.recalibrates, coefs, pooled.projection, **parts)  # type: ignore[arg-type]
+            swept, errors = swept * scale, (events - chance) * scale / variance
+            model = _Conditional(pooled.odds, pooled.recalibrates, coefs, pooled.projection, swept=swept, errors=errors)
             return model.settled(curvature, float(np.abs(events - chance) @ (weights > 0)))
         coefs = coefs + step * min(_LONGEST / longest, 1.0)
     raise no_finite_fit(pooled.odds)

@@ -67,7 +67,7 @@ def values_of(context: Context, outcome: Target) -> tuple[str, ...]:
 def _check_overlap(context: Context, targets: Sequence[Target], where: Sequence[str], least: Any) -> None:
     """`least` holds, for each value of the outcome, the least of each treatment and of its negative."""
     low, high = least[:, 0], -least[:, 1]
-    for place in np.flatnonzero(high.min(axis=0) <= low.max(axis=0)):
+    for place in np.flatnonzero(high.min(axis=0) <= low.max(axis=0)).tolist():
         target = targets[place]
         cause = f"{target.name!r} separates the rows with {where[0]} from those with {where[1]}"
         if target.binary:

@@ -98,19 +98,19 @@ def fit_logistic(odds: Odds, recalibrates: bool) -> Logistic:
     prior = prior_of(count, recalibrates)
     model = Logistic(odds, recalibrates, np.zeros(len(prior)), np.eye(count, len(prior)))
     products = sample.reduce(partial(_pilot_sums, model))
-    step = np.zeros(len(prior))
+    step: Floats = np.zeros(len(prior))
     step[:count] = np.linalg.lstsq(products[:, 1:], products[:, 0], rcond=None)[0]
     least = np.inf
     for _ in range(_STEPS):
         trial = replace(model, coefs=model.coefs + step)
         loss, gradient, curvature, misses = sample.reduce(trial.sums)
-        if (loss := loss + prior @ trial.coefs**2 / 2) > least * (1 + 1e-12):
+        if (loss := loss + float(prior @ trial.coefs**2) / 2) > least * (1 + 1e-12):
             step = step / 2
             continue
         model, least, gradient, curvature = trial, loss, gradient - prior * trial.coefs, curvature + np.diag(prior)
         if is_singular(curvature):
             break
-        step = np.linalg.solve(curvature, gradient)
+        step = np.asarray(np.linalg.solve(curvature, gradient), float)
         # Under separation the steps stay long while the standard errors grow, so both scales are asked.
         if step @ gradient < _THERE**2 and np.abs(step).max() < 0.01:
             return model.settled(curvature, misses)

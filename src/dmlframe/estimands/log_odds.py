@@ -68,7 +68,7 @@ def _equation(whole: Context, outcome: Target) -> Equation:
         controls = whole.work.once(("levels", within), within.levels)
         context = replace(whole, design=replace(within.plain, controls=controls), within=None)
     withheld, odds = shortfall_of_events(context, outcome), learn_odds(context, outcome)
-    fits = {"y": [odds.outcome], "d": odds.treatments}
+    fits = {"y": [odds.outcome], "d": list(odds.treatments)}
     # Each fit is judged with the weights that it was learned with.
     chance, *centres = context.work.sample.sharing_passes(*(partial(_judged, fit) for fit in fits["y"] + fits["d"]))
     nuisances = {"y": [chance], "d": centres}

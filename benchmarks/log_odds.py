@@ -55,7 +55,6 @@ DESIGNS = {
     "skewed_treatment": {"dose": "skewed", "effect": 1.0, "base": -1.5},
     "case_control": {"base": -5.0, "rows": 30_000, "cases": 300},
     "200_rows": {"rows": 200},
-    "50_controls": {"controls": 50},
     "clusters_and_weights": {"clusters": 50, "weighted": True},
 }
 

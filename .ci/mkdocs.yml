@@ -16,6 +16,11 @@ nav:
   - Quick start: index.md
   - Method chains and groups: chains.md
   - Estimands: estimands.md
+  - A/B tests: experiments.md
+  - Quantile effects: quantiles.md
+  - Dose response: dose_response.md
+  - Log odds: log_odds.md
+  - Missing outcomes: missing_outcomes.md
   - Difference in differences: did.md
   - Regression discontinuity: discontinuity.md
   - Methods: methods.md

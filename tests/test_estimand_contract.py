@@ -61,13 +61,14 @@ def data():
             "visits": rng.poisson(3, n),
             "email": [f"customer{i}@example.org" for i in range(n)],
         }
-    )
+    ).with_columns(event=pl.col("y") > 0.5)
 
 
 @pytest.fixture(scope="module", params=EVERY.values(), ids=EVERY)
 def options(request):
     z = "z" if request.param.instruments == "required" else None
-    return {"y": "y", "d": "d", "x": X, "z": z, "estimand": request.param, "learner": "lasso", "key": "id"}
+    y = "event" if isinstance(request.param, estimands.LogOdds) else "y"
+    return {"y": y, "d": "d", "x": X, "z": z, "estimand": request.param, "learner": "lasso", "key": "id"}
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +122,9 @@ def test_a_chart_is_drawn_or_refused(options, analysis, chart):
     if chart == "plot_sensitivity" and not options["estimand"].can_answer("sensitivity"):
         with pytest.raises(DMLError, match="confounder"):
             analysis.plot_sensitivity()
+    elif chart != "plot_sensitivity" and isinstance(options["estimand"], (estimands.DoseResponse, estimands.Slope)):
+        with pytest.raises(DMLError, match=options["estimand"].name):
+            getattr(analysis, chart)()
     else:
         assert getattr(analysis, chart)().to_dict(validate=False)["datasets"]
 
@@ -145,7 +149,8 @@ def test_the_invariants_hold(data, options, analysis):
     grouped = pl.concat([data.with_columns(copy=1), data.with_columns(copy=2, y=-pl.col("y"))])
     assert_same(grouped.dml.fit(**options, by="copy").filter(copy=1), alone)
     moved = data.with_columns(pl.col("y") * 37, pl.col("score", "age") * 0.01 + 5)
-    assert_same(moved.dml.fit(**options), alone.with_columns(pl.col(NUMBERS) * 37), rtol=1e-6)
+    factor = 37 if options["y"] == "y" else 1
+    assert_same(moved.dml.fit(**options), alone.with_columns(pl.col(NUMBERS) * factor), rtol=1e-6)
 
 
 @pytest.mark.parametrize("dumps", [pickle.dumps, cloudpickle.dumps])

@@ -88,7 +88,8 @@ class Axis:
         discrete, heaped = _mass_points(rows, units)
         rest = values[~heaped].repeat(units[~heaped])
         sample = values.repeat(units) if discrete else rest
-        scale, total = Scale.of(sample) if discrete else Scale.evening(sample), design.rows * units.sum() / rows.sum()
+        scale = Scale.of(sample) if discrete else Scale.evening(sample)
+        total = (design.counted or design.rows) * units.sum() / rows.sum()
         finest = PIECES[-1]
         places = np.arange(0) if discrete else np.arange(1, finest) if total > 5000 else np.arange(2, finest, 2)
         knots = _spaced(sample, scale, places / finest)

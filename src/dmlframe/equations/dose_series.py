@@ -15,7 +15,6 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Batch, Target
-from dmlframe.core.errors import InapplicableError
 from dmlframe.core.samples import Keyed
 from dmlframe.design.absorb import Effects
 from dmlframe.equations.base import Check, Context, Equation
@@ -259,15 +258,6 @@ def _hidden_shocks(leverage: Floats, sums: Keyed, root: Root, std_error: float) 
     scores, own = sums.sums
     needed, given = 1 / (1 - np.minimum([leverage, own / (own.sum() or 1)], _MOST_CLUSTER_LEVERAGE))
     return float(np.sqrt((needed - given).clip(0) @ scores**2)), None
-
-
-def refused(equation: Equation, reason: str) -> Equation:
-    """The equation of a row that gets nulls, and the reason."""
-    return replace(equation, screen=partial(_refuse, reason))
-
-
-def _refuse(reason: str, nuisances: object) -> None:
-    raise InapplicableError(reason)
 
 
 def _whiten(gram: Floats) -> Floats:

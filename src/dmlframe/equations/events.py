@@ -28,7 +28,7 @@ def shortfall_of_events(context: Context, outcome: Target) -> str | None:
         sides = outcome.values(batch) == np.arange(2)[:, None]
         doses = np.array([target.values(batch) for target in targets])
         least = [np.where(side, [doses, -doses], np.inf).min(axis=2, initial=np.inf) for side in sides]
-        sums = np.array([sides.sum(axis=1), sides @ batch.weights, sides @ batch.weights**2])
+        sums = np.array([batch.stands_for, batch.weights, batch.weights**2 / batch.stands_for]) @ sides.T
         return sums, [least], tuple(batch.by_cluster(way, 1.0 * sides) for way in range(len(batch.clusters)))
 
     (rows, mass, squares), least, clusters = context.work.sample.reduce(summarise)

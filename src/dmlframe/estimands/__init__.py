@@ -7,8 +7,12 @@ from dmlframe.estimands.att import ATT as ATT
 from dmlframe.estimands.base import Estimand as Estimand
 from dmlframe.estimands.coef import Coef as Coef
 from dmlframe.estimands.did import DiD as DiD
+from dmlframe.estimands.dose_response import DoseResponse as DoseResponse
 from dmlframe.estimands.late import LATE as LATE
+from dmlframe.estimands.log_odds import LogOdds as LogOdds
 from dmlframe.estimands.mean import Mean as Mean
 from dmlframe.estimands.rd import RD as RD
+from dmlframe.estimands.slope import Slope as Slope
 
-EstimandName = Literal["coef", "ate", "att", "late", "mean"]  # the registry: each is the `name` of a class above
+# The registry: each is the `name` of a class above.
+EstimandName = Literal["coef", "ate", "att", "late", "mean", "dose_response", "slope", "log_odds"]

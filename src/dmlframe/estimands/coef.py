@@ -48,7 +48,7 @@ class Coef(Estimand):
         return [
             replace(
                 each,
-                screen=partial(_check_variation, context, each),
+                screen=partial(check_variation, context, each),
                 checks=curvature_checks(context, each),
                 offers=partial(_offers, context, each),
             )
@@ -56,7 +56,7 @@ class Coef(Estimand):
         ]
 
 
-def _check_variation(context: Context, equation: Equation, nuisances: Mapping[str, Sequence[Nuisance]]) -> None:
+def check_variation(context: Context, equation: Equation, nuisances: Mapping[str, Sequence[Nuisance]]) -> None:
     """Refuse a treatment that a learner predicts all but perfectly: only the learner's own error would be left."""
     flexible, siblings = not context.learners.d.linear, context.design.schema.siblings
     for labels, fit, nuisance in zip(equation.labels, equation.fits["d"], nuisances["d"], strict=True):

@@ -9,10 +9,10 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Batch, Target
-from dmlframe.equations.base import Context, Equation, Own
+from dmlframe.equations.base import Context, Equation, Own, refused
 from dmlframe.equations.dose_axis import Axis
 from dmlframe.equations.dose_indices import each_treatment
-from dmlframe.equations.dose_series import Margin, Regression, Series, refused
+from dmlframe.equations.dose_series import Margin, Regression, Series
 from dmlframe.estimands.base import Estimand
 from dmlframe.estimands.coef import check_variation
 from dmlframe.inference.scores import Noise, Terms

@@ -22,7 +22,7 @@ from dmlframe.learners.sklearn_tables import Table
 from dmlframe.learners.task import Fitted, Task
 
 
-class _NoWeightsError(DMLError):
+class NoWeightsError(DMLError):
     """No other kind of table would help."""
 
 
@@ -118,7 +118,7 @@ class SklearnAdapter(Learner):
         for table in tables:
             try:
                 return self._run(partial(fit_on, table)), table
-            except _NoWeightsError:
+            except NoWeightsError:
                 raise
             except Exception as error:  # one group's failure must not lose the others
                 errors.append(error)
@@ -128,7 +128,7 @@ class SklearnAdapter(Learner):
         names = library("dmlframe.learners.sklearn_weights").route_weights(model)
         if not names:
             members = " in every member" if traits.members(model) else ""
-            raise _NoWeightsError(
+            raise NoWeightsError(
                 f"{self.label} cannot take weights. "
                 f"Use a learner whose fit has sample_weight{members}, or drop weights=."
             )

@@ -74,6 +74,7 @@ class Workspace:
     width: int = 0  # of the controls
     pieces: bool = False  # whether some of the rows stand for many, under `frequencies`
     memo: dict[Hashable, Any] = field(default_factory=dict)
+    decided: dict[Hashable, Any] = field(default_factory=dict)  # by the first repeat, for all of them
 
     @cached_property
     def bundles(self) -> list[tuple[Target, ...]]:

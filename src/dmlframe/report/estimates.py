@@ -27,7 +27,7 @@ _NUMBERS = (
     *("estimate", "std_error", "conf_low", "conf_high", "band_low", "band_high"),
     *("statistic", "p_value", "p_adjusted", "p_equal", "n_obs"),
 )
-_ALWAYS_KEYS = ("coefficient", "quantile", "cohort", "period", "event_time")
+_ALWAYS_KEYS = ("coefficient", "quantile", "dose", "cohort", "period", "event_time")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]+")
 _SCALE = re.compile(r"scale='\w+'|denominator=[^,]+(?=[,)])|^log_odds")  # in an estimand's label
 ROW = "(row)"  # the key that tells rows apart when no column does

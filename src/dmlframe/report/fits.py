@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from dmlframe.core.errors import listed
 from dmlframe.report.charts import Rows, pick
 from dmlframe.report.estimates import Estimates, read
 from dmlframe.report.extras import optional
@@ -31,6 +32,8 @@ class Fits:
 
 def choose(results: Results, rows: Rows, suits: Callable[[Estimate, Evidence], bool], refusal: str) -> Fits:
     optional("altair")
+    labels = listed(dict.fromkeys(row.request.estimand.label for row in results.rows))
+    refusal = f"{refusal} This analysis has estimand={labels}."
     if all(row.evidence is None for row in results.rows):
         refusal = f"No row has an estimate. The first: {' '.join(results.rows[0].notes)}"
     usable = [row.evidence is not None and suits(row, row.evidence) for row in results.rows]

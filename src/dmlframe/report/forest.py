@@ -11,6 +11,7 @@ from dmlframe.core.arrays import Floats
 from dmlframe.design.roles import Columns
 from dmlframe.report import charts
 from dmlframe.report.charts import COLOURS, GREY, MOST_PANELS, Chart, Record, layer
+from dmlframe.report.dose_curve import dose_curve, is_dose_curve
 from dmlframe.report.estimates import EFFECT, ESTIMATOR, ROW, Estimates, Labels, distinct, printable, read
 from dmlframe.report.event_study import event_study, is_event_study
 from dmlframe.report.extras import optional
@@ -42,6 +43,7 @@ def plot(
 
     The columns that vary are shared out between the axis, the colour and the panels. Each outcome has its own scale.
     The rows of a `DiD` that have an `event_time` are drawn as an event study, unless you choose the layout.
+    Those of a `DoseResponse` are drawn as curves with their bands, unless you choose the `axis`.
 
     Args:
         frame: A result of `fit`, `estimate` or `group_effects`, after any filter or sort.
@@ -56,6 +58,8 @@ def plot(
     heading = charts.effect_title(estimates) if title is None else printable(title)
     if axis is None and color is None and facet is None and is_event_study(estimates):
         return event_study(estimates, heading)
+    if axis is None and is_dose_curve(estimates):
+        return dose_curve(estimates, heading, estimates.chosen("color", color), estimates.chosen("facet", facet))
     given = (estimates.chosen(*pair) for pair in (("axis", axis), ("color", color), ("facet", facet)))
     layout = _layout(estimates, *given)
     own_scales = ["outcome", "term", *(["estimand"] if len(set(estimates.scales)) > 1 else [])]

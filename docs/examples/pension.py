@@ -28,6 +28,7 @@ Path("pension.tex").write_text(dmlframe.table(result, labels=labels).as_latex())
 dmlframe.plot(result, labels=labels).save("forest.svg")
 
 # The mean hides who gains. Taking part moves the top of the distribution of assets far more than the bottom.
-quantiles = df.dml.analyze(d="p401k", z="e401k", estimand=QTE([0.1, 0.25, 0.5, 0.75, 0.9]), **shared).tidy(joint=True)
+levels = QTE([0.1, 0.25, 0.5, 0.75, 0.9])
+quantiles = df.dml.analyze("nettfa", "p401k", shared["x"], z="e401k", estimand=levels).tidy(joint=True)
 print(quantiles[["quantile", "estimate", "conf_low", "conf_high"]])
 dmlframe.plot(quantiles, labels=labels).save("quantiles.svg")

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -47,8 +48,9 @@ class QTE(Estimand):
 
     def __post_init__(self) -> None:
         check_flag("tail", self.tail)
-        given = self.quantiles
-        levels = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", 1) else [given]
+        given: Any = self.quantiles
+        several = isinstance(given, Iterable) and getattr(given, "shape", None) != ()
+        levels = list(given) if several else [given]
         if not levels or not all(isinstance(level, numbers.Real) and 0 < float(level) < 1 for level in levels):
             raise DMLError(f"quantiles= must be numbers strictly between 0 and 1, such as [0.5, 0.9], not {given!r}.")
         # Rounded, so that the 0.30000000000000004 of a range is found by a filter on 0.3.

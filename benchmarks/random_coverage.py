@@ -1,5 +1,6 @@
 """Coverage of the defaults on random designs: python benchmarks/random_coverage.py [fits] [--first N] [--processes N]
 
+With --further, each design is asked for a lift, a quantile effect or another of the further estimands.
 The records go to benchmarks/.draws/random_designs.parquet. `random_designs.design(seed)` rebuilds a design, and
 `fit(design)` here fits it.
 """
@@ -8,9 +9,11 @@ import argparse
 import re
 import time
 import warnings
+from functools import partial
 
 import polars as pl
 from random_designs import design
+from random_questions import question
 from simulation import STORE, markdown, run
 
 import dmlframe
@@ -44,9 +47,9 @@ def attempt(drawn, **options):
     return found
 
 
-def one(seed):
+def one(seed, make=design):
     """A record for each row of the result."""
-    drawn, started = design(seed), time.process_time()
+    drawn, started = make(seed), time.process_time()
     found, facts = attempt(drawn), drawn.facts
     seconds = time.process_time() - started
     if facts["ols_is_right"] and facts["rows"] >= max(1000, 50 * facts["columns"]):
@@ -56,8 +59,10 @@ def one(seed):
     return [labels | {"arm": arm, "truth": drawn.truths[arm]} | row for arm, row in found.items()]
 
 
-def study(seeds, processes):
-    found = run("random_designs", seeds, one, processes).cast(TYPES | {"warnings": pl.List(pl.String)})
+def study(seeds, processes, make=design):
+    found = run(f"random_{make.__name__}s", seeds, partial(one, make=make), processes).cast(
+        TYPES | {"warnings": pl.List(pl.String)}
+    )
     truth, answered = pl.col("truth"), pl.col("refused").is_null()
     return found.with_columns(
         covers=pl.when(answered).then(truth.is_between("conf_low", "conf_high")),
@@ -107,7 +112,7 @@ def report(found, factors):
     ]
     markdown(["Factor", "Class", "Fits", "Coverage", "Mean error in standard errors", "Refused", "Warned"], classes)
 
-    alarms = found.filter(effect="none")["p_value"].drop_nulls() < 0.001
+    alarms = found.filter(effect="none", truth=0)["p_value"].drop_nulls() < 0.001
     print(f"With no effect, p < 0.001 in {alarms.sum()} of {len(alarms):,} tests: {shown(alarms.mean(), '.2%')}.\n")
     commonest(found, "refused", "Refusal")
     commonest(found, "warnings", "Warning")
@@ -133,8 +138,11 @@ def main():
     parser.add_argument("fits", type=int, nargs="?", default=5000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--processes", type=int, default=-1, help="by default one for each core")
+    parser.add_argument("--further", action="store_true")
     options = parser.parse_args()
-    found = study(range(options.first, options.first + options.fits), options.processes)
+    found = study(
+        range(options.first, options.first + options.fits), options.processes, question if options.further else design
+    )
     found.write_parquet(RECORDS)
     report(found, design(options.first).factors)
 

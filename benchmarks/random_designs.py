@@ -4,7 +4,9 @@ A design is a finite population of controls and weights, a law for the treatment
 mean for the outcome. The truth is a weighted sum over that population, and the data are a sample from it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -24,8 +26,21 @@ ARMS = ["control", "a", "b", "c"]
 FEWEST_IN_ARM = 15  # expected effective rows or, where whole clusters are treated, clusters
 FEWEST_EVENTS = 20
 FEWEST_CLUSTERS = 30
-_NODES, _MASSES = special.roots_hermitenorm(32)
-_MASSES /= _MASSES.sum()
+NODES, MASSES = special.roots_hermitenorm(32)
+MASSES /= MASSES.sum()
+
+
+class World(NamedTuple):
+    """The population's laws and the sample's draws, from which `random_questions.py` works out further truths."""
+
+    law: object
+    mean: Callable
+    m: np.ndarray
+    g: np.ndarray
+    weights: np.ndarray
+    sample: np.ndarray
+    d: np.ndarray
+    normal: np.ndarray  # behind the outcome's noise
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,7 @@ class Design:
     facts: dict[str, object]
     treatment_mean: np.ndarray
     outcome_mean: np.ndarray
+    world: World
 
 
 @dataclass(frozen=True)
@@ -107,7 +123,8 @@ def design(seed):
     sample = people.sample
     cluster = np.unique(people.cluster[sample], return_inverse=True)[1]
     d = law.draw(sample, correlated(rng, cluster, 1.0 if per_cluster else rng.uniform(0.05, 0.5)))
-    y = draw_outcome(rng, outcome, mean(d, sample), correlated(rng, cluster, rng.uniform(0.05, 0.4)), m[sample])
+    world = World(law, mean, m, g, people.weights, sample, d, correlated(rng, cluster, rng.uniform(0.05, 0.4)))
+    y = draw_outcome(rng, outcome, mean(d, sample), world.normal, m[sample])
     if treatment == "multi-arm":
         d = pl.Series(ARMS).gather(d).cast(pl.Enum(ARMS[: len(law.chances)]))
     extra = {"cluster": cluster} if clusters != "none" else {}
@@ -144,6 +161,7 @@ def design(seed):
         facts,
         treatment_mean[..., sample],
         outcome_mean[..., sample],
+        world,
     )
 
 
@@ -236,7 +254,7 @@ class Dose:
         """The partially linear coefficient E[w·v·y] / E[w·v²], by quadrature over the noise v."""
         level, covariance = np.zeros((2, len(weights)))
         central = mean(self.centre)  # taking this off leaves exactly 0 where there is no effect
-        for noise, mass in zip(self.noise(_NODES), _MASSES, strict=True):
+        for noise, mass in zip(self.noise(NODES), MASSES, strict=True):
             values = mean(self.centre + noise)
             level += mass * values
             covariance += mass * noise * (values - central)

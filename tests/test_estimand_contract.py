@@ -162,6 +162,7 @@ def test_a_pickle_holds_no_column_that_the_call_did_not_use(data, options, kind,
     loaded = pickle.loads(stored)
     assert repr(loaded) == repr(fit)
     assert_same(loaded.tidy().collect() if lazy else polars_of(loaded.tidy()), data.dml.fit(**options))
+    lazy = lazy and options["estimand"].streams
     if lazy or options["estimand"].can_answer("subsets"):
         with pytest.raises(DMLError, match="pickle"):
             loaded.splits() if lazy else loaded.group_effects("email")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
+from draws import chance, coverage
 from helpers import TEXTBOOK, assert_no_interval, assert_same, quiet, row
 from pytest import approx
 from scipy import stats
@@ -200,3 +201,24 @@ def test_levels_may_come_in_any_container():
 def test_what_it_cannot_do_is_refused_by_name(options, cause):
     with pytest.raises(DMLError, match=f"estimand='qte'.*{cause}"):
         fit(draw(rows=200), "qte", **options)
+
+
+def test_a_tail_that_one_arm_barely_reaches_is_covered():
+    def design(rng):
+        x, noise = rng.standard_normal((2, 1000))
+        d = chance(rng, x)
+        return pl.DataFrame({"x1": x, "d": d, "y": d + 3 * x + 0.3 * noise})
+
+    found = coverage(design, 1, draws=40, estimand=QTE(0.9, tail=True))
+    assert found.std_error > 0.9 * found.spread
+
+
+def test_a_table_of_counts_gives_its_rows_quantiles():
+    rng = np.random.default_rng(0)
+    x, d, y = np.indices((3, 2, 400)).reshape(3, -1)
+    counts = rng.poisson(150 * np.exp(-(((y - 150 - 30 * x - 20 * d) / 100) ** 2)) * (1 + x * d))
+    table, options = pl.DataFrame({"x": x, "d": d, "y": y, "n": counts}), {"estimand": QTE(0.5), "learner": "linear"}
+    ours = table.dml.fit("y", "d", "x", frequencies="n", **options)
+    theirs = table[np.repeat(np.arange(len(table)), counts)].dml.fit("y", "d", "x", **options)
+    assert ours["estimate"][0] == theirs["estimate"][0]
+    assert ours["std_error"][0] == pytest.approx(theirs["std_error"][0], rel=0.05)

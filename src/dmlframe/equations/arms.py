@@ -111,6 +111,21 @@ class Arms:
         return self.fits(role, target, [place])[0]
 
 
+def uptakes_of(arms: Arms, taken: Target) -> list[Fitted]:
+    """The chance of taking the treatment in each arm of the instrument. Where none or all do, nothing is learned."""
+    offers, context = arms_of(arms.part), arms.context
+    takers = context.work.sample.reduce(
+        lambda batch: tuple(int(taken.values(batch) @ arm.mask(batch)) for arm in offers)
+    )
+    known = {
+        place: Known(context.task("d", taken, arm), count / arm.rows)
+        for place, (arm, count) in enumerate(zip(offers, takers, strict=True))
+        if count in (0, arm.rows)
+    }
+    learned = iter(arms.fits("d", taken, [place for place in range(2) if place not in known]))
+    return [known.get(place) or next(learned) for place in range(2)]
+
+
 def _weight_sums(contrasts: Sequence[Contrast], batch: Batch) -> Floats:
     weights = np.concatenate([contrast.weights(batch).arms for contrast in contrasts]) * batch.weights
     return np.array([weights.sum(axis=1), np.square(weights).sum(axis=1)])

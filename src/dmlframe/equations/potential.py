@@ -68,6 +68,11 @@ class Potential:
         return Potential(context, treated, learnable, cells, scale / (weights @ scale), weights)
 
     @cached_property
+    def counts(self) -> Floats:
+        """How many rows each is, under `frequencies`."""
+        return self.context.design.joined(lambda batch: batch.stands_for)
+
+    @cached_property
     def members(self) -> Mask:
         return np.logical_or.reduce([cell.members for cell in self.cells])
 
@@ -96,7 +101,7 @@ class Potential:
     @cached_property
     def effective_rows(self) -> float:
         """How many rows, drawn from the population itself, would be as precise as the weighted ones."""
-        return self.mass**2 / float(np.square(self.weights * self.inverse_weights).sum())
+        return self.mass**2 / float(np.square(self.weights * self.inverse_weights) @ (1 / self.counts))
 
     def mean(self, values: Floats | Mask, predictions: Sequence[Floats]) -> tuple[Floats, Floats]:
         """The mean of each of some variables, as (variables, rows), and each row's influence on it."""

@@ -35,6 +35,7 @@ class Linearised(NamedTuple):
     influence: Floats  # (levels, rows), on those means
     std_errors: Floats  # of the estimates, without corrections
     uneven: Sequence[str | None]  # what lies near the quantile, where the outcome has no density
+    bends: Floats | None = None  # the size of the errors that are not linear
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +49,8 @@ class Steps:
     @staticmethod
     def of(potential: Potential, observed: Floats) -> Steps:
         rows = np.flatnonzero(potential.inverse_weights)
-        values, place, counts = np.unique(observed[rows], return_inverse=True, return_counts=True)
+        values, place = np.unique(observed[rows], return_inverse=True)
+        counts = np.bincount(place, potential.counts[rows])
         masses = np.bincount(place, (potential.weights * potential.inverse_weights)[rows]) / potential.mass
         return Steps(values, np.sort(masses.cumsum()), masses * (1 - 1 / counts))
 
@@ -128,13 +130,20 @@ def quantiles(localised: Localised, levels: Floats) -> Linearised:
     return Linearised(potential, estimates, slopes, below, models, means, influence, -slopes * errors, uneven)
 
 
-def tail_means(localised: Localised, levels: Floats, at: Floats) -> Linearised:
+def tail_means(localised: Localised, levels: Floats, quantile: Linearised) -> Linearised:
     """The mean of the top 1 − τ of the outcomes, q + E(Y − q)⁺ / (1 − τ), given the quantiles q.
 
-    That is least at the true quantile (Rockafellar and Uryasev 2002), so an error in q does not count, ties or no ties.
+    That is least at the true quantile (Rockafellar and Uryasev 2002), so an error in q counts only by its square,
+    times the density. That matters where few of an arm's rows lie in the tail.
     """
+    at = quantile.estimates
     potential, models, slopes = localised.potential, localised.excess(at), 1 / (1 - levels)
     excess = np.maximum(localised.observed - at[:, None], 0)
     means, influence = potential.mean(excess, models.predictions)
     errors, even = slopes * potential.std_errors(influence), [None] * len(levels)
-    return Linearised(potential, at + slopes * means, slopes, excess, models, means, influence, errors, even)
+    bends = slopes * quantile.std_errors**2 / np.where(quantile.slopes, -quantile.slopes, np.inf)
+    if (
+        models.rivals is not None
+    ):  # two models that agree on an arm's own rows may part where only the other arm reaches
+        bends = np.hypot(bends, slopes * (potential.correction(models.rivals) @ potential.weights) / potential.mass)
+    return Linearised(potential, at + slopes * means, slopes, excess, models, means, influence, errors, even, bends)

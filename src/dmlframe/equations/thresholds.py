@@ -33,6 +33,7 @@ _NODES = np.linspace(-2.5, 2.5, 11)  # of a standard normal residual
 class Models(NamedTuple):
     predictions: Sequence[Floats]  # for each cell, (thresholds, rows): of the variable times having the treatment
     fits: Sequence[Sequence[Fitted | None]]  # for each cell and threshold, the learner's fit that they rest on
+    rivals: Sequence[Floats] | None = None  # as `predictions`: the difference between two models that were averaged
 
 
 def target_of(outcome: Target, values: Floats | Mask, rows: Mask) -> Target:
@@ -151,23 +152,25 @@ class _LocationScale(Localised):
         by_scores = np.interp(location + _NODES[:, None] * spread, scores[:known], values[:known])
         possible = by_scores, mean + residuals[:, None]
         found = [1 - self._chances(cell, thresholds) for cell in potential.cells]
-        odds = list(map(_log_odds, potential.cells))
+        odds, rivals = list(map(_log_odds, potential.cells)), list(map(np.zeros_like, found))
         for place, threshold in enumerate(thresholds):
             of_scores, of_mean = (masses @ np.maximum(each - threshold, 0) for each in possible)
             excess = np.maximum(observed - threshold, 0)
-            for cell, above, own in zip(potential.cells, found, odds, strict=True):
+            for cell, above, apart, own in zip(potential.cells, found, rivals, odds, strict=True):
                 members = np.array([of_scores, above[place], above[place] * own]), of_mean[None]
-                above[place] = self._stacked(members, excess, cell.members) * cell.share
-        return Models(found, [[fit] * len(thresholds)] * len(found))
+                above[place], apart[place] = self._stacked(members, excess, cell.members) * cell.share
+        return Models(found, [[fit] * len(thresholds)] * len(found), rivals)
 
     def _stacked(self, members: Sequence[Floats], target: Floats, rows: Mask) -> Floats:
-        """The best average of two regressions. One on all their columns, which are much alike, extrapolates badly."""
+        """The best average of two regressions, and their difference. One on all their columns extrapolates badly."""
         fits = np.concatenate(
             [self._regressed(_standardised(each, rows), target[None], rows, _EXCESS_PRIOR)[0] for each in members]
         )
         errors = (fits - target)[:, rows]
         products = (errors * self.potential.weights[rows]) @ errors.T
-        return mixture_of_two(products) @ fits if products.diagonal().all() else fits[products.diagonal().argmin()]
+        losses = products.diagonal()
+        best = mixture_of_two(products) @ fits if losses.all() else fits[losses.argmin()]
+        return np.array([best, (fits[0] - fits[1]) * losses.min() / max(losses.max(), 1e-300)])
 
     def _chances(self, cell: Cell, thresholds: Floats) -> Floats:
         """Of lying at or below each threshold, for a row in the cell. The columns span (t − location) / spread."""

@@ -11,8 +11,9 @@ from dmlframe.estimands.dose_response import DoseResponse as DoseResponse
 from dmlframe.estimands.late import LATE as LATE
 from dmlframe.estimands.log_odds import LogOdds as LogOdds
 from dmlframe.estimands.mean import Mean as Mean
+from dmlframe.estimands.qte import QTE as QTE
 from dmlframe.estimands.rd import RD as RD
 from dmlframe.estimands.slope import Slope as Slope
 
 # The registry: each is the `name` of a class above.
-EstimandName = Literal["coef", "ate", "att", "late", "mean", "dose_response", "slope", "log_odds"]
+EstimandName = Literal["coef", "ate", "att", "late", "mean", "qte", "dose_response", "slope", "log_odds"]

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import DMLError
 from dmlframe.equations import average
-from dmlframe.equations.arms import Arms, arms_of
+from dmlframe.equations.arms import Arms, uptakes_of
 from dmlframe.equations.base import Context, Equation
 from dmlframe.estimands.base import Estimand
 from dmlframe.inference.scores import Terms
 from dmlframe.inference.weak import Instrument
-from dmlframe.learners.task import Fitted, Known
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class LATE(Estimand):
             )
         arms = Arms.of(context, "z", design.instruments[0])
         (taken,), (contrast,) = treatment.targets, arms.contrasts
-        uptakes = _uptakes(arms, taken)
+        uptakes = uptakes_of(arms, taken)
 
         def equation(outcome: Target) -> Equation:
             fits = arms.fits("y", outcome)
@@ -44,18 +43,3 @@ class LATE(Estimand):
             return replace(average.equation(context, contrast, fits, terms), fits=used, instrument=Instrument())
 
         return [equation(outcome) for outcome in design.outcomes]
-
-
-def _uptakes(arms: Arms, taken: Target) -> list[Fitted]:
-    """The chance of taking the treatment in each arm of the instrument. Where none or all do, nothing is learned."""
-    offers, context = arms_of(arms.part), arms.context
-    takers = context.work.sample.reduce(
-        lambda batch: tuple(int(taken.values(batch) @ arm.mask(batch)) for arm in offers)
-    )
-    known = {
-        place: Known(context.task("d", taken, arm), count / arm.rows)
-        for place, (arm, count) in enumerate(zip(offers, takers, strict=True))
-        if count in (0, arm.rows)
-    }
-    learned = iter(arms.fits("d", taken, [place for place in range(2) if place not in known]))
-    return [known.get(place) or next(learned) for place in range(2)]

@@ -15,14 +15,13 @@ from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import DMLError, InapplicableError, check_flag
 from dmlframe.design.roles import Roles
 from dmlframe.equations import average
-from dmlframe.equations.arms import Arms, arms_of
-from dmlframe.equations.base import Context, Equation, Own
+from dmlframe.equations.arms import Arms, arms_of, uptakes_of
+from dmlframe.equations.base import Check, Context, Equation, Own
 from dmlframe.equations.contrasts import Contrast
 from dmlframe.equations.potential import Potential
 from dmlframe.equations.quantiles import FEWEST_BEYOND, Linearised, quantiles, tail_means
 from dmlframe.equations.thresholds import Localised
 from dmlframe.estimands.base import Estimand
-from dmlframe.estimands.late import _uptakes
 from dmlframe.inference.scores import Score, Sums, Terms
 from dmlframe.inference.weak import STRONG
 from dmlframe.learners.steadiness import as_steady_as
@@ -100,7 +99,7 @@ class QTE(Estimand):
                 "Make each a Boolean, or use estimand='coef' for the effect on the mean."
             )
         arms = Arms.of(context, "z", design.instruments[0])
-        return arms, _uptakes(arms, treatment.targets[0])
+        return arms, uptakes_of(arms, treatment.targets[0])
 
     def _side(
         self, arms: Arms, contrast: Contrast, uptakes: Sequence[Fitted], outcome: Target, side: int
@@ -118,7 +117,7 @@ class QTE(Estimand):
         key = "potential", context.folds, tuple(each.identity for each in context.learners), outcome, arm
         localised = context.work.once(key, localise)
         found = context.work.once((key, self.quantiles), lambda: quantiles(localised, levels))
-        return tail_means(localised, levels, found.estimates) if self.tail else found
+        return tail_means(localised, levels, found) if self.tail else found
 
     def _verdict(self, outcome: Target, pair: Sequence[Linearised], place: int, level: float) -> Own:
         """Why one level has no interval, or a wide one."""
@@ -172,7 +171,8 @@ def _equation(arms: Arms, contrast: Contrast, outcome: Target, pair: Sequence[Li
         return Terms(signal[batch.span], potential.mass * ones, ones)
 
     equation = average.equation(arms.context, contrast, _made_fits(arms, contrast, outcome, pair, place, slopes), terms)
-    return replace(equation, score=_AtItsRoot(**vars(equation.score), estimate=estimate))
+    checks = [*equation.checks, *(Check.known(each.bends[place], None) for each in pair if each.bends is not None)]
+    return replace(equation, score=_AtItsRoot(**vars(equation.score), estimate=estimate), checks=checks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,7 +205,9 @@ def _made_fits(
     def in_arm(side: int) -> Fitted:
         predicted, learned = np.zeros(arms.context.design.rows), None
         for each, slope in parts:
-            for cell, predictions, fits in zip(each.potential.cells, *each.models, strict=True):
+            for cell, predictions, fits in zip(
+                each.potential.cells, each.models.predictions, each.models.fits, strict=True
+            ):
                 if cell.side == side:
                     predicted += slope * (predictions[place] - each.means[place] * cell.share)
                     learned = fits[place] if cell.sign > 0 or learned is None else learned

@@ -99,7 +99,7 @@ class Estimates:
         """A column as text. A null is a group of its own, but in a label such as `learner` it means none."""
         if name not in self.columns:
             return [""] * self.height
-        texts = _texts(self.columns[name], "" if name in _LABELS else MISSING)
+        texts = _texts(self.columns[name], "" if name in (*_LABELS, "quantile") else MISSING)
         usual = {text: _estimand_title(text) for text in set(texts)} if name == "estimand" else {}
         if usual and "versus" in self.columns and "share_treated" in self.columns:  # the rows of `Policy.tidy`
             usual = dict.fromkeys(texts, "Gain of the policy")

@@ -21,6 +21,7 @@ _WIDEST = 300  # variables
 _ROWS, _VALUES = 16_000, 1_500_000  # a search takes so many rows, or a twentieth of all, within so many values
 _BYTES = 8000  # for a row in a search: some copies of a hundred terms, and their factors
 _PAST_COLUMNS, _PAST_FITTED = 0.25, 0.75  # how far a surface is followed past its training rows, as shares of a range
+_GRAIN = 4  # steps in a standard deviation, to which a saved model's limits are rounded
 FINE = 8  # a variable with more values than this is continuous
 
 
@@ -71,7 +72,12 @@ class AdaptiveSplines:
             room = min(_VALUES / len(bases.origin), max(task.work.memory_limit / (task.folds.count * _BYTES), 500))
             training = training[: int(min(max(_ROWS, task.rows // 20), room))]
             columns = bases.values(rows.block.take(training))
-            return _fit(bases, columns, target[training], rows.weights[training], task.target.binary)
+            spline = _fit(bases, columns, target[training], rows.weights[training], task.target.binary)
+            if not task.may_be_saved:
+                return spline
+            # Exact limits would give away each column's lowest and highest value.
+            low, high = spline.limits * _GRAIN
+            return replace(spline, limits=np.array([np.floor(low + 1e-6), np.ceil(high - 1e-6)]) / _GRAIN)
 
         return fit_rows(replace(task, keep_models=True), train, self.most)
 

@@ -79,16 +79,13 @@ def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None
     targets = [versions[fold % len(versions)] for fold in range(task.folds.count)]
     crossed, binary = task.folds.count > 1, task.target.binary
 
-    def link(predictions: Floats) -> Floats:
-        return special.logit(predictions.clip(1e-6, 1 - 1e-6)) if binary else predictions
-
     def begin(fold: int) -> Run | None:
         training, models = rows.training(task, fold), np.full(len(rows.weights), fold, np.int32)
         held = np.flatnonzero(rows.fold_block == (fold if crossed else rows.fold_block[0]))
         training = training if crossed else np.setdiff1d(training, held, assume_unique=True)
         if len(training) < 2 or np.ptp(targets[fold][training]) == 0:
             return None
-        offsets = None if start is None else link(start.predict(rows.block, models))
+        offsets = None if start is None else _link(start.predict(rows.block, models), binary)
         return Run(settings, task, rows, training, held, targets[fold], offsets)
 
     runs = [run for run in task.each_fold(begin) if run is not None]
@@ -102,15 +99,7 @@ def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None
         return None
 
     def predictor(fold: int) -> Predictor:
-        trees = runs[fold].model(_STRIDE * strides, link=False)
-
-        def predict(block: Block) -> Floats:
-            index = trees(block)
-            if start is not None:
-                index += link(start.predict(block, np.full(len(index), fold, np.int32)))
-            return expit(index) if binary else index
-
-        return predict
+        return Continued(runs[fold].model(_STRIDE * strides, link=False), start, fold, binary)
 
     boosted = Boosted(task, predictor)
     boosted.gain = 1 - losses[strides] / max(losses[0], 1e-300)
@@ -138,6 +127,26 @@ class Trees:
         values = self.bins.apply(block.numbers, block.codes)
         index = self.base + self.grove.total(values, np.arange(values.shape[1]))
         return expit(index) if self.logistic else index
+
+
+def _link(predictions: Floats, binary: bool) -> Floats:
+    return special.logit(predictions.clip(1e-6, 1 - 1e-6)) if binary else predictions
+
+
+@dataclass(frozen=True, eq=False)
+class Continued:
+    """Trees on top of one fold's model of `start`."""
+
+    trees: Trees
+    start: Fitted | None
+    fold: int
+    binary: bool
+
+    def __call__(self, block: Block) -> Floats:
+        index = self.trees(block)
+        if self.start is not None:
+            index += _link(self.start.predict(block, np.full(len(index), self.fold, np.int32)), self.binary)
+        return expit(index) if self.binary else index
 
 
 class Run:

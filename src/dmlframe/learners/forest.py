@@ -11,13 +11,25 @@ from dmlframe.core.batches import Block
 from dmlframe.core.errors import check_number
 from dmlframe.core.folds import salt
 from dmlframe.learners.base import Learner
-from dmlframe.learners.binning import MOST_BINS
+from dmlframe.learners.binning import MOST_BINS, Bins
 from dmlframe.learners.rows import Predictor, Rows, binned, check_rows, fit_rows
 from dmlframe.learners.task import Fitted, Task
 from dmlframe.learners.tree_ensemble import Grove, grow
 
 _TREES_AT_ONCE = 25
 _VALUES_AT_ONCE = 1e7  # rows times columns times trees: under a second, after which Ctrl-C is seen
+
+
+@dataclass(frozen=True, eq=False)
+class Groves:
+    """The mean of all their trees."""
+
+    bins: Bins
+    groves: list[Grove]
+
+    def __call__(self, block: Block) -> Floats:
+        test, every = self.bins.apply(block.numbers, block.codes), np.arange(block.numbers.shape[1])
+        return sum(part.total(test, every) for part in self.groves) / sum(map(len, self.groves))  # type: ignore[return-value]
 
 
 def _cross_fit(task: Task, learner: Tree | Forest, trees: int, share: float, prune: float) -> Fitted:
@@ -36,13 +48,12 @@ def _cross_fit(task: Task, learner: Tree | Forest, trees: int, share: float, pru
                 bootstrap=isinstance(learner, Forest), prune=prune,
             )  # fmt: skip
 
-        # Where the predictor is used once, each few trees are grown, asked and dropped, so memory stays small.
-        groves = task.sample.each(grove, chunks) if task.stores_models else None
+        if task.stores_models:
+            return Groves(bins, task.sample.each(grove, chunks))
 
+        # Where the predictor is used once, each few trees are grown, asked and dropped, so memory stays small.
         def predict(block: Block) -> Floats:
             test, every = bins.apply(block.numbers, block.codes), np.arange(block.numbers.shape[1])
-            if groves is not None:
-                return sum(part.total(test, every) for part in groves) / trees  # type: ignore[return-value]
             return sum(task.sample.each(lambda chunk: grove(chunk).total(test, every), chunks)) / trees  # type: ignore[return-value]
 
         return predict

@@ -15,6 +15,7 @@ from dmlframe.learners.task import Fitted, Task
 from dmlframe.learners.terms import LINE, Factor, Table, Term
 
 _VARIABLES, _CENTRES, _ROWS = 4, 80, 8000  # at most
+_IN_A_CELL = 5  # rows, at least
 _LENGTH = 1.2  # of the kernel, in standard deviations, for each root of a variable
 _LOOSER = 0.4  # what a ridge shrinks it shrinks in both targets, which confounds; its noise does not
 _RIDGES = np.geomspace(1e-4, 1e3, 29)
@@ -58,7 +59,7 @@ class KernelRidge:
             curved = _curved(spline, table)
             if not 0 < len(curved) <= _VARIABLES:
                 return spline
-            return _fit(spline, table, curved, target[training], rows.weights[training])
+            return _fit(spline, table, curved, target[training], rows.weights[training], task.may_be_saved)
 
         return fit_rows(replace(task, keep_models=True), train, self.splines.most)
 
@@ -79,21 +80,32 @@ def _curved(spline: Spline, table: Table) -> set[int]:
     return {variable for variable in found if len(np.unique(table.columns[variable, :500])) > FINE}
 
 
+def _cell_means(points: Floats) -> Floats:
+    """Centres that are nobody's row: the means of cells of several rows, each halved along its widest variable."""
+    cells = [points]
+    while 2 * len(cells) <= _CENTRES and cells[0].shape[1] >= 2 * _IN_A_CELL:
+        ordered = (cell[:, cell[cell.var(axis=1).round(9).argmax()].argsort(kind="stable")] for cell in cells)
+        cells = [half for cell in ordered for half in np.split(cell, [cell.shape[1] // 2], axis=1)]
+    return np.array([cell.mean(axis=1) for cell in cells]).T
+
+
+def kernel_length(variables: int) -> float:
+    return _LENGTH * (variables / 3) ** 0.5
+
+
 def _kernel(centres: Floats, points: Floats) -> Floats:
     squares = sum(np.subtract.outer(centre, point) ** 2 for centre, point in zip(centres, points, strict=True))
-    distances = np.sqrt(squares * (3 / (len(centres) * _LENGTH**2)))
+    distances = np.sqrt(squares * kernel_length(len(centres)) ** -2)
     return (1 + distances) * np.exp(-distances)
 
 
-def _fit(spline: Spline, table: Table, curved: set[int], target: Floats, weights: Floats) -> Smoothed:
+def _fit(spline: Spline, table: Table, curved: set[int], target: Floats, weights: Floats, saved: bool) -> Smoothed:
     """The terms in other variables, and a line in each of these, have no penalty."""
     columns = [int(np.flatnonzero(spline.bases.origin == variable)[-1]) for variable in sorted(curved)]
     others = [term for term in spline.surface.terms if not term or _variables(spline, term) - curved]
     terms = others + [(Factor(column),) for column in columns]
-    model, root = (
-        Smoothed(spline, terms, columns, table.columns[columns, :_CENTRES], np.empty(0)),
-        np.sqrt(weights / weights.mean()),
-    )
+    centres = _cell_means(table.columns[columns]) if saved else table.columns[columns, :_CENTRES]
+    model, root = Smoothed(spline, terms, columns, centres, np.empty(0)), np.sqrt(weights / weights.mean())
     design, count, level = model.design(table) * root, len(terms), target.mean()
     own = _kernel(model.centres, model.centres)
     whitener = np.linalg.inv(np.linalg.cholesky(own + 1e-5 * np.eye(len(own))))

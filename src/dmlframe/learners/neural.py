@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import inspect
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.batches import Block
+from dmlframe.core.batches import Block, Layout
 from dmlframe.core.errors import DMLError, check_number
 from dmlframe.core.folds import salt
 from dmlframe.core.interrupts import checkpoint
@@ -19,6 +21,31 @@ from dmlframe.learners.rows import Predictor, Rows, fit_tables
 from dmlframe.learners.task import Fitted, Task
 
 _PATIENCE = 8  # rounds without a better held-out loss
+
+
+def _inputs(layout: Layout, centre: Floats, spread: Floats, block: Block) -> np.ndarray:
+    """arcsinh tames long tails. Single precision is faster, and hides the rounding that units leave."""
+    scaled = 2 * np.arcsinh((block.numbers - centre) / spread / 2)
+    return layout.dense(Block(scaled, block.codes)).T.astype(np.float32, order="C")
+
+
+@dataclass(frozen=True, eq=False)
+class Perceptron:
+    """One fold's model: a `network` between scaled columns and a scaled target."""
+
+    layout: Layout
+    centre: Floats
+    spread: Floats
+    network: Any
+    mean: float
+    unit: float
+    binary: bool
+
+    def __call__(self, block: Block) -> Floats:
+        # Predicting in double precision keeps the rounding from depending on the size of the batch.
+        inputs = _inputs(self.layout, self.centre, self.spread, block).astype(float)
+        values = self.mean + self.unit * self.network.predict(inputs)
+        return values.clip(1e-3, 1 - 1e-3) if self.binary else values
 
 
 @dataclass(eq=False)
@@ -53,12 +80,7 @@ class NeuralNet(Learner):
             numbers = rows.block.numbers[:, training]
             centre, spread = numbers.mean(axis=1, keepdims=True), numbers.std(axis=1, keepdims=True)
             spread[np.ptp(numbers, axis=1) == 0] = np.inf
-
-            def inputs(block: Block) -> np.ndarray:
-                # arcsinh tames long tails. Single precision is faster, and hides the rounding that units leave.
-                scaled = 2 * np.arcsinh((block.numbers - centre) / spread / 2)
-                return layout.dense(Block(scaled, block.codes)).T.astype(np.float32, order="C")
-
+            inputs = partial(_inputs, layout, centre, spread)
             x, weights = inputs(rows.block.take(training)), rows.weights[training] / rows.weights[training].mean()
             mean, unit = target[training].mean(), target[training].std()
             y, weights = ((target[training] - mean) / unit).astype(np.float32), weights.astype(np.float32)
@@ -82,8 +104,6 @@ class NeuralNet(Learner):
                 best, least, waited = (copy.deepcopy(model), loss, 0) if loss < least else (best, least, waited + 1)
                 if waited == _PATIENCE:
                     break
-            low, high = (1e-3, 1 - 1e-3) if task.target.binary else (-np.inf, np.inf)
-            # Predicting in double precision keeps the rounding from depending on the size of the batch.
-            return lambda block: (mean + unit * best.predict(inputs(block).astype(float))).clip(low, high)
+            return Perceptron(layout, centre, spread, best, mean, unit, task.target.binary)
 
         return fit_tables(task, lambda *arguments: guarded(lambda: train(*arguments)))

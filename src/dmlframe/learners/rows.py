@@ -148,6 +148,14 @@ class RowModel(Fitted):
         return out
 
 
+@dataclass(frozen=True)
+class Constant:
+    value: float
+
+    def __call__(self, block: Block) -> Floats:
+        return np.full(block.numbers.shape[1], self.value)
+
+
 def fit_rows(task: Task, train: Callable[[Rows, Ints, Floats, int], Predictor], most: int | None = None) -> RowModel:
     """Cross-fit with `train(rows, training, target, fold)`, which never sees a constant target or no features."""
     rows, versions = collect(task, most)
@@ -161,6 +169,6 @@ def fit_rows(task: Task, train: Callable[[Rows, Ints, Floats, int], Predictor], 
         if task.features.layout.width and np.ptp(target[training]) > 0:
             return train(rows, training, target, fold)
         mean = float(np.average(target[training], weights=rows.weights[training]))
-        return lambda block: np.full(block.numbers.shape[1], mean)
+        return Constant(mean)
 
     return RowModel(task, fit)

@@ -95,7 +95,7 @@ class SplineLasso(Learner):
             fitted = self._fit(task, Dictionary(bases, parts), chosen[:, chosen.any(axis=0)], rows)
         return fitted
 
-    def _fit(self, task: Task, dictionary: Dictionary, chosen: Mask, rows: Rows) -> _Expanded:
+    def _fit(self, task: Task, dictionary: Dictionary, chosen: Mask, rows: Rows) -> Expanded:
         """Each fold's lasso, on the columns and the terms `chosen` for it."""
         numbers = len(task.features.layout.names)
         end = numbers + len(dictionary)
@@ -124,7 +124,7 @@ class SplineLasso(Learner):
                 expanded.moments(self.cv)
             solutions = task.each_fold(logistic if task.target.binary else linear)
         model = LinearModel(expanded, solutions, task.target.binary, selects=False)
-        fitted = _Expanded(task, model, dictionary, chosen)
+        fitted = Expanded(task, model, dictionary, chosen)
         fitted.flattened = dictionary.limits is not None
         return fitted
 
@@ -143,7 +143,7 @@ class GuardedSplineLasso:
 
     def cross_fit(self, task: Task) -> Fitted:
         free = task.fit(SplineLasso())
-        if not isinstance(free, _Expanded):
+        if not isinstance(free, Expanded):
             return free
         rows, targets = _sample(task)
         dictionary, crossed = free.dictionary, with_held_out_rows(task)
@@ -151,12 +151,12 @@ class GuardedSplineLasso:
         limits = dictionary.reach(terms, min(_TAIL_ROWS, len(rows.weights) // 10))
         tail = ((terms < limits[0]) | (terms > limits[1])).any(axis=0)
 
-        def flattened() -> _Expanded:
+        def flattened() -> Expanded:
             return SplineLasso()._fit(task, replace(dictionary, limits=limits), free.chosen, rows)
 
         if crossed is not task:  # one model for all the rows follows the choice that folds made
             tested = crossed.fit(self)
-            if isinstance(tested, _Expanded) and tested.flattened:
+            if isinstance(tested, Expanded) and tested.flattened:
                 return flattened()
         elif tail.any() and not tail.all():
             losses = _held_out_losses(free, rows, targets)
@@ -167,7 +167,7 @@ class GuardedSplineLasso:
         if task.arm is None:
             return free
         # The other arms' rows may lie further out still, where nothing has tested this model.
-        return _Expanded(task, free.model, replace(dictionary, limits=dictionary.reach(terms, 0)), free.chosen)
+        return Expanded(task, free.model, replace(dictionary, limits=dictionary.reach(terms, 0)), free.chosen)
 
 
 @contextmanager
@@ -189,7 +189,7 @@ def _with_terms(task: Task, dictionary: Dictionary, centre: Floats) -> Iterator[
 
 def _every_prediction(fitted: Fitted, block: Block) -> Floats:
     """(folds, rows)."""
-    if isinstance(fitted, _Expanded):
+    if isinstance(fitted, Expanded):
         return _every_prediction(fitted.model, fitted.dictionary.expand(block))
     assert isinstance(fitted, LinearModel)
     indices = np.array([index_of(fitted.task.features.layout, block, coefs) for coefs in fitted.coefs])
@@ -297,7 +297,7 @@ def _mixed(
     return found
 
 
-class _Expanded(Fitted):
+class Expanded(Fitted):
     flattened = False  # whether it was trained on terms with limits
 
     def __init__(self, task: Task, model: LinearModel, dictionary: Dictionary, chosen: Mask) -> None:

@@ -125,6 +125,7 @@ class Task:
     seed: int
     arm: Arm | None = None
     keep_models: bool = False  # whether models will be asked about rows other than their held-out ones
+    may_be_saved: bool = False  # whether its models may leave the process, and so must not repeat any row
 
     @property
     def sample(self) -> Sample[Batch]:

@@ -94,7 +94,8 @@ def test_a_projection_inside_absorbed_units():
 
 def test_a_line_has_the_working_hotelling_band(data):
     cate = analyze(data, **TEXTBOOK).cate("x1")
-    far = cate.predict(pl.DataFrame({"x1": np.tan(np.linspace(-1.56, 1.56, 200))}), joint=True)
+    with pytest.warns(DMLWarning, match="far outside"):
+        far = cate.predict(pl.DataFrame({"x1": np.tan(np.linspace(-1.56, 1.56, 200))}), joint=True)
     widths = (far["effect_high"] - far["effect"]) / far["effect_std_error"]
     assert widths.to_numpy() == approx(np.sqrt(stats.chi2.ppf(0.95, 2)), rel=0.015)
     curve = cate.curve(points=9)

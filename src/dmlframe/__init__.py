@@ -5,6 +5,7 @@ from dmlframe.analysis import Analysis
 from dmlframe.core.errors import DMLError, DMLWarning
 from dmlframe.design.formulas import formula
 from dmlframe.effects.policy import Policy
+from dmlframe.loading import load
 from dmlframe.report.curve import Cate
 from dmlframe.report.forest import plot
 from dmlframe.report.models import etable, to_models
@@ -28,6 +29,7 @@ __all__ = [
     "fit",
     "formula",
     "learners",
+    "load",
     "plot",
     "table",
     "to_models",

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,58 @@ from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Block, Layout
 from dmlframe.core.errors import listed
 from dmlframe.effects.support import Support
+from dmlframe.saving.export import Columns
+from dmlframe.saving.steps import Piecewise, Scaled
 
-Piece = Callable[[Block], Floats]
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    place: int
+
+    def __call__(self, block: Block) -> Floats:
+        return block.numbers[self.place : self.place + 1]
+
+    def steps(self, columns: Columns) -> list[int]:
+        return [columns.numbers[self.place]]
+
+
+@dataclass(frozen=True, eq=False)
+class Indicators:
+    place: int
+    table: Floats  # (indicators, levels and an unseen one)
+
+    def __call__(self, block: Block) -> Floats:
+        return self.table[:, block.codes[self.place]]
+
+    def steps(self, columns: Columns) -> list[int]:
+        return [columns.by_level(self.place, row) for row in self.table]
+
+
+@dataclass(frozen=True, eq=False)
+class Spline:
+    """Natural cubic curves, each 1 at its own knot and 0 at the others, and straight past the outer ones."""
+
+    place: int
+    knots: Floats
+
+    def _curves(self) -> Any:
+        from scipy.interpolate import CubicSpline
+
+        return CubicSpline(self.knots, np.eye(len(self.knots))[:, 1:], bc_type="natural")
+
+    def __call__(self, block: Block) -> Floats:
+        values, curves = block.numbers[self.place], self._curves()
+        inside = values.clip(self.knots[0], self.knots[-1])
+        return (curves(inside) + curves(inside, 1) * (values - inside)[:, None]).T
+
+    def steps(self, columns: Columns) -> list[int]:
+        curves, ends = self._curves(), self.knots[[0, -1]]
+        lines = np.array([0 * curves(ends), 0 * curves(ends), curves(ends, 1), curves(ends)])
+        pieces = np.moveaxis(np.concatenate([lines[:, :1], curves.c, lines[:, 1:]], axis=1), 2, 0)
+        return [columns.builder.add(Piecewise((columns.numbers[self.place],), self.knots, each)) for each in pieces]
+
+
+Piece = Line | Indicators | Spline
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +86,12 @@ class Basis:
         centred = (_stacked(self.pieces, block)[self.kept] - self.centre[:, None]) / self.scale[1:, None]
         return np.concatenate([np.ones((1, centred.shape[1])), centred])
 
+    def steps(self, columns: Columns) -> list[int]:
+        """Write `values` into a program."""
+        raw = [place for piece in self.pieces for place in piece.steps(columns)]
+        scales = zip(self.kept, self.centre, self.scale[1:], strict=True)
+        return [columns.builder.total((), 1), *(columns.add(Scaled, raw[place], *rest) for place, *rest in scales)]
+
 
 def basis_of(layout: Layout, block: Block, support: Support, knots: int | None) -> Basis:
     """A spline in each number, or without `knots` a line, and indicators. Too small a level counts as average."""
@@ -51,10 +107,10 @@ def basis_of(layout: Layout, block: Block, support: Support, knots: int | None) 
                 continue
         elif knots and len(at := np.unique(np.quantile(values, np.linspace(0.05, 0.95, knots), method="lower"))) > 2:
             columns += [(f"{name}[{knot:.6g}]", layout.sources[place]) for knot in at[1:]]
-            pieces.append(partial(_spline, place, at))
+            pieces.append(Spline(place, at))
             continue
         columns.append((name, layout.sources[place]))
-        pieces.append(partial(_line, place))
+        pieces.append(Line(place))
     for place, (labels, codes) in enumerate(zip(layout.levels, block.codes, strict=True)):
         source = layout.sources[len(layout.names) + place]
         titles = np.array([f"{source}[{label}]" for label in labels], object)
@@ -66,7 +122,7 @@ def basis_of(layout: Layout, block: Block, support: Support, knots: int | None) 
             table = np.tile((mass / mass.sum())[:, None], len(labels) + 1)
             table[:, np.flatnonzero(large)] = np.eye(large.sum())
             columns += [(title, source) for title in titles[large][1:]]
-            pieces.append(partial(_indicators, place, table[1:]))
+            pieces.append(Indicators(place, table[1:]))
     raw = _stacked(pieces, block)
     centre = raw @ weights
     raw -= centre[:, None]
@@ -80,23 +136,6 @@ def basis_of(layout: Layout, block: Block, support: Support, knots: int | None) 
 
 def _stacked(pieces: Sequence[Piece], block: Block) -> Floats:
     return np.concatenate([np.empty((0, block.numbers.shape[1])), *(piece(block) for piece in pieces)])
-
-
-def _line(place: int, block: Block) -> Floats:
-    return block.numbers[place : place + 1]
-
-
-def _indicators(place: int, table: Floats, block: Block) -> Floats:
-    return table[:, block.codes[place]]
-
-
-def _spline(place: int, knots: Floats, block: Block) -> Floats:
-    """Natural cubic curves, each 1 at its own knot and 0 at the others, and straight past the outer ones."""
-    from scipy.interpolate import CubicSpline
-
-    values, curves = block.numbers[place], CubicSpline(knots, np.eye(len(knots))[:, 1:], bc_type="natural")
-    inside = values.clip(knots[0], knots[-1])
-    return (curves(inside) + curves(inside, 1) * (values - inside)[:, None]).T
 
 
 def _independent(products: Floats) -> Ints:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import polars as pl
 from scipy import special
 
 from dmlframe.core.arrays import Floats
-from dmlframe.core.errors import DMLError, check_free, check_number, listed, one_of
+from dmlframe.core.errors import DMLError, check_number, one_of
+from dmlframe.core.workers import single_threaded_blas, threads_for
 from dmlframe.design.columns import is_text
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import calibration, curves, meta_learners
+from dmlframe.effects.cate_text import describe
 from dmlframe.effects.columns import further_columns
 from dmlframe.effects.groups import unadjusted
+from dmlframe.effects.limits import limits_of
 from dmlframe.effects.meta_learners import MetaLearner
-from dmlframe.effects.modifiers import check_like_fit, column_stems, encoder, matched
+from dmlframe.effects.modifiers import column_stems, encoder
 from dmlframe.effects.projection import Projection, project
 from dmlframe.effects.questions import (
     answer,
@@ -30,13 +34,16 @@ from dmlframe.effects.questions import (
     level_of,
     warn_of,
 )
+from dmlframe.effects.stored import Effects, fit_of, scorer_of
 from dmlframe.estimands import ATE, Coef, Estimand
 from dmlframe.inference.summary import t_columns
 from dmlframe.learners.names import as_learner
-from dmlframe.planning.plan import Plan
+from dmlframe.planning.plan import Plan, check_report
 from dmlframe.results.tidy import counts, floats, frame, text
 from dmlframe.results.values import Estimate, Evidence, Results
-from dmlframe.sources import open_memory
+from dmlframe.saving import files
+from dmlframe.saving.scoring import check_columns, extended
+from dmlframe.sources import open_source
 from dmlframe.sources.memory import MemorySource, blank_to_null
 
 Frame = TypeVar("Frame")
@@ -55,47 +62,81 @@ class Cate(Generic[Frame]):
 
     on: tuple[Name, ...]
     has_bands: bool
-    _results: Results
-    _rows: Sequence[Estimate]
-    _models: Sequence[Model]
+    _source: Results | Effects  # the fit, or for a loaded model its stored form
+    _rows: Sequence[Estimate] = ()
+    _models: Sequence[Model] = ()
+    _limits: Mapping[Estimate, float] = field(default_factory=dict)  # on the size of each row's effects
+
+    @classmethod
+    def _opened(cls, stored: Effects) -> Self:
+        return cls(tuple(each.name for each in stored.scorer.inputs), stored.has_bands, stored)
+
+    def _fit(self, question: str) -> Results:
+        """The fit, which every question but `predict` needs."""
+        if isinstance(self._source, Effects):
+            raise DMLError(
+                f"{question}() needs the fitted rows, and a model that was saved or pickled holds none: it can only "
+                "predict. Ask before saving, or pickle the Analysis, which keeps its rows."
+            )
+        return self._source
+
+    @cached_property
+    def _stored(self) -> Effects:
+        if isinstance(results := self._source, Effects):
+            return results
+        stems = column_stems(self._rows, "effect")
+        pairs = ((model, stem) for model, stem in zip(self._models, stems, strict=True) if not isinstance(model, str))
+        with single_threaded_blas():
+            fits = [fit_of(model, stem, self._limits[model.row]) for model, stem in pairs]
+            scorer = scorer_of(results, self.on, stems, fits)
+        return Effects(scorer, self.has_bands, float(results.plan.level), int(results.plan.seed), repr(self))
 
     def __repr__(self) -> str:
-        return f"<Cate: {'a projection' if self.has_bands else 'a learner'} on {listed(self.on)}>"
+        if isinstance(self._source, Effects):
+            return self._source.summary
+        return describe(self._source, self.on, self._models, column_stems(self._rows, "effect"))
 
-    def predict(self, frame: Other, level: float | None = None, joint: bool = False) -> Other:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return files.pickled(type(self)._opened, self._stored)
+
+    def __copy__(self) -> Self:
+        """It never changes, and a copy by way of `__reduce__` would lose the fit."""
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def save(self, path: files.Location) -> None:
+        """Write a model file for `dmlframe.load`. It holds no rows and no code.
+
+        Args:
+            path: A local file. An old one is replaced only once the new one is whole.
+        """
+        files.save(self._stored, path)
+
+    def predict(
+        self, frame: Other, level: float | None = None, joint: bool = False, *, n_jobs: int | None = None
+    ) -> Other:
         """`frame` plus `effect`, and for a projection `effect_std_error`, `effect_low` and `effect_high`.
 
         Unseen levels and missing values count as average, and a row of a group with no model gets nulls. With several
         outcomes, contrasts or methods, each gets columns that end in its label.
 
         Args:
-            frame: A frame in memory, with the `on` and `by` columns.
+            frame: Any kind of frame, with the `on` and `by` columns. A lazy one is scored when the result is read.
             level: The intervals' level. By default the fit's.
             joint: Whether the intervals of one group's rows cover all at once.
+            n_jobs: The threads for a frame in memory. By default the fit's, or for a loaded model all usable cores.
         """
-        source, level, seed = open_memory(frame), level_of(self._results, level), self._results.plan.seed
+        source, stored = open_source(frame), self._stored
+        fit = None if isinstance(self._source, Effects) else self._source
+        check_report(level := stored.level if level is None else level, None)
         if joint and not self.has_bands:
             raise DMLError("A learner's effects have no intervals. For a band, use cate(on, basis='spline').")
-        check_like_fit(self._results, source, self.on)
-        ends = ("", "_std_error", "_low", "_high") if self.has_bands else ("",)
-        stems = column_stems(self._rows, "effect")
-        columns = {stem + end: np.full(len(source), np.nan) for stem in dict.fromkeys(stems) for end in ends}
-        if len(columns) < len(set(stems)) * len(ends):
-            raise DMLError(f"The columns of {listed(list(dict.fromkeys(stems)))} would share a name. Rename a label.")
-        check_free(columns, source.names)
-        for stem, model, rows in zip(stems, self._models, matched(self._results, self._rows, source), strict=True):
-            if isinstance(model, str) or not len(rows):
-                continue
-            block = model.modifiers.replay(source, rows)
-            if isinstance(model, MetaLearner):
-                columns[stem][rows] = model.predict(block)
-                continue
-            points = model.basis.values(block)
-            own = model.band_level(points, level, seed) if joint else level
-            numbers = t_columns(*model.at(points), np.array(model.dof), own)
-            for end, name in zip(ends, ("estimate", "std_error", "conf_low", "conf_high"), strict=True):
-                columns[stem + end][rows] = numbers[name]
-        return source.with_columns({name: floats(name, values) for name, values in columns.items()})
+        check_columns(stored.scorer, source, None if fit is None else fit.source)
+        threads = fit.plan.threads if fit is not None and n_jobs is None else threads_for(n_jobs)
+        levels = stored.band_levels(source, level) if joint else {}
+        return extended(stored.scorer, source, stored.answer(level, levels), threads)
 
     def tidy(self, level: float | None = None, quantiles: int = 5, joint: bool = False) -> Frame:
         """A projection's coefficients; or for a learner, the effect in each `quantile` of what it `predicted`.
@@ -105,7 +146,7 @@ class Cate(Generic[Frame]):
             quantiles: How many groups a learner's predictions are cut into.
             joint: Whether the intervals of one fit cover all at once.
         """
-        results, level = self._results, level_of(self._results, level)
+        level = level_of(results := self._fit("tidy"), level)
         check_number("quantiles", quantiles, 2, 100, whole=True)
 
         def coefficients(model: Projection) -> list[Estimate]:
@@ -124,7 +165,7 @@ class Cate(Generic[Frame]):
         For a projection it is an F test that every coefficient but the first is zero. For a learner, `estimate` is
         the calibration slope, 0 for noise and 1 for predictions that are to scale, and `p_value` is one-sided.
         """
-        level = level_of(self._results, level)
+        level = level_of(results := self._fit("test"), level)
         if self.has_bands:
             findings = self._each(lambda model: [model.test()])
             numbers: dict[str, Any] = {
@@ -137,7 +178,7 @@ class Cate(Generic[Frame]):
             constant = [each.n_obs is not None and each.note is not None for each in findings]
             numbers["p_value"] = np.where(constant, 1.0, special.stdtr(dof, -numbers["statistic"]))
         columns = [counts("n_obs", (each.n_obs for each in findings)), text("note", (each.note for each in findings))]
-        return frame(self._results, self._rows, [*columns, *map(floats, numbers, numbers.values())])
+        return frame(results, self._rows, [*columns, *map(floats, numbers, numbers.values())])
 
     def curve(self, column: Name = None, points: int = 50, level: float | None = None) -> Frame:
         """The effect along one column of `on`, averaged over the others, in the shape that a chart needs.
@@ -150,9 +191,9 @@ class Cate(Generic[Frame]):
             points: The most values of a number. They are observed ones, from its 1st to its 99th percentile.
             level: The intervals' level. By default the fit's.
         """
-        column = curves.axis(self.on, column)
+        results, column = self._fit("curve"), curves.axis(self.on, column)
         check_number("points", points, 2, 500, whole=True)
-        return curves.curve(self._results, self._models, self.on, column, points, level_of(self._results, level))
+        return curves.curve(results, self._models, self._limits, self.on, column, points, level_of(results, level))
 
     def _each(self, work: Callable[[Any], list[Estimate]]) -> list[Estimate]:
         models = dict(zip(self._rows, self._models, strict=True))
@@ -160,7 +201,7 @@ class Cate(Generic[Frame]):
         def findings(row: Estimate, _: Evidence) -> list[Estimate] | str:
             return model if isinstance(model := models[row], str) else work(model)
 
-        return findings_of(self._rows, answer_each(self._results, self._rows, findings))
+        return findings_of(self._rows, answer_each(self._fit("This question"), self._rows, findings))
 
 
 def cate(results: Results, on: Columns, basis: str | None, knots: int | None, learner: Any) -> Cate[Any]:
@@ -174,12 +215,13 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
     check_not_wild(results, "cate")
     results = replace(results, asked=(*names, *(curves.axis(names, name) for name in names)))
     if learner is not None:
-        return Cate(names, False, results, *learned(results, names, learner))
+        rows, learners = learned(results, names, learner)
+        return Cate(names, False, results, rows, learners, limits_of(results, rows))
     rows, encode = applicable(results, "projection", unadjusted), encoder(results, names)
     options = knots or (5 if basis == "spline" else None), results.plan.bytes_allowed
     models = answer_each(results, rows, lambda row, evidence: project(row, evidence, encode(row, evidence), *options))
     warn_of([model.note for model in models if not isinstance(model, str)])
-    return Cate(names, True, results, rows, models)
+    return Cate(names, True, results, rows, models, limits_of(results, rows))
 
 
 def learned(results: Results, on: tuple[Name, ...], learner: Any) -> tuple[list[Estimate], list[MetaLearner | str]]:
@@ -199,9 +241,9 @@ def held_out_columns(results: Results, on: tuple[Name, ...], learner: Any) -> di
     rows, models = learned(results, on, learner)
     stems, height = column_stems(rows, "effect"), in_memory(results, "with_effects").height
     columns: dict[str, Floats] = {stem: np.full(height, np.nan) for stem in dict.fromkeys(stems)}
-    for stem, model in zip(stems, models, strict=True):
+    for stem, model, limit in zip(stems, models, limits_of(results, rows).values(), strict=True):
         if not isinstance(model, str):
-            columns[stem][model.repeats[0].batch.positions] = model.levelled()
+            columns[stem][model.repeats[0].batch.positions] = model.levelled().clip(-limit, limit)
     return {name: floats(name, values) for name, values in columns.items()}
 
 

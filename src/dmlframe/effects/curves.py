@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError, listed, unknown
 from dmlframe.design.columns import control_field
 from dmlframe.design.computed import inputs_of, is_rowwise
 from dmlframe.design.roles import Name, among
 from dmlframe.effects.meta_learners import MetaLearner
-from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.projection import Projection
 from dmlframe.effects.questions import in_memory
 from dmlframe.inference.summary import t_columns
 from dmlframe.kernels.hashing import scramble
 from dmlframe.results.tidy import floats, frame
-from dmlframe.results.values import Results
+from dmlframe.results.values import Estimate, Results
 
 _NUMBERS = ("estimate", "std_error", "conf_low", "conf_high", "band_low", "band_high")
+_LIMITED = [place for place, name in enumerate(_NUMBERS) if name != "std_error"]
 _AVERAGED = 200  # rows over which a learner's predictions are averaged
 
 
@@ -43,6 +42,7 @@ def _terms_of(column: Name, on: Sequence[Name]) -> list[Name]:
 def curve(
     results: Results,
     models: Sequence[Projection | MetaLearner | str],
+    limits: Mapping[Estimate, float],
     on: Sequence[Name],
     column: Name,
     points: int,
@@ -75,9 +75,11 @@ def curve(
             numbers.append(_projected(model, moved, grid, level, results.plan.seed))
         else:
             sample = scramble(ids, 0).argsort()[:_AVERAGED]
-            block = _mixed(model.modifiers, moved, np.repeat(grid, len(sample)), np.tile(sample, len(grid)))
+            block = model.modifiers.mixed(moved, np.repeat(grid, len(sample)), np.tile(sample, len(grid)))
             numbers.append(np.full((len(_NUMBERS), len(grid)), np.nan))
             numbers[-1][0] = np.average(model.predict(block).reshape(len(grid), -1), axis=1, weights=weights[sample])
+        limit = limits[model.row]
+        numbers[-1][_LIMITED] = numbers[-1][_LIMITED].clip(-limit, limit)
         rows += [model.row] * len(grid)
         examples.append(positions[grid])
     keys = {column: source.take(column, np.concatenate(examples))}
@@ -92,14 +94,6 @@ def _grid(values: Floats, points: int | None) -> Ints:
         low, high = np.quantile(values[present], [0.01, 0.99], method="nearest")
         first = first[np.unique(distinct.searchsorted(np.linspace(low, high, points)))]
     return present[first]
-
-
-def _mixed(modifiers: Modifiers, moved: Sequence[Name], own: Ints, others: Ints) -> Block:
-    """The rows `others`, with the values of the `moved` columns taken from the rows `own`."""
-    layout, block, donor = modifiers.layout, modifiers.block.take(others), modifiers.block.take(own)
-    chosen = np.array([source in moved for source in layout.sources])[:, None]
-    numbers, codes = chosen[: len(layout.names)], chosen[len(layout.names) :]
-    return Block(np.where(numbers, donor.numbers, block.numbers), np.where(codes, donor.codes, block.codes))
 
 
 def _projected(model: Projection, moved: Sequence[Name], grid: Ints, level: float, seed: int) -> Floats:

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
-from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from dmlframe.core import folds as splitting
@@ -58,13 +56,6 @@ class MetaLearner:
     fits: Sequence[Fitted]
     held_out: Sequence[Floats]  # for each repeat, each fitted row's effect from the model that did not train on it
     note: str | None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Pack the fitted models by value, since they hold local functions."""
-        return vars(self) | {"fits": cloudpickle.dumps(self.fits)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, fits=cloudpickle.loads(state["fits"]))
 
     def predict(self, block: Block) -> Floats:
         """The mean of the folds' models, which is steadier than one more model of all the rows."""
@@ -176,7 +167,8 @@ def _task(plan: Plan, scored: Scored, folds: Folds, layout: Layout, block: Block
     target = Target("the effect", attrgetter("targets"), float(np.average(values, weights=weights)))
     sample = Resident([batch(start) for start in range(0, rows.size, BATCH_ROWS)], Workers(plan.threads))
     work = Workspace(sample, rows.size, (target,), len(rows.clusters) > 0, plan.max_train_rows, plan.bytes_allowed)
-    return Task(work, folds, Features(layout, attrgetter("controls")), target, seed, keep_models=True)
+    features = Features(layout, attrgetter("controls"))
+    return Task(work, folds, features, target, seed, keep_models=True, may_be_saved=True)
 
 
 def _fresh_folds(scored: Scored, seed: int) -> Folds:

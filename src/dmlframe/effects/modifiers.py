@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.batches import Block, Layout
 from dmlframe.core.errors import DMLError, listed, warn
 from dmlframe.core.samples import Resident
 from dmlframe.core.workers import SERIAL
-from dmlframe.design.columns import control_field, is_text
+from dmlframe.design.columns import control_field
 from dmlframe.design.computed import is_rowwise
 from dmlframe.design.encoding import Encoding, encoding_of
 from dmlframe.design.limits import check_values
@@ -23,7 +22,9 @@ from dmlframe.design.raw import Schema, gather
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.schemas import schema_of
 from dmlframe.effects.questions import in_memory
+from dmlframe.kernels.hashing import scramble
 from dmlframe.results.values import Estimate, Evidence, Results
+from dmlframe.saving.inputs import holds
 from dmlframe.sources.conversion import to_polars
 from dmlframe.sources.group_index import joint_hash
 from dmlframe.sources.memory import MemorySource, blank_to_null
@@ -44,6 +45,29 @@ class Modifiers:
     def replay(self, source: MemorySource, rows: Ints) -> Block:
         """The same encoding for some rows of another frame."""
         return source.replay(self.schema, self.encoding, rows)
+
+    def mixed(self, moved: Sequence[Name], own: Ints, others: Ints) -> Block:
+        """The rows `others`, with the values of the `moved` columns taken from the rows `own`."""
+        layout, block, donor = self.layout, self.block.take(others), self.block.take(own)
+        chosen = np.array([source in moved for source in layout.sources])[:, None]
+        numbers, codes = chosen[: len(layout.names)], chosen[len(layout.names) :]
+        return Block(np.where(numbers, donor.numbers, block.numbers), np.where(codes, donor.codes, block.codes))
+
+    def some_rows(self, most: int) -> Ints:
+        """A fixed sample of the rows, in no order."""
+        return scramble(np.arange(self.block.numbers.shape[1], dtype=np.uint64), 0).argsort()[:most]
+
+    def spread(self, name: Name) -> tuple[int, int, int, float, float]:
+        """Of one column: the rows, those that lack it, the levels of a single row, and its least and greatest value."""
+        layout, block, labels = self.layout, self.block, self.layout.originals[name].labels
+        own, count = [row for row, source in enumerate(layout.sources) if source == name], len(layout.names)
+        if labels:
+            codes = block.numbers[own[0]].astype(int) if own[0] < count else block.codes[own[0] - count]
+            sizes = np.bincount(codes, minlength=len(labels))
+            return len(codes), int(sizes[-1]) * (labels[-1] is None), int((sizes == 1).sum()), np.inf, -np.inf
+        values, flagged = block.numbers[own[0]], layout.names[own[-1]] != str(name)
+        low, high = (np.inf, -np.inf) if flagged and len(own) == 1 else (values.min(), values.max())
+        return len(values), int(block.numbers[own[-1]].sum()) if flagged else 0, 0, low, high
 
 
 def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Estimate, Evidence], Modifiers]:
@@ -76,20 +100,14 @@ def check_like_fit(results: Results, source: MemorySource, names: Sequence[Name]
     names, fitted = (*names, *results.groups.by), in_memory(results, "predict")
     source.check_has(names)
     for name in names:
-        kind, series = _kind(fitted.series(name).dtype), source.series(name)
+        kind, series = holds(fitted.series(name).dtype), source.series(name)
         if not is_rowwise([name]) and not series.equals(fitted.series(name)):
             raise DMLError(
                 f"Column {name!r} is computed from other rows too, so on these rows it would mean something else than "
                 "in the fit. Add it to both frames as a column, or use a formula's center() or scale()."
             )
-        if _kind(series.dtype) != kind and blank_to_null(series).count():
+        if holds(series.dtype) != kind and blank_to_null(series).count():
             raise DMLError(f"Column {name!r} held {kind} in the fit, but has type {series.dtype} here. Cast it.")
-
-
-def _kind(dtype: pl.DataType) -> str:
-    if dtype.is_temporal():
-        return "dates" if isinstance(dtype, (pl.Date, pl.Datetime)) else "times"
-    return "labels" if is_text(dtype) else "numbers"
 
 
 def matched(results: Results, rows: Sequence[Estimate], source: MemorySource) -> Iterator[Ints]:

@@ -34,13 +34,14 @@ class Cate(cate.Cate[Frame]):
             level: The bands' level. By default the fit's.
             rows: Which fits get a panel, as positions in `test()`. By default the first 12.
         """
+        results = self._fit("plot")
         optional("altair")
         fitted = [not isinstance(model, str) for model in self._models]
         places, left_out = charts.pick(rows, fitted, "None of these rows has a model of the effect.")
         shown = replace(self, _rows=[self._rows[i] for i in places], _models=[self._models[i] for i in places])
         column = curves.axis(self.on, column)
         key = str(column) if isinstance(column, Computed) else column
-        return _chart(shown.curve(column, points, level), key, level_of(self._results, level), left_out)
+        return _chart(shown.curve(column, points, level), key, level_of(results, level), left_out)
 
 
 def _chart(curve: Any, column: Hashable, level: float, left_out: str) -> Chart:

@@ -1,0 +1,239 @@
+"""A CATE without its rows: what a model file holds, and what every prediction runs on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import polars as pl
+from scipy import special
+
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Block
+from dmlframe.design.roles import Name
+from dmlframe.effects import joint_tests
+from dmlframe.effects.meta_learners import MetaLearner
+from dmlframe.effects.modifiers import Modifiers
+from dmlframe.effects.projection import Projection
+from dmlframe.inference.summary import over_repeats
+from dmlframe.results.values import Results
+from dmlframe.saving import export
+from dmlframe.saving.drift import Watch, rounded_out
+from dmlframe.saving.export import Columns
+from dmlframe.saving.inputs import Input, Key, holds
+from dmlframe.saving.kinds import Stored, require
+from dmlframe.saving.scoring import Answer, Part, Predictor, Scorer
+from dmlframe.saving.steps import Median
+from dmlframe.sources.conversion import to_polars
+from dmlframe.sources.memory import MemorySource
+
+_NOTICEABLE = 0.02  # the share of the predictions' variance that a column must move in order to matter
+_TRIED = 400  # rows on which that is measured
+_FEW_POINTS = 500  # past which `band_level` covers every possible row
+_VALUES = 250_000  # of a basis, at once
+
+
+@dataclass(frozen=True, eq=False)
+class Effect(Predictor):
+    """A predictor of the effect, which cannot be larger in size than `limit`."""
+
+    limit: float
+
+    def check(self) -> None:
+        require(self.limit > 0 and self.program.outputs, "a model gives no effect")
+
+    def predict(self, values: Floats) -> tuple[Floats, Floats | None]:
+        """The effect, not yet within its limit, and any standard error."""
+        raise NotImplementedError
+
+    @property
+    def degrees(self) -> float:
+        """Of freedom, for its intervals."""
+        return np.inf
+
+
+@dataclass(frozen=True, eq=False)
+class Learned(Effect):
+    """The program gives the effect."""
+
+    kind = "learned"
+
+    def predict(self, values: Floats) -> tuple[Floats, None]:
+        return self.program(values)[0], None
+
+
+@dataclass(frozen=True, eq=False)
+class Projected(Effect):
+    """The program gives a basis, for which each repeat has coefficients and their covariance."""
+
+    kind = "projected"
+
+    estimates: Floats
+    covariances: Floats
+    dof: float
+
+    def check(self) -> None:
+        super().check()
+        width, repeats = len(self.program.outputs), len(self.estimates)
+        fits = self.estimates.shape == (repeats, width) and self.covariances.shape == (repeats, width, width)
+        require(fits and repeats, "the coefficients do not match the basis")
+
+    @property
+    def degrees(self) -> float:
+        return self.dof
+
+    def _points(self, values: Floats) -> Iterable[Floats]:
+        size = max(_VALUES // len(self.program.outputs), 1024)
+        return (self.program(values[:, start : start + size]) for start in range(0, values.shape[1], size))
+
+    def predict(self, values: Floats) -> tuple[Floats, Floats]:
+        effect, error = np.hstack([at(self.estimates, self.covariances, each) for each in self._points(values)])
+        return effect, error
+
+    def with_points(self, known: Floats, values: Floats) -> Floats:
+        """The distinct values of the basis, with those of more rows, until there are too many to matter."""
+        for points in self._points(values) if known.shape[1] <= _FEW_POINTS else ():
+            known = np.unique(np.hstack([known, points]), axis=1)[:, : _FEW_POINTS + 1]
+        return known
+
+    def band_level(self, points: Floats | None, level: float, seed: int) -> float:
+        """Without `points`, it is Scheffé's, which covers every row there could be."""
+        if points is None:
+            return float(1 - 2 * special.ndtr(-np.sqrt(special.chdtri(self.estimates.shape[1], 1 - level))))
+        return joint_tests.band_level(points, self.covariances.mean(axis=0), level, seed)
+
+
+def at(estimates: Floats, covariances: Floats, points: Floats) -> Floats:
+    variances = np.array([((covariance @ points) * points).sum(axis=0) for covariance in covariances])
+    return np.array(over_repeats(estimates @ points, np.sqrt(np.maximum(variances, 0))))
+
+
+@dataclass(frozen=True, eq=False)
+class Effects(Stored):
+    """A stored CATE."""
+
+    kind = "cate"
+
+    scorer: Scorer
+    has_bands: bool
+    level: float
+    seed: int
+    summary: str
+
+    def check(self) -> None:
+        predictors = [part.predictor for part in self.scorer.parts]
+        fit = all(isinstance(each, Effect) and isinstance(each, Learned) != self.has_bands for each in predictors)
+        require(fit and 0 < self.level < 1, "its models are not those of a CATE")
+
+    def answer(self, level: float, levels: Mapping[Predictor, float]) -> Answer:
+        """The columns of `predict`. A predictor's intervals may have a level of their own."""
+
+        def numbers(predictor: Effect, values: Floats) -> list[Floats]:
+            effect, error = predictor.predict(values)
+            ends = -predictor.limit, predictor.limit
+            if error is None:
+                return [effect.clip(*ends)]
+            reach = -special.stdtrit(predictor.degrees, (1 - levels.get(predictor, level)) / 2) * error
+            return [effect.clip(*ends), error, (effect - reach).clip(*ends), (effect + reach).clip(*ends)]
+
+        return Answer(("", "_std_error", "_low", "_high") if self.has_bands else ("",), numbers)
+
+    def band_levels(self, source: Any, level: float) -> dict[Predictor, float]:
+        """The level at which each projection's intervals cover all its rows at once. A lazy frame's are unknown."""
+        scorer, models = self.scorer, [part.predictor for part in self.scorer.parts]
+        projections = [each for each in models if isinstance(each, Projected)]
+        if not isinstance(source, MemorySource):
+            return {each: each.band_level(None, level, self.seed) for each in projections}
+        points: dict[Any, Floats] = {}
+        for columns in scorer.batches(source):
+            values = scorer.read(columns)
+            for part, rows in scorer.split(columns):
+                model = part.predictor
+                assert isinstance(model, Projected)
+                known = points.get(model, np.empty((len(model.program.outputs), 0)))
+                points[model] = model.with_points(known, values[:, rows])
+        return {model: model.band_level(known, level, self.seed) for model, known in points.items()}
+
+
+class Fit(NamedTuple):
+    """One fitted model, on its way into a scorer."""
+
+    group: int
+    stem: str
+    modifiers: Modifiers
+    predictor: Callable[[Columns], Predictor]  # finishes a program that has encoded the columns
+    on_block: Callable[[Block], Floats]  # its prediction, by which to tell the columns that matter
+
+
+def fit_of(model: Projection | MetaLearner, stem: str, limit: float) -> Fit:
+    if isinstance(model, MetaLearner):
+        return Fit(model.row.group, stem, model.modifiers, lambda own: _learned(model, own, limit), model.predict)
+
+    def on_block(block: Block) -> Floats:
+        return model.at(model.basis.values(block))[0]
+
+    return Fit(model.row.group, stem, model.modifiers, lambda own: _projected(model, own, limit), on_block)
+
+
+def _learned(model: MetaLearner, columns: Columns, limit: float) -> Learned:
+    means = tuple(export.mean_of_folds(columns, fit, model.learner.label) for fit in model.fits)
+    effect = means[0] if len(means) == 1 else columns.builder.add(Median(means))
+    return Learned(columns.builder.program([effect]), limit)
+
+
+def _projected(model: Projection, columns: Columns, limit: float) -> Projected:
+    program, width = columns.builder.program(model.basis.steps(columns)), len(model.basis.names)
+    return Projected(program, limit, model.estimates, model.covariances[:, :width, :width], model.dof)
+
+
+def scorer_of(results: Results, on: Sequence[Name], stems: Sequence[str], fits: Sequence[Fit]) -> Scorer:
+    """It keeps only the labels that some model was fitted on, and the keys of the groups that have one."""
+    inputs = tuple(_input(results, name, [fit.modifiers for fit in fits]) for name in on)
+    groups = {group: place for place, group in enumerate(dict.fromkeys(fit.group for fit in fits))}
+    parts = []
+    for fit in fits:
+        columns = export.encoded(inputs, fit.modifiers.schema, fit.modifiers.encoding)
+        parts.append(Part(groups[fit.group], fit.stem, fit.predictor(columns)))
+    keys = []
+    for name in results.groups.by:
+        values = results.groups.keys[name]
+        series = to_polars(values, name) if isinstance(values, pd.Series) else values
+        keys.append(Key.of(name, series.gather(pl.Series(list(groups), dtype=pl.Int64))))
+    read, moved = set().union(*(part.predictor.program.reads for part in parts)), _mattering(fits, on)
+    watches = (_watch(place, inputs[place], fits, on[place] in moved) for place in sorted(read))
+    return Scorer(inputs, tuple(watches), tuple(keys), tuple(dict.fromkeys(stems)), tuple(parts))
+
+
+def _input(results: Results, name: Name, fitted: Sequence[Modifiers]) -> Input:
+    dtype = fitted[0].schema.values[name].dtype if fitted else results.source.dtype(name)
+    assert dtype is not None
+    # A column with one level leaves no variable, so its label need not be stored.
+    seen = (each.layout.originals[name].labels for each in fitted if name in each.layout.sources)
+    labels = sorted({label for own in seen for label in own if label is not None})
+    return Input(name, holds(dtype) or "numbers", tuple(labels))
+
+
+def _mattering(fits: Sequence[Fit], on: Sequence[Name]) -> set[Name]:
+    """The columns whose values, taken from other rows, would change some model's predictions noticeably."""
+    found: set[Name] = set()
+    for fit in fits:
+        modifiers = fit.modifiers
+        if not (untried := [name for name in on if name not in found and name in modifiers.layout.sources]):
+            continue
+        rows = modifiers.some_rows(_TRIED)
+        before = fit.on_block(modifiers.block.take(rows))
+        for name in untried:
+            change = fit.on_block(modifiers.mixed([name], np.roll(rows, 1), rows)) - before
+            if np.mean(change**2) / 2 > _NOTICEABLE * before.var():
+                found.add(name)
+    return found
+
+
+def _watch(place: int, column: Input, fits: Sequence[Fit], matters: bool) -> Watch:
+    fitted = {fit.group: fit.modifiers for fit in fits if column.name in fit.modifiers.layout.sources}
+    rows, missing, rare, low, high = np.array([each.spread(column.name) for each in fitted.values()]).T
+    counts = (int(each.sum()) for each in (rows, missing, rare))
+    return Watch(place, matters, *counts, *rounded_out(float(low.min()), float(high.max())))  # type: ignore[call-arg, arg-type]

@@ -94,7 +94,7 @@ class Cate(Generic[Frame]):
     def __repr__(self) -> str:
         if isinstance(self._source, Effects):
             return self._source.summary
-        return describe(self._source, self.on, self._models, column_stems(self._rows, "effect"))
+        return describe(self._source, self.on, self._models, column_stems(self._rows, "effect"), self._limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return files.pickled(type(self)._opened, self._stored)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,13 +11,17 @@ from dmlframe.core.errors import listed
 from dmlframe.design.roles import Name
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.projection import Projection
-from dmlframe.results.values import Results
+from dmlframe.results.values import Estimate, Results
 
 _MOST_MODELS, _MOST_LINES, _ROWS = 4, 12, 5000
 
 
 def describe(
-    results: Results, on: Sequence[Name], models: Sequence[Projection | MetaLearner | str], stems: Sequence[str]
+    results: Results,
+    on: Sequence[Name],
+    models: Sequence[Projection | MetaLearner | str],
+    stems: Sequence[str],
+    limits: Mapping[Estimate, float],
 ) -> str:
     fitted = [(model, stem) for model, stem in zip(models, stems, strict=True) if not isinstance(model, str)]
     if not fitted:
@@ -30,7 +34,7 @@ def describe(
         labels = [f"{name} = {_key(keys[name], row.group)}" for name in results.groups.by]
         term = f"{row.term} ({row.contrast})" if row.contrast else row.term
         lines.append(", ".join([f"{stem}: {term} on {row.outcome}", *labels, f"{row.n_obs:,} rows"]))
-        lines += _coefficients(model) if isinstance(model, Projection) else _spread(model)
+        lines += _coefficients(model) if isinstance(model, Projection) else _spread(model, limits[row])
     if len(models) > min(len(fitted), _MOST_MODELS):
         lines.append(f"{min(len(fitted), _MOST_MODELS)} of {len(models):,} fits are shown.")
     return "\n".join(lines)
@@ -49,12 +53,12 @@ def _coefficients(model: Projection) -> list[str]:
     return lines + [f"  and {len(names) - len(rows):,} more"] * (len(names) > len(rows))
 
 
-def _spread(model: MetaLearner) -> list[str]:
+def _spread(model: MetaLearner, limit: float) -> list[str]:
     rows = model.modifiers.some_rows(_ROWS)
     effects, weights = model.predict(model.modifiers.block.take(rows)), model.repeats[0].batch.weights[rows]
     order = effects.argsort()
     places = weights[order].cumsum().searchsorted(np.array([0.1, 0.5, 0.9]) * weights.sum())
-    low, middle, high = effects[order[places]]
+    low, middle, high = effects[order[places]].clip(-limit, limit)
     return [
         f"  estimate {model.row.estimate:.4g}, std_error {model.row.std_error:.4g}",
         f"  predicted effects: 10% below {low:.3g}, median {middle:.3g}, 10% above {high:.3g}",

@@ -12,13 +12,13 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
-import dmlframe
 from dmlframe import datasets
 
 EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "saved_model.py"
@@ -42,16 +42,27 @@ def rugged(rows, seed=0):
     )
 
 
-def train_rugged(path, rows):
-    analysis = rugged(rows).dml.analyze("y", "d", X, estimand="ate", propensity=0.5, learner="linear")
-    analysis.cate(X, learner="auto").save(path)
+def noiseless(rows):
+    """Products of steps in 12 columns, and 200 levels, without noise: trees go on gaining for as long as they may."""
+    rng = np.random.default_rng(0)
+    x, d, level = rng.standard_normal((12, rows)), rng.random(rows) < 0.5, rng.integers(0, 200, rows)
+    effect = (np.sign(x[:8] - 0.3) * np.sign(x[1:9] + 0.2) * (x[2:10] > -0.5) * np.sin(3 * x[3:11])).sum(axis=0)
+    effect += rng.standard_normal(200)[level] * (x[0] > 0)
+    columns = {f"x{j}": values for j, values in enumerate(x, 1)} | {"level": "k" + pl.Series(level).cast(pl.String)}
+    return pl.DataFrame({"y": effect * (d - 0.5), "d": d, **columns})
+
+
+def train_on(draw, path, rows):
+    frame = draw(rows)
+    analysis = frame.dml.analyze("y", "d", "x1", estimand="ate", propensity=0.5, learner="linear")
+    analysis.cate(frame.columns[2:], learner="auto").save(path)
 
 
 def designs():
     example = runpy.run_path(str(EXAMPLE))
     return {
         "ab_test": (example["train"], lambda rows, seed: datasets.ab_test(rows, seed=seed).select(example["TRAITS"])),
-        "rugged": (train_rugged, lambda rows, seed: rugged(rows, seed).select(X)),
+        "rugged": (partial(train_on, rugged), lambda rows, seed: rugged(rows, seed).select(X)),
     }
 
 
@@ -74,8 +85,8 @@ def score(folder, rows=10_000_000):
 
 
 def sizes(folder, *counts):
-    for name, (train, _) in designs().items():
-        for rows in counts or (20_000, 1_000_000):
+    for name, (train, _) in (designs() | {"noiseless": (partial(train_on, noiseless), None)}).items():
+        for rows in counts or (400_000,):
             train(folder / "model.dml", rows)
             print(f"{name}: {os.path.getsize(folder / 'model.dml') / 1e3:,.0f} kB from {rows:,} rows")
 

@@ -268,7 +268,7 @@ def test_a_damaged_description_is_refused_or_harmless(tmp_path):
     for name in ("projection", "groups", "network"):
         (description, arrays), rows = members(SAMPLES / f"{name}.dml"), pl.read_parquet(SAMPLES / f"{name}.parquet")
         every, rows = list(places(description)), rows.drop(pl.selectors.starts_with("effect"))[:5]
-        for _ in range(int(os.environ.get("DAMAGES", 60))):
+        for _ in range(60):
             node, key = every[rng.integers(len(every))]
             old, node[key] = node[key], [-1, 0, 1, 10**6, 10**30, 0.5, "sum", None, [], {}, [0, 0]][rng.integers(11)]
             try:

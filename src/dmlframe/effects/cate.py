@@ -55,6 +55,8 @@ Model = Projection | MetaLearner | str  # or the cause that there is none
 class Cate(Generic[Frame]):
     """What `Analysis.cate` returns: a model of the effect for each row of the result.
 
+    One that was loaded or unpickled holds no rows, so it can only `predict` and `save`.
+
     Attributes:
         on: The columns that the effect varies with.
         has_bands: True for a projection, and False for a learner, which gives no intervals.

@@ -23,6 +23,7 @@ FEWEST_FOR_CURVES = 50
 FEWEST_FOR_TREES = 200
 SAMPLE = 50_000  # rows for the members that need rows
 _MANY_VALUES = 40_000
+_SAVED_TREES = 600  # keeps a model file under 2 MB; only a signal with next to no noise asks for more
 _AMPLE = 100_000  # rows on which, at 1,000 to a column, a lasso shrinks too little for a refit to gain
 
 
@@ -124,7 +125,8 @@ class _Trees(_Member):
         smooth = task.fit(_Smooth())
         # Fine bins place a jump exactly, which matters where the trees do all the work.
         bins = 63 if self.on_residuals else min(max(20_000 // len(task.features.layout.sources), 63), 1023)
-        settings, start = Boosting(bins=bins), smooth if self.on_residuals else None
+        settings = Boosting(_SAVED_TREES if task.may_be_saved else Boosting.trees, bins=bins)
+        start = smooth if self.on_residuals else None
         # A fixed sample would leave a fixed bias, however many rows there were.
         affordable = task.work.memory_limit / (4 * (24 * len(task.features.layout.sources) + 500))
         most = max(int(min(task.rows / 5, affordable)), SAMPLE) if _bend(task) == Bend.CLEAR else SAMPLE

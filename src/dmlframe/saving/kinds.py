@@ -48,7 +48,8 @@ class Stored:
 
 
 @cache
-def _types(kind: Any) -> dict[str, Any]:
+def _types(name: str) -> dict[str, Any]:
+    kind: Any = KINDS[name]
     hints = get_type_hints(kind, include_extras=True)
     return {each.name: hints[each.name] for each in fields(kind)}
 
@@ -64,7 +65,7 @@ class Writer:
 
     def plain(self, value: Any) -> Any:
         if isinstance(value, Stored):
-            own = ((name, hint, getattr(value, name)) for name, hint in _types(type(value)).items())
+            own = ((name, hint, getattr(value, name)) for name, hint in _types(value.kind).items())
             return {"kind": value.kind} | {
                 name: self._attach(each) if hint == Attached else self.plain(each) for name, hint, each in own
             }
@@ -119,8 +120,8 @@ class Reader:
         if (kind := KINDS.get(plain["kind"])) is None:
             raise UnknownKindError(plain["kind"])
         require(issubclass(kind, options), f"{kind.kind!r} is out of place")
-        require(plain.keys() == {"kind", *_types(kind)}, f"{kind.kind!r} has the wrong fields")
-        made = kind(**{name: self.value(plain[name], hint) for name, hint in _types(kind).items()})
+        require(plain.keys() == {"kind", *_types(kind.kind)}, f"{kind.kind!r} has the wrong fields")
+        made = kind(**{name: self.value(plain[name], hint) for name, hint in _types(kind.kind).items()})
         made.check()
         return made
 

@@ -28,6 +28,7 @@ nav:
   - Inference: inference.md
   - Inputs and limits: inputs.md
   - Heterogeneity: heterogeneity.md
+  - Saving and scoring: deployment.md
   - Checking a fit: diagnostics.md
   - Sensitivity: sensitivity.md
   - Scale: scale.md

@@ -201,7 +201,8 @@ def test_formulas_and_expressions_are_replayed_on_new_rows(kind):
     found = pl.from_arrow(cate.predict(few.to_arrow()))
     assert pickle.loads(pickle.dumps(cate.on)) == cate.on
     np.testing.assert_allclose(found["effect"], whole.filter(sex="m")["effect"][:3], rtol=1e-9)
-    assert cate.predict(few.with_columns(sex=pl.lit("x"), occ=99))["effect"].is_finite().sum() == 3
+    with pytest.warns(dmlframe.DMLWarning, match="did not see|is missing in all"):
+        assert cate.predict(few.with_columns(sex=pl.lit("x"), occ=99))["effect"].is_finite().sum() == 3
     assert len(cate.curve("w", points=5)) == 5
     with pytest.raises(DMLError, match="which the fit used: 'educ'"):
         cate.predict(few.drop("educ"))
@@ -290,8 +291,8 @@ def test_a_benchmark_leaves_out_every_term_of_its_column():
 @pytest.mark.parametrize("on", ["educ + I(educ**2)", "bs(educ, df=4)"])
 def test_a_curve_moves_every_term_of_its_column(on):
     cate = DATA.dml.analyze(**BASE).cate(formula(on))
-    curve = pickle.loads(pickle.dumps(cate)).curve(points=7)
-    np.testing.assert_allclose(curve["estimate"], cate.predict(curve.select("educ"))["effect"])
+    curve, loaded = cate.curve(points=7), pickle.loads(pickle.dumps(cate))
+    np.testing.assert_allclose(curve["estimate"], loaded.predict(curve.select("educ"))["effect"])
     assert cate.curve("educ", points=7).equals(curve)
 
 
@@ -320,7 +321,7 @@ def test_a_pickled_cate_or_policy_predicts_and_holds_no_other_column(kind, ask):
     assert b"secret" not in packed and b"email" not in packed
     loaded = pickle.loads(packed)
     assert polars_of(loaded.predict(frame[:9])).equals(polars_of(model.predict(frame[:9])))
-    assert_same(loaded.tidy(), model.tidy())
+    assert repr(loaded) == repr(model)
 
 
 def test_a_pickle_of_a_lazy_frames_fit_says_why_it_has_no_benchmark():

@@ -188,8 +188,6 @@ def test_what_is_refused(data):
     with pytest.raises(DMLError, match="unadjusted"):
         analyze(data, method="unadjusted").group_effects("tier")
     assert set(analyze(data, method=["unadjusted", "ols"]).group_effects("tier")["method"]) == {"ols"}
-    with pytest.raises(DMLError, match="in memory"):
-        analyze(data.lazy(), cluster="site", learner="ols").group_effects("tier")
 
 
 @pytest.mark.parametrize(("adjust", "name"), [("holm", "holm"), ("bonferroni", "bonferroni"), ("bh", "fdr_bh")])

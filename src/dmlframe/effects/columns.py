@@ -9,14 +9,15 @@ from dmlframe.design.computed import Computed, inputs_of
 from dmlframe.design.roles import ROLES, Columns, Name, Roles
 from dmlframe.design.selection import Chooser, titled
 from dmlframe.effects.derived import check_not_derived
-from dmlframe.effects.questions import in_memory
+from dmlframe.effects.fitted_rows import whole_frame
 from dmlframe.results.values import Results
+from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource
 
 
 def further_columns(results: Results, columns: Columns, option: str) -> tuple[Name, ...]:
     """Columns that effects may vary with. A selector passes over every column with a role other than control."""
-    source, roles = in_memory(results, f"{option}="), results.plan.roles
+    source, roles = whole_frame(results), results.plan.roles
     passed = {name for role in ROLES for name in getattr(roles, role)} - set(roles.x)
     passed |= set(inputs_of(roles.y + roles.d + roles.z + roles.key)) - set(roles.x)
     chooser = Chooser(source, roles.used)
@@ -42,7 +43,7 @@ def one_column(source: MemorySource, roles: Roles, given: Any, option: str) -> N
     return names[0]
 
 
-def check_pretreatment(source: MemorySource, roles: Roles, names: tuple[Name, ...], option: str) -> None:
+def check_pretreatment(source: Source, roles: Roles, names: tuple[Name, ...], option: str) -> None:
     """Refuse columns that were not fixed before treatment. A lag of the outcome was."""
     barred = {name: role for role in ("y", "d", "z") for name in getattr(roles, role)}
     rowwise = [name for name in names if isinstance(name, Computed) and name.recipe.rowwise and name not in roles.x]

@@ -12,7 +12,9 @@ from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.errors import DMLError
 from dmlframe.design.columns import is_number, is_text, unnamed
 from dmlframe.design.roles import Name, Roles
+from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource, blank_to_null
+from dmlframe.sources.stream import StreamSource
 
 _MOST_ROWS = 20_000
 _FEWEST_ROWS = 10  # outside the commonest value, and on average in a level: fewer can line up by chance
@@ -25,12 +27,15 @@ class _Ranked(NamedTuple):
     is_text: bool
 
 
-def check_not_derived(source: MemorySource, roles: Roles, names: Sequence[Name], option: str) -> None:
+def check_not_derived(source: Source, roles: Roles, names: Sequence[Name], option: str) -> None:
     """Raise if one of `names` is a function of a treatment or an outcome, or all but one.
 
     The fit has adjusted for a control, and for whatever is constant in an absorbed unit, however well it
     predicts. Such a column is refused only if it is the treatment or the outcome on another scale.
     """
+    if isinstance(source, StreamSource):
+        source = _excerpt(source.reading([*roles.used, *names]), roles, names)
+    assert isinstance(source, MemorySource)
     rows = _sample(source, roles.by)
     targets = {name: _ranked(source, name, rows) for name in (*roles.d, *roles.y)}
     units = [_ranked(source, name, rows).codes for name in roles.absorb]
@@ -53,6 +58,16 @@ def _refusal(name: Name, option: str, target: Name, treatment: bool, values: _Ra
     if not control and values.codes.max() > 1:
         parts.append("If it was fixed before, and only predicts well, add it to x=.")
     return " ".join(parts)
+
+
+def _excerpt(source: StreamSource, roles: Roles, names: Sequence[Name]) -> MemorySource:
+    """Some rows of a stream's largest group."""
+    for name in names:
+        if not (is_text(source.dtype(name)) or is_number(source.dtype(name))):  # an engine may not hand it over
+            raise DMLError(f"Column {name!r} has type {source.dtype(name)}. Cast it to a number or a category.")
+    groups = source.groups(roles.by)
+    wanted = dict.fromkeys([*names, *roles.d, *roles.y, *roles.absorb, *roles.by, *roles.key])
+    return source.excerpt(list(wanted), _MOST_ROWS, roles.key, groups.index, int(np.argmax(groups.sizes)))
 
 
 def _sample(source: MemorySource, by: tuple[Name, ...]) -> Ints:

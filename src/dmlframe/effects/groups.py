@@ -1,15 +1,10 @@
-"""The effect in each level of a column, from one fit.
-
-Indicators of levels make the score block-diagonal, so each level is solved on its own rows. That needs no
-rows × levels matrix, and gives each level the degrees of freedom that its own rows or clusters allow.
-"""
+"""The effect in each level of a column, from one fit."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,23 +12,29 @@ import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.errors import DMLError, check_flag, listed
-from dmlframe.core.samples import Keyed, Resident, merge
+from dmlframe.core.samples import Resident
+from dmlframe.core.summing import Division
 from dmlframe.core.workers import SERIAL
 from dmlframe.design.columns import label_field
 from dmlframe.design.limits import FEWEST_ROWS
-from dmlframe.design.roles import Columns
+from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import joint_tests, shrinkage
 from dmlframe.effects.columns import further_columns
-from dmlframe.effects.questions import answer_each, applicable, check_not_wild, in_memory, warn_of
+from dmlframe.effects.fitted_rows import Further, Rows, cluster_ids, resident_rows
+from dmlframe.effects.levels import Divided, solve_levels
+from dmlframe.effects.questions import answer_each, applicable, check_not_wild, warn_of
 from dmlframe.effects.scored import Scored
-from dmlframe.effects.support import Support, absorbed_note
-from dmlframe.inference import multiple, weak
-from dmlframe.inference.scores import fold_estimates, root_of
+from dmlframe.effects.support import absorbed_note
+from dmlframe.inference import multiple
 from dmlframe.planning.plan import Plan, check_report
 from dmlframe.planning.requests import Request
 from dmlframe.results.tidy import report, tested_together
 from dmlframe.results.values import Estimate, Evidence, Results
-from dmlframe.sources.group_index import rows_of_each
+from dmlframe.sources.group_index import GroupIndex
+from dmlframe.sources.memory import MemorySource
+from dmlframe.sources.stream import StreamSource
+
+_CUT_IT = "Cut it into a few bins first, or use cate(on=...)."
 
 
 def unadjusted(request: Request) -> str | None:
@@ -54,29 +55,21 @@ def group_effects(
         check_not_wild(results, "shrink=True")
     # Arms are compared afresh in each level, but a regression's residuals are those of all the rows.
     rows = applicable(results, "subsets", lambda each: None if each.estimand.treatment == "arms" else unadjusted(each))
-    source = in_memory(results, "group_effects")
     names = further_columns(results, column, "column")
-    for name in names:
-        label_field(source.column(name), "column")
-    order, bounds, _ = source.partition(names)
-    if np.diff(bounds).max() < FEWEST_ROWS and not results.plan.roles.frequencies:
-        raise DMLError(
-            f"{listed(names)} has {len(bounds) - 1:,} levels, and none has {FEWEST_ROWS} rows. "
-            "Cut it into a few bins first, or use cate(on=...)."
-        )
-    codes = np.empty(source.height, np.int64)
-    codes[order] = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
+    further = Further(results, names)
+    source, examples, codes, codes_of = _levels_of(results, further.source, names)
 
     def work(row: Estimate, evidence: Evidence) -> list[Estimate]:
-        repeats, levels = Scored.each(evidence), codes[evidence.batch.positions]
-        keep = shrink or adjust == "romano_wolf"
-        findings = level_effects(results.plan, row, repeats, [levels] * len(repeats), level if joint else None, keep)
+        division, own = Division(len(examples), cluster_ids(evidence)), further.rows(row, evidence)
+        sample = own.map(lambda rows: Divided.of(rows, rows.repeats, division, [codes_of(rows)]))
+        findings = solve_levels(results.plan, row, sample, division, adjust == "romano_wolf")
+        findings = _compared(results.plan, evidence, findings, level if joint else None)
         findings = shrinkage.shrunk(findings, evidence, level) if shrink else findings
-        if note := absorbed_note(evidence, [levels]):
+        if evidence.effects and (note := absorbed_note(evidence, [codes_of(rows) for rows in own.resident or ()])):
             return [replace(each, notes=each.notes or (note,)) for each in findings]
         return findings
 
-    answers = answer_each(results, rows, work)
+    answers = answer_each(results, rows, work, further.each)
     solved = [finding for own in answers if not isinstance(own, str) for finding in own]
     if not results.groups.by and solved and all(math.isnan(each.estimate) for each in solved):
         raise DMLError(f"No level of {listed(names)} can be estimated. The first: {solved[0].note}")
@@ -91,89 +84,69 @@ def group_effects(
             present = np.unique(codes[members[edges[row.group] : edges[row.group + 1]]])
             own = [row.finding({"level": code}, None, own) for code in present]
         findings += own
-    examples = order[bounds[[each.details["level"] for each in findings]]]
-    keys = {name: source.take(name, examples) for name in names}
-    _, numbers = tested_together(findings, level, adjust, False, results.plan.seed)
+    keys = {name: source.take(name, examples[[each.details["level"] for each in findings]]) for name in names}
+    _, numbers = tested_together(
+        findings,
+        level,
+        adjust,
+        False,
+        results.plan.seed,
+        lambda row: row.details.get("rows") or row.details["influence"],
+    )
     for added in shrinkage.COLUMNS if shrink else ():
         numbers[added] = np.array([each.details.get(added, math.nan) for each in findings])
     return report(results, findings, numbers, {"p_equal": pl.Float64}, keys)
 
 
-def level_effects(
-    plan: Plan,
-    row: Estimate,
-    repeats: Sequence[Scored],
-    levels: Sequence[Ints],
-    joint: float | None,
-    keep: bool = False,
-) -> list[Estimate]:
-    """A finding for each level, with its `level` and `p_equal`. A row's level may differ by repeat; -1 is none.
+def _levels_of(
+    results: Results, source: MemorySource | StreamSource, names: tuple[Name, ...]
+) -> tuple[MemorySource, Ints, Ints, Callable[[Rows], Ints]]:
+    """A table with every level of every group; a row of it for each level; each row's level; and each fitted row's.
 
-    With `keep`, a finding that has an interval holds the evidence of its own rows, which must not differ by repeat.
+    In memory that table is the frame, and on a stream its distinct rows.
+    """
+    table, counts = source, None
+    if isinstance(source, StreamSource):
+        for name in names:
+            if source.dtype(name) != pl.String:  # the labels of text are checked below, without a pass of their own
+                label_field(source.column(name), "column")
+        table, counts = source.combinations((*results.groups.by, *names), remedy=_CUT_IT)
+    assert isinstance(table, MemorySource)
+    for name in names:
+        label_field(table.column(name), "column")
+    order, bounds, _ = table.partition(names)
+    sizes = np.diff(bounds) if counts is None else np.add.reduceat(counts[order], bounds[:-1])
+    if sizes.max() < FEWEST_ROWS and not results.plan.roles.frequencies:
+        raise DMLError(f"{listed(names)} has {len(sizes):,} levels, and none has {FEWEST_ROWS} rows. {_CUT_IT}")
+    codes, examples = np.empty(table.height, np.int64), order[bounds[:-1]]
+    codes[order] = np.repeat(np.arange(len(sizes)), np.diff(bounds))
+    if counts is None:
+        return table, examples, codes, lambda rows: codes[rows.positions]
+    index = GroupIndex.of(names, [table.take(name, examples) for name in names])
+    return table, examples, codes, lambda rows: index.places(rows.values(names))
+
+
+def level_effects(
+    plan: Plan, row: Estimate, repeats: Sequence[Scored], levels: Sequence[Ints], joint: float | None
+) -> list[Estimate]:
+    """A finding for each level of a fit in memory, with its `level` and `p_equal`.
+
+    A row's level may differ by repeat; -1 is none.
     """
     evidence = row.evidence
     assert evidence is not None
-    support, j, census = Support(row, evidence), evidence.coefficient, evidence.census
-    members = [{code: rows for code, rows in rows_of_each(codes) if code >= 0} for codes in levels]
-    findings, influences = [], []
-    for code, first in members[0].items():
-        rows = [each.get(code, first[:0]) for each in members]
-        # Clusters that nobody asked for must not stand in the way of each cluster's own effect.
-        clustered = census.serial or not (census.implied and np.ptp(evidence.batch.clusters[0, first]) == 0)
-        cause = next(filter(None, map(support.unidentified, rows)), None)
-        finding = row.finding({"level": code}, support.count(first), cause)
-        if not finding.notes:
-            parts = [scored.take(own) for scored, own in zip(repeats, rows, strict=True)]
-            parts = parts if clustered else [each.unclustered() for each in parts]
-            reasons = tuple(filter(None, (support.shortfall(own, clustered) for own in rows)))
-            in_arm = support.fewest_clusters(first, clustered) if plan.vcov == "wild" else 0
-            finding, influence = _level(replace(finding, notes=reasons[:1]), parts, evidence, plan.level, in_arm, keep)
-            influences += [] if math.isnan(finding.std_error) else [influence]
-        findings.append(finding)
+    division = Division(1 + max(0, *(int(codes.max()) for codes in levels)), cluster_ids(evidence))
+    sample = Resident([Divided.of(resident_rows(row, evidence), repeats, division, levels)], SERIAL)
+    return _compared(plan, evidence, solve_levels(plan, row, sample, division), joint)
+
+
+def _compared(plan: Plan, evidence: Evidence, findings: list[Estimate], joint: float | None) -> list[Estimate]:
     if not (solved := [each for each in findings if not math.isnan(each.std_error)]):
         return findings
-    p_value, joint_level = _compare(solved, influences, evidence.repeats[0].solution.dofs[j], joint, plan.seed)
+    influences, dof = [each.details.get("influence") for each in solved], evidence.repeats[0].solution.dofs
+    p_value, joint_level = _compare(solved, influences, dof[evidence.coefficient], joint, plan.seed)
     p_value = math.nan if plan.vcov == "wild" else p_value  # the bootstrap tests one coefficient at a time
     return [replace(each, details={**each.details, "p_equal": p_value}, joint_level=joint_level) for each in findings]
-
-
-def _level(
-    finding: Estimate, repeats: Sequence[Scored], evidence: Evidence, level: float, in_arm: int, keep: bool
-) -> tuple[Estimate, Keyed | None]:
-    """One level's finding, and what each cluster adds to it. If it has a note already, it gets no interval."""
-    j = evidence.coefficient
-    try:
-        estimates = [_estimate(finding.request, scored, j) for scored in repeats]
-        finding = replace(finding, estimate=median(estimates))
-        if finding.notes:
-            return finding, None
-        pairs = [(scored, scored.solve_level()) for scored in repeats]
-    except DMLError as error:
-        return replace(finding, notes=(str(error),)), None
-    tests = [test for scored, solution in pairs for test in scored.first_stage(solution)[j : j + 1]]
-    finding = finding.with_interval(estimates, [solution for _, solution in pairs], j, tests)
-    finding = replace(finding, notes=(weak.note(tests, level),)) if finding.weak else finding
-    draws = [test for scored, solution in pairs for test in scored.bootstrap(solution)[j : j + 1]]
-    finding = finding.bootstrapped(repeats[0].sandwich, estimates, draws, in_arm)
-    if keep:
-        own = [replace(scored.repeat, solution=solution) for scored, solution in pairs]
-        finding = replace(finding, evidence=replace(evidence, sample=Resident([repeats[0].batch], SERIAL), repeats=own))
-    if not len(repeats[0].batch.clusters):
-        return finding, None
-    pulls = [
-        (each.repeat.sandwich.independent(each.batch), solution.root.pull(each.batch)[j : j + 1])
-        for each, solution in pairs
-    ]
-    return finding, merge([batch.by_every_cluster(batch.weights * pull) for batch, pull in pulls])
-
-
-def _estimate(request: Request, scored: Scored, j: int) -> float:
-    score, batch = scored.score, scored.batch
-    if request.method != "dml1":
-        return float(root_of(score, score.sums(batch)).estimate[j])
-    if math.isnan(estimate := fold_estimates(score.fold_sums(batch, scored.folds))[:, j].mean()):
-        raise DMLError("method='dml1' solves each fold alone, and one has no rows of this level. Use 'dml2'.")
-    return float(estimate)
 
 
 def _compare(

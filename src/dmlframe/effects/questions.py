@@ -53,7 +53,12 @@ def applicable(
     return [row for row, reason in zip(results.rows, reasons, strict=True) if not reason]
 
 
-def answer_each(results: Results, rows: Sequence[Estimate], work: Callable[[Estimate, Evidence], T]) -> list[T | str]:
+def answer_each(
+    results: Results,
+    rows: Sequence[Estimate],
+    work: Callable[[Estimate, Evidence], T],
+    side_by_side: Callable[[Any, Sequence[Estimate]], list[Any]] | None = None,
+) -> list[T | str]:
     """`work` for each row, or the cause that there is no answer. Without `by`, a new cause is an error."""
 
     def attempt(row: Estimate) -> T | str:
@@ -68,7 +73,7 @@ def answer_each(results: Results, rows: Sequence[Estimate], work: Callable[[Esti
 
     resident = isinstance(results.source, MemorySource)
     with single_threaded_blas():
-        answers = Workers(results.plan.threads if resident else 1).map(attempt, rows)
+        answers = (side_by_side or Workers(results.plan.threads if resident else 1).map)(attempt, rows)
     causes = [each for row, each in zip(rows, answers, strict=True) if isinstance(each, str) and row.evidence]
     if causes:
         warn(f"{len(causes):,} of {len(rows):,} fits have no answer and get nulls. The first: {causes[0]}")

@@ -15,10 +15,22 @@ from dmlframe.core.samples import Resident
 from dmlframe.core.workers import SERIAL
 from dmlframe.design.survey import take
 from dmlframe.equations.scales import Levels, Scale, Sums
-from dmlframe.inference import weak, wild
+from dmlframe.inference import weak
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Noise, Score, Solution, Terms, solve
 from dmlframe.results.values import Evidence, Repeat
+
+
+def sandwich_among(whole: Sandwich, rows: int, clusters: tuple[int, ...]) -> Sandwich:
+    """The fit's sandwich for some of its rows. Fewer rows have fewer pairs that depend on each other."""
+    inflation = 1 + (whole.inflation - 1) * rows / whole.rows
+    shrinkage = whole.shrinkage if clusters else 0.0
+    return replace(whole, rows=rows, clusters=clusters, inflation=inflation, shrinkage=shrinkage)
+
+
+def others_among(repeat: Repeat, rows: int) -> int:
+    """The share of the coefficients that were partialled out which falls to so many rows."""
+    return round(repeat.solution.root.score.others / repeat.sandwich.rows * rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,18 +47,21 @@ class Scored:
     @staticmethod
     def each(evidence: Evidence) -> list[Scored]:
         """A fit's score in each repeat."""
-        batch, found = evidence.batch, []
-        for repeat in evidence.repeats:
-            score, places = repeat.solution.root.score, repeat.folds.split.place(batch)
-            leverage, noise = (None if each is None else each(batch) for each in (score.leverage, score.noise))
-            levels = repeat.offers[0]["levels"](batch) if "levels" in repeat.offers[0] else None
-            found.append(Scored(repeat, batch, score.terms(batch), leverage, *places, noise, levels))  # type: ignore[arg-type]
-        return found
+        return [Scored.of(repeat, evidence.batch) for repeat in evidence.repeats]
 
-    def take(self, rows: Ints) -> Scored:
+    @staticmethod
+    def of(repeat: Repeat, batch: Batch) -> Scored:
+        """One repeat's score on a batch of the fit's own sample."""
+        score, places = repeat.solution.root.score, repeat.folds.split.place(batch)
+        leverage, noise = (None if each is None else each(batch) for each in (score.leverage, score.noise))
+        levels = repeat.offers[0]["levels"](batch) if "levels" in repeat.offers[0] else None
+        return Scored(repeat, batch, score.terms(batch), leverage, *places, noise, levels)  # type: ignore[arg-type]
+
+    def take(self, rows: Ints, batch: Batch | None = None) -> Scored:
+        """Some of the rows, whose `batch` may be at hand already."""
         return replace(
             self,
-            batch=take(self.batch, rows),
+            batch=batch or take(self.batch, rows),
             terms=Terms(*(part.take(rows, axis=-1) for part in self.terms)),
             leverage=None if self.leverage is None else self.leverage[rows],
             block=self.block[rows],
@@ -84,15 +99,10 @@ class Scored:
 
     @property
     def sandwich(self) -> Sandwich:
-        """The fit's sandwich, with the counts of these rows. Fewer rows have fewer pairs that depend on each other."""
-        batch, whole = self.batch, self.repeat.sandwich
+        """The fit's sandwich, with the counts of these rows."""
+        batch = self.batch
         clusters = tuple(len(batch.cluster_places(way)[0]) for way in range(len(batch.clusters)))
-        inflation = 1 + (whole.inflation - 1) * batch.size / whole.rows
-        shrinkage = whole.shrinkage if clusters else 0.0
-        return replace(whole, rows=batch.size, clusters=clusters, inflation=inflation, shrinkage=shrinkage)
-
-    def unclustered(self) -> Scored:
-        return replace(self, batch=replace(self.batch, clusters=self.batch.clusters[:0], memo={}))
+        return sandwich_among(self.repeat.sandwich, batch.size, clusters)
 
     @property
     def score(self) -> Score:
@@ -100,10 +110,19 @@ class Scored:
         if self.levels is not None:
             line = self._scale.linearised(self._level_sums(self._scale.why_not))
             terms, noise = line.terms(self.levels), line.noise(self.levels)
-        whole = self.repeat.solution.root.score
-        others = round(whole.others / self.repeat.sandwich.rows * self.batch.size)
+        return self._score(terms, leverage, noise)
+
+    def score_in(self, span: slice) -> Score:
+        """The linear score of a run of the rows. It copies nothing."""
+        (outcome, regressors, instruments), noise = self.terms, self.noise
+        terms = Terms(outcome[span], regressors[:, span], instruments[:, span])
+        noise = noise and Noise(noise.representer[:, span], noise.residual[span])
+        return self._score(terms, None if self.leverage is None else self.leverage[span], noise)
+
+    def _score(self, terms: Terms, leverage: Floats | None, noise: Noise | None) -> Score:
+        others, conditional = others_among(self.repeat, len(terms.outcome)), self.repeat.solution.root.score.conditional
         held = None if leverage is None else lambda batch: leverage
-        return Score(lambda batch: terms, others, held, noise and (lambda batch: noise), whole.conditional)
+        return Score(lambda batch: terms, others, held, noise and (lambda batch: noise), conditional)
 
     @property
     def _scale(self) -> Scale:
@@ -119,17 +138,6 @@ class Scored:
         if self.levels is not None:
             self._level_sums(self._scale.why_no_interval)
         return solve(Resident([self.batch], SERIAL), self.score, self.sandwich)
-
-    def solve_level(self) -> Solution:
-        """The fit's own equation on these rows, with the whole fit's allowance for what the learners missed."""
-        solution, bias = self.solve(), self.repeat.solution.bias
-        return solution if bias is None else solution._replace(covariance=solution.covariance + np.outer(bias, bias))
-
-    def bootstrap(self, solution: Solution) -> list[wild.WildTest]:
-        """A test for each coefficient of `solve_level`, if the fit asks for the wild bootstrap."""
-        sandwich, bias = self.sandwich, self.repeat.solution.bias
-        variances = solution.covariance.diagonal() - (0 if bias is None else bias**2)
-        return wild.tests_of(wild.summarise(solution.root, sandwich, self.batch), solution, sandwich, variances)
 
     def first_stage(self, solution: Solution) -> list[weak.AndersonRubin]:
         """A test for each coefficient, if the fit has instruments."""

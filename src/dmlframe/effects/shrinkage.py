@@ -12,7 +12,6 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.samples import Keyed, merge
 from dmlframe.inference import empirical_bayes
 from dmlframe.inference.summary import t_columns
-from dmlframe.results.tidy import influence_of
 from dmlframe.results.values import Estimate, Evidence
 
 COLUMNS = ("shrunk", "shrunk_low", "shrunk_high")
@@ -55,7 +54,9 @@ def variances_if_equal(findings: Sequence[Estimate]) -> Floats:
 
 def _covariance_with(findings: Sequence[Estimate], variances: Floats, shared: float) -> Callable[[Floats], Floats]:
     """The levels' covariance matrix times a vector. They share clusters, and the variance for what learners missed."""
-    influences = [influence_of(each) for each in findings]
+    alone = np.arange(len(findings), dtype=np.uint64)[:, None]  # a level without clusters shares no unit with another
+    pairs = zip(findings, alone, strict=True)
+    influences = [each.details.get("influence") or Keyed(own, np.ones((1, 1))) for each, own in pairs]
     scales = np.sqrt((variances - shared) / [max(np.square(each.sums).sum(), 1e-300) for each in influences])
 
     def product(weights: Floats) -> Floats:

@@ -3,55 +3,89 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Ints
+from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Batch
+from dmlframe.core.samples import Keyed
+from dmlframe.core.summing import Division, Extent, Runs
 from dmlframe.design.census import Census
 from dmlframe.design.survey import constant_within, take
+from dmlframe.effects.fitted_rows import Rows, dose_names
 from dmlframe.results.values import Estimate, Evidence
 
 _SLIGHT_PULL = 0.02  # of a difference between effects, lost to sweeping out fixed effects
 
 
+class Counted(NamedTuple):
+    """What `Support` needs of each level."""
+
+    sizes: Ints
+    clusters: tuple[Keyed, ...]  # with no sums
+    doses: Extent
+    census: tuple[Floats, tuple[Keyed, ...]]  # of the rows that were not trimmed
+
+    @staticmethod
+    def of(census: Census, rows: Rows, runs: Runs, batch: Batch | None = None) -> Counted:
+        """`batch` is that of the rows in the order of the runs, if it is at hand."""
+        batch, doses = batch or take(rows.batch, runs.order), rows.doses.take(runs.order, axis=1)
+        clusters = tuple(runs.by_cluster(batch, way, doses[:0]) for way in range(len(batch.clusters)))
+        extent = Extent(runs.reduced(np.minimum, doses, np.inf), runs.reduced(np.maximum, doses, -np.inf))
+        kept = runs
+        if rows.kept is not None:
+            kept = runs.division.runs(np.where(rows.kept[runs.order], runs.codes, -1))
+            batch = take(batch, kept.order)
+        return Counted(runs.sizes, clusters, extent, census.sums(batch, batch.targets, kept))
+
+
 class Support:
-    """Whether some of the fitted rows would pass the limits that a fit on them alone has to."""
+    """Whether each level's rows would pass the limits that a fit on them alone has to."""
 
-    def __init__(self, row: Estimate, evidence: Evidence) -> None:
-        self.evidence, self.term, self.batch = evidence, row.term, evidence.batch
-        self.ranges = [(name, values, 1e-8 * np.ptp(values)) for name, values in evidence.doses[row.term].items()]
+    def __init__(self, row: Estimate, evidence: Evidence, division: Division, counted: Counted) -> None:
+        self.sizes, self._evidence, self._term = counted.sizes, evidence, row.term
+        (self._sums, of_arms), low, high = counted.census, counted.doses.low, counted.doses.high
+        self._ways = [division.apart(keyed, way) for way, keyed in enumerate(counted.clusters)]
+        self._of_arms = [division.apart(keyed, way) for way, keyed in enumerate(of_arms)]
+        constant = high - low <= 1e-8 * (high.max(axis=1) - low.min(axis=1))[:, None]
+        self._constant = dict(zip(dose_names(row, evidence), constant.tolist(), strict=True))
 
-    def count(self, rows: Ints) -> int:
-        """The rows that these stand for, less any that were trimmed."""
-        return round(take(self.batch, self._kept(rows)).stands_for.sum())
+    def count(self, code: int) -> int:
+        """The rows that the level stands for, less any that were trimmed."""
+        return round(self._sums[0, 0, code])
 
-    def _kept(self, rows: Ints) -> Ints:
-        kept = self.evidence.offers.get("kept")
-        return rows if kept is None else rows[kept(self.batch)[rows]]
+    def clusters(self, code: int) -> tuple[int, ...]:
+        return tuple(len(each[code].ids) for each in self._ways)
 
-    def shortfall(self, rows: Ints, clustered: bool = True) -> str | None:
-        """Why these rows can have no interval."""
-        return self._census(rows, clustered).shortfall(self.term, self.evidence.arms) or self.unidentified(rows)
+    def is_clustered(self, code: int) -> bool:
+        """Clusters that nobody asked for must not stand in the way of each cluster's own effect."""
+        census = self._evidence.census
+        return bool(self._ways) and (census.serial or not (census.implied and self.clusters(code)[0] == 1))
 
-    def unidentified(self, rows: Ints) -> str | None:
-        """Why these rows cannot even have an estimate."""
-        census, arms = self._census(rows, False), self.evidence.arms
-        for name, counts in census.arms.items():
-            for arm in arms if arms and name == self.term else range(len(counts)):
-                if not counts[arm].rows:
-                    return f"No row here has {name!r} = {census.labels[name][arm]}: no effect is identified."
-        for name, values, least in self.ranges:
-            if len(rows) < 2 or np.ptp(values[rows]) <= least:
+    def shortfall(self, code: int, clustered: bool = True) -> str | None:
+        """Why a level that has an estimate can have no interval."""
+        return self._census(code, clustered).shortfall(self._term, self._evidence.arms)
+
+    def unidentified(self, code: int) -> str | None:
+        """Why it cannot even have an estimate."""
+        if not self._sums[0, 1:, code].all():
+            census, arms = self._census(code, False), self._evidence.arms
+            for name, counts in census.arms.items():
+                for arm in arms if arms and name == self._term else range(len(counts)):
+                    if not counts[arm].rows:
+                        return f"No row here has {name!r} = {census.labels[name][arm]}: no effect is identified."
+        for name, constant in self._constant.items():
+            if constant[code]:
                 return f"{name!r} does not vary here: no effect is identified."
         return None
 
-    def fewest_clusters(self, rows: Ints, clustered: bool) -> int:
-        return self._census(rows, clustered).fewest_clusters(self.term, self.evidence.arms)
+    def fewest_clusters(self, code: int, clustered: bool) -> int:
+        return self._census(code, clustered).fewest_clusters(self._term, self._evidence.arms)
 
-    def _census(self, rows: Ints, clustered: bool) -> Census:
-        batch = take(self.batch, self._kept(rows))
-        return self.evidence.census.among(batch if clustered else replace(batch, clusters=batch.clusters[:0]))
+    def _census(self, code: int, clustered: bool) -> Census:
+        clusters = tuple(each[code] for each in self._of_arms) if clustered else ()
+        return self._evidence.census.of_sums(self._sums[..., code], clusters)
 
 
 def absorbed_note(evidence: Evidence, columns: Sequence[np.ndarray]) -> str | None:

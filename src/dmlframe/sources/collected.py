@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import narwhals.stable.v2 as nw
+import numpy as np
 import polars as pl
 
 from dmlframe.design.columns import as_declared, unnamed
@@ -14,6 +15,8 @@ from dmlframe.design.computed import Computed
 from dmlframe.design.roles import Name
 from dmlframe.sources.backend import Backend, Table, polars_table
 from dmlframe.sources.base import Groups, Kind, Source, left_out
+from dmlframe.sources.checksum import changed
+from dmlframe.sources.group_index import joint_hash
 from dmlframe.sources.memory import MemorySource
 
 
@@ -26,6 +29,11 @@ class Held(MemorySource):
         super().__init__(kind or Kind(nw.Implementation.POLARS), len(next(iter(columns.values()), ())))
         self._series.update({name: unnamed(series) for name, series in columns.items()})
         self._names, self._make_table = [name for name in columns if not isinstance(name, Computed)], table
+
+    @staticmethod
+    def of(batch: pl.DataFrame, types: Mapping[Name, pl.DataType]) -> Held:
+        """Some columns of a lazy frame's batch."""
+        return Held({name: as_declared(unnamed(batch.get_column(str(name))), dtype) for name, dtype in types.items()})
 
     @property
     def names(self) -> Sequence[Name]:
@@ -55,6 +63,24 @@ class Collected(Held):
         columns = {name: as_declared(unnamed(rows.get_column(str(name))), backend.schema[name]) for name in names}
         super().__init__(columns, backend.kind, backend.table)
         self.backend = backend
+
+    def beside(self, backend: Backend, used: Sequence[Name], names: Sequence[Name]) -> Collected:
+        """The same rows with more columns. An engine may give them in another order, so the `used` ones match them."""
+        if all(name in self._series for name in names):
+            return self
+        every = list(dict.fromkeys([*used, *names]))
+        backend.admit(len(every), "The fit collected its columns, and this question needs more. Raise memory_limit=.")
+        rows = backend.collect(every)
+        if len(rows) != len(self):
+            raise changed()
+        old, new = (joint_hash(each) for each in (self.values(used), [rows.get_column(str(name)) for name in used]))
+        if (old != new).any():
+            order = np.empty(len(old), np.int64)
+            order[old.argsort(kind="stable")] = new.argsort(kind="stable")
+            if (old != new[order]).any():
+                raise changed()
+            rows = rows[order]
+        return Collected(backend, every, rows)
 
     def plain_columns(self) -> list[pl.Series]:
         return [self.series(name) for name in sorted(self.names, key=str) if name in self.backend.names]

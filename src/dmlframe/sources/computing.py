@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import polars as pl
 
-from dmlframe.design.columns import as_declared, unnamed
 from dmlframe.design.computed import Computed, inputs_of, is_rowwise
 from dmlframe.design.roles import Name
 from dmlframe.sources.backend import Backend, CollectingBackend, Deal, Make, Summarise, Table, named
@@ -24,6 +23,7 @@ class ComputingBackend(CollectingBackend):
     reason = "An expression that looks at other rows needs them all. Add its column to the frame first."
 
     def __init__(self, inner: Backend, computed: Sequence[Computed]) -> None:
+        inner = inner._inner if isinstance(inner, ComputingBackend) else inner
         super().__init__(inner.frame, inner.kind, ())
         self._inner, self._rowwise = inner, is_rowwise(computed)
         self.names, self.index_names = inner.names, inner.index_names
@@ -76,5 +76,5 @@ class ComputingBackend(CollectingBackend):
 def _with_computed(
     types: Mapping[Name, pl.DataType], names: Sequence[Name], function: Callable[[pl.DataFrame], T], batch: pl.DataFrame
 ) -> T:
-    rows = Held({name: as_declared(unnamed(batch.get_column(str(name))), dtype) for name, dtype in types.items()})
+    rows = Held.of(batch, types)
     return function(named(rows.values(names), names))

@@ -37,8 +37,10 @@ class GroupIndex:
         return GroupIndex((), np.zeros(1, np.uint64), np.zeros(1, np.int64))
 
     def find(self, batch: pl.DataFrame) -> Ints:
-        hashes = joint_hash([batch.get_column(str(name)) for name in self.by])
-        return self.numbers[places_among(self.hashes, hashes)]
+        return self.places([batch.get_column(str(name)) for name in self.by])
+
+    def places(self, columns: Sequence[pl.Series]) -> Ints:
+        return self.numbers[places_among(self.hashes, joint_hash(columns))]
 
     def split(self, batch: pl.DataFrame) -> Iterator[tuple[int, slice | Ints]]:
         """Each group that the batch has rows of, with those rows."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,20 +12,22 @@ import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.samples import Recipe, Replayable
-from dmlframe.design.columns import Field, is_text, unnamed
+from dmlframe.design.columns import Field, as_numbers, hash_labels, is_text, unnamed
 from dmlframe.design.raw import Raw, Schema, gather
 from dmlframe.design.roles import Name
 from dmlframe.sources import lockstep
 from dmlframe.sources.backend import Summarise
 from dmlframe.sources.checksum import Checksum, changed
+from dmlframe.sources.collected import Held
 from dmlframe.sources.group_index import GroupIndex
-from dmlframe.sources.memory import blank_to_null
+from dmlframe.sources.memory import MemorySource, blank_to_null
 from dmlframe.sources.tally import Failed, Summaries
 
 B = TypeVar("B")
 C = TypeVar("C")
 T = TypeVar("T")
 R = TypeVar("R")
+Scan = Callable[[Sequence[Name], Summarise], Summaries]
 
 
 def raws_of(batch: pl.DataFrame) -> Callable[[Schema, slice | Ints], Raw]:
@@ -73,15 +76,35 @@ class Streamed(Replayable[B]):
         return lockstep.Lock()
 
 
+class _WithFrame(Recipe):
+    """A last step, which puts each batch beside the frame that its positions point into."""
+
+    def replay(self, batch: Any, made: dict[Any, Any] | None = None) -> Any:
+        assert self.parent is not None and made is not None
+        return self.parent.replay(batch, made), made[_WithFrame]
+
+
 Question = tuple[Streamed[Any], Callable[[Any], Any]]
 
 
 class Reader:
     """Makes the passes over one frame, and checks that each sees the same rows."""
 
-    def __init__(self, scan: Callable[[Sequence[Name], Summarise], Summaries], index: GroupIndex, threads: int) -> None:
+    def __init__(self, scan: Scan, index: GroupIndex, threads: int) -> None:
         self._scan, self._index, self._threads = scan, index, threads
         self._checksums: dict[_Origin, Checksum] = {}
+        self._further: Mapping[Name, pl.DataType] = {}
+        self._further_checksums: dict[_Origin, Checksum] = {}
+
+    def beside(self, scan: Scan, further: Mapping[Name, pl.DataType]) -> Reader:
+        """A reader of the same rows, whose passes also read some further columns."""
+        reader = Reader(scan, self._index, self._threads)
+        reader._checksums, reader._further = self._checksums, further
+        return reader
+
+    def with_frames(self, sample: Streamed[B]) -> Streamed[tuple[B, MemorySource]]:
+        """Each batch of a sample, and the further columns, which its `positions` point into."""
+        return Streamed(self, sample.origin, _WithFrame(sample.recipe))
 
     def sample(self, group: int, schema: Schema) -> Streamed[Raw]:
         return Streamed(self, _Origin(group, schema))
@@ -95,15 +118,16 @@ class Reader:
         for number, question in enumerate(questions):
             group, schema = question[0].origin
             wanted.setdefault(group, {}).setdefault(schema, []).append((number, question))
-        names = dict.fromkeys([*self._index.by, *(field.name for _, schema in origins for field in schema.fields)])
-        found = self._scan(list(names), partial(_summarise, self._index, wanted))
+        fields = (field.name for _, schema in origins for field in schema.fields)
+        names = dict.fromkeys([*self._index.by, *fields, *self._further])
+        found = self._scan(list(names), partial(_summarise, self._index, wanted, self._further))
+        checked = {"checksum": self._checksums, **({"further": self._further_checksums} if self._further else {})}
         for group, schemas in wanted.items():
             for schema, ((number, _), *_) in schemas.items():
-                checksum = found.get(("checksum", number))
-                if checksum is None or not self._checksums.setdefault(_Origin(group, schema), checksum).matches(
-                    checksum
-                ):
-                    raise changed()
+                for kind, known in checked.items():
+                    checksum = found.get((kind, number))
+                    if checksum is None or not known.setdefault(_Origin(group, schema), checksum).matches(checksum):
+                        raise changed()
         return [found[number] for number in range(len(questions))]
 
 
@@ -112,14 +136,21 @@ def _answer(questions: list[Question]) -> list[Any]:
 
 
 def _summarise(
-    index: GroupIndex, wanted: dict[int, dict[Schema, list[tuple[int, Question]]]], batch: pl.DataFrame
+    index: GroupIndex,
+    wanted: dict[int, dict[Schema, list[tuple[int, Question]]]],
+    further: Mapping[Name, pl.DataType],
+    batch: pl.DataFrame,
 ) -> Summaries:
     out: dict[Hashable, Any] = {}
-    raw_of = raws_of(batch)
+    raw_of, frame = raws_of(batch), Held.of(batch, further)
+    columns = [(hash_labels if is_text(each.dtype) else as_numbers)(each) for each in frame.values(list(further))]
+    texts = [is_text(dtype) for dtype in further.values()]
     for group, rows in index.split(batch):
         for schema, questions in wanted.get(group, {}).items():
-            raw, made = raw_of(schema, rows), dict[Any, Any]()
+            raw, made = raw_of(schema, rows), dict[Any, Any]({_WithFrame: frame})
             out["checksum", questions[0][0]] = Checksum.of(raw)
+            if further:
+                out["further", questions[0][0]] = _checksum_beside(raw, columns, texts)
             for number, (sample, summarise) in questions:
                 # A batch with no complete rows still has gaps to count, but nothing to encode.
                 if len(raw.positions) or sample.recipe.parent is None:
@@ -128,3 +159,12 @@ def _summarise(
                     except Exception as error:  # the checksum decides whether a changed frame was the cause
                         out[number] = Failed(error)
     return out
+
+
+def _checksum_beside(raw: Raw, columns: Sequence[np.ndarray], texts: Sequence[bool]) -> Checksum:
+    """Of further columns, each tied to its row's labels and outcome."""
+    numbers, hashes = [raw.numbers[0]], list(raw.hashes)
+    for values, text in zip(columns, texts, strict=True):
+        (hashes if text else numbers).append(values[raw.positions])
+    labels = np.array(hashes, np.uint64).reshape(len(hashes), len(raw.positions))
+    return Checksum.of(replace(raw, numbers=np.array(numbers, float), hashes=labels))

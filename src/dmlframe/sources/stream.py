@@ -17,13 +17,15 @@ from dmlframe.design.computed import Computed
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.selection import resolve
+from dmlframe.kernels.hashing import scramble
 from dmlframe.sources.backend import BYTES_A_VALUE, Backend, Summarise, joined, named
 from dmlframe.sources.base import Groups, Source, Values
+from dmlframe.sources.checksum import changed
 from dmlframe.sources.collected import Collected, detached
 from dmlframe.sources.computing import ComputingBackend
-from dmlframe.sources.group_index import GroupIndex
+from dmlframe.sources.group_index import GroupIndex, joint_hash
 from dmlframe.sources.passes import Reader
-from dmlframe.sources.tally import Distinct, Summaries
+from dmlframe.sources.tally import Distinct, Excerpt, Summaries
 
 MOST_LEVELS = 100_000
 _MOST_NUMBERS = 1_000  # distinct values that are enough to tell a continuous treatment from one with arms
@@ -51,6 +53,7 @@ class StreamGroups(Groups):
 
     source: StreamSource
     index: GroupIndex
+    reader: Reader
 
 
 class StreamSource(Source):
@@ -78,6 +81,15 @@ class StreamSource(Source):
         computed = [name for name in roles.used if isinstance(name, Computed)]
         return type(self)(ComputingBackend(self.backend, computed)) if computed else self, roles
 
+    def reading(self, names: Sequence[Name]) -> StreamSource:
+        """The frame for a later question, which reads `names`: the fit's columns, and any others."""
+        computed, backend = [name for name in names if isinstance(name, Computed)], self.backend
+        if any(name not in backend.schema for name in computed):
+            backend = ComputingBackend(backend, computed)
+        source = StreamSource(backend, Use(Roles(by=self.use.roles.by), self.use.threads, self.use.memory_limit))
+        source._found = dict(self._found)
+        return source
+
     def narrowed(self, names: Iterable[Name]) -> Source:
         return detached(self.backend, names)
 
@@ -90,6 +102,14 @@ class StreamSource(Source):
 
     def collect(self, names: Sequence[Name]) -> Collected:
         return Collected(self.backend, names, joined(self.scan(names, lambda batch: {"rows": [batch]})["rows"]))
+
+    def excerpt(
+        self, names: Sequence[Name], most: int, key: Sequence[Name], index: GroupIndex, group: int
+    ) -> Collected:
+        """Up to `most` rows of one group, drawn by their `key` if they have one."""
+        if not (found := self.scan(names, partial(_excerpt, most, key, index, group))):
+            raise changed()
+        return Collected(self.backend, names, named(found["rows"].rows.get_columns(), names))
 
     def column(self, name: Name) -> Column:
         dtype = self.backend.schema[name]
@@ -130,7 +150,9 @@ class StreamSource(Source):
                     "If it is an id, pass it as key= or cluster=, or leave it out."
                 )
 
-    def combinations(self, names: tuple[Name, ...], most: int | None = None) -> tuple[Collected, Ints]:
+    def combinations(
+        self, names: tuple[Name, ...], most: int | None = None, remedy: str = ""
+    ) -> tuple[Collected, Ints]:
         """The distinct rows of some columns, and how often each occurs."""
         if most is None:
             most, table = self._most(names), self._distinct(names)
@@ -138,7 +160,8 @@ class StreamSource(Source):
             table = self.scan(names, partial(_survey, {names: most}))[names].table()
         if len(table) > most:
             raise DMLError(
-                f"There are more than {most:,} distinct values of {listed(names)}, too many for the memory limit."
+                f"There are more than {most:,} distinct values of {listed(names)}, too many for the memory limit. "
+                f"{remedy}".rstrip()
             )
         *columns, sizes = table.get_columns()
         return Collected(self.backend, names, named(columns, names)), sizes.to_numpy()
@@ -154,11 +177,20 @@ class StreamSource(Source):
             index, sizes = GroupIndex.of(by, list(keys.values())), np.add.reduceat(counts[order], bounds[:-1]).tolist()
         reader = Reader(self.scan, index, self.use.threads)
         return StreamGroups(
-            by, keys, sizes, has_null, lambda group, schema, _: reader.sample(group, schema), self, index
+            by, keys, sizes, has_null, lambda group, schema, _: reader.sample(group, schema), self, index, reader
         )
 
     def _table(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> Any:
         return self.backend.table(table, keys)
+
+
+def _excerpt(most: int, key: Sequence[Name], index: GroupIndex, group: int, batch: pl.DataFrame) -> Summaries:
+    if index.by and not len(batch := batch[np.flatnonzero(index.find(batch) == group)]):
+        return {}
+    hashes = joint_hash([batch.get_column(str(name)) for name in key] or batch.get_columns())
+    if not key:  # equal rows must not be drawn together
+        hashes = scramble(np.arange(len(batch), dtype=np.uint64) + hashes.sum(), 0)
+    return {"rows": Excerpt.of(hashes, named(batch.get_columns(), range(batch.width)), most)}
 
 
 def _survey(sets: Mapping[tuple[Name, ...], int], batch: pl.DataFrame) -> Summaries:

@@ -6,9 +6,12 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import polars as pl
 
+from dmlframe.core.arrays import Hashes
 from dmlframe.core.samples import grows, merge
+from dmlframe.design.columns import is_text
 
 Summaries = Mapping[Hashable, Any]  # what each of the questions that share a pass learned from some rows
 
@@ -38,6 +41,25 @@ def tally(parts: Iterable[Summaries]) -> Summaries:
             while len(stack) >= _FAN_IN and stack[-_FAN_IN][0] == stack[-1][0]:
                 stack[-_FAN_IN:] = [(stack[-1][0] + 1, merge([each for _, each in stack[-_FAN_IN:]]))]
     return {key: merge([each for _, each in stack]) for key, stack in stacks.items()} | failures
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The rows of lowest hash, up to `most` of them."""
+
+    hashes: Hashes
+    rows: pl.DataFrame
+    most: int
+
+    def __add__(self, other: Excerpt) -> Excerpt:
+        both = pl.concat([self.rows, other.rows], how="vertical_relaxed")
+        return Excerpt.of(np.concatenate([self.hashes, other.hashes]), both, self.most)
+
+    @staticmethod
+    def of(hashes: Hashes, rows: pl.DataFrame, most: int) -> Excerpt:
+        lowest = hashes.argpartition(most)[:most] if len(hashes) > most else np.arange(len(hashes))
+        columns = [each.cast(pl.String) if is_text(each.dtype) else each for each in rows[lowest].get_columns()]
+        return Excerpt(hashes[lowest], pl.DataFrame(columns), most)
 
 
 @dataclass(frozen=True)

@@ -171,6 +171,13 @@ def test_arms(estimand):
     assert ((found["estimate"] - np.array([3, 3, 1, 1])).abs() < 3.5 * found["std_error"]).all()
 
 
+def test_a_learners_quantiles_for_each_of_several_arms():
+    fit = analyze(datasets.experiment(), "spend", "arm", names(3), reference="control")
+    with quiet():
+        found = fit.cate("x1", learner="ols").tidy(quantiles=2)
+    assert ((found["estimate"] - np.array([3, 3, 1, 1])).abs() < 3.5 * found["std_error"]).all()
+
+
 def test_levels_inside_absorbed_units_get_a_note():
     fit = analyze(
         datasets.panel().with_columns(late=pl.col("period") > 2, odd=pl.col("unit") % 2), x=names(3), absorb="unit"

@@ -197,6 +197,15 @@ def test_without_a_key_the_columns_are_collected_or_refused(engine, data):
             dmlframe.fit(engine.send(data), "y", "d", X, memory_limit=1e5)
 
 
+@pytest.mark.parametrize("engine", ["ibis", "duckdb", "dask"], indirect=True)
+def test_effects_vary_with_a_column_that_the_fit_did_not_use(engine, data):
+    options = {"y": "y", "d": "treated", "x": names(4), "key": "id", "cluster": "firm", "learner": "ols"}
+    memory, lazy = (dmlframe.analyze(each, **options) for each in (data, engine.send(data)))
+    questions = [lambda fit: fit.group_effects("region", shrink=True), lambda fit: fit.cate(["w", "region"]).curve()]
+    for ask in questions[: 1 if engine.name == "dask" else 2]:  # a pass over a cluster is slow
+        assert_frame_equal(engine.fetch(ask(lazy)), ask(memory), rel_tol=1e-8, abs_tol=1e-12)
+
+
 def test_lazy_residuals(engine, data):
     frame = data.with_columns(y=pl.when(pl.col("id") % 50 != 0).then("y"))
     agree(engine, frame, dmlframe.with_residuals, order="id", y="y", d="d", x=X, key="label", learner="ols")

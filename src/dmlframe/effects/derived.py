@@ -10,8 +10,9 @@ import polars as pl
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.errors import DMLError
-from dmlframe.design.columns import is_number, is_text, unnamed
+from dmlframe.design.columns import is_number, is_text
 from dmlframe.design.roles import Name, Roles
+from dmlframe.design.survey import dense
 from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource, blank_to_null
 from dmlframe.sources.stream import StreamSource
@@ -34,7 +35,7 @@ def check_not_derived(source: Source, roles: Roles, names: Sequence[Name], optio
     predicts. Such a column is refused only if it is the treatment or the outcome on another scale.
     """
     if isinstance(source, StreamSource):
-        source = _excerpt(source.reading([*roles.used, *names]), roles, names)
+        source = _excerpt(source.reading(roles.used, names), roles, names)
     assert isinstance(source, MemorySource)
     rows = _sample(source, roles.by)
     targets = {name: _ranked(source, name, rows) for name in (*roles.d, *roles.y)}
@@ -81,7 +82,11 @@ def _sample(source: MemorySource, by: tuple[Name, ...]) -> Ints:
 
 
 def _ranked(source: MemorySource, name: Name, rows: Ints) -> _Ranked:
-    series = unnamed(source.series(name)).gather(rows)
+    series = source.series(name)
+    if isinstance(series.dtype, (pl.Float64, pl.Int64)) and not series.has_nulls():  # several times faster in NumPy
+        values = series.to_numpy()[rows]
+        return _Ranked(np.where(np.isnan(values), -1, dense(values)), False)
+    series = series.gather(rows)
     text = is_text(series.dtype)
     if not (text or is_number(series.dtype)) or series.dtype == pl.Null:
         return _Ranked(np.full(len(rows), -1), False)

@@ -16,7 +16,7 @@ from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Resident, Sample
 from dmlframe.core.workers import SERIAL, Workers
 from dmlframe.design.build import Treatment
-from dmlframe.design.columns import hash_labels
+from dmlframe.design.columns import Field, hash_labels
 from dmlframe.design.roles import Name, Roles
 from dmlframe.effects.scored import Scored
 from dmlframe.results.values import Estimate, Evidence, Repeat, Results
@@ -48,6 +48,11 @@ class Rows:
     _whole: Batch
     frame: MemorySource | None  # has the further columns
     positions: Ints  # in that frame
+
+    def read(self, field: Field) -> np.ndarray:
+        """One of the further columns."""
+        assert self.frame is not None
+        return self.frame.read(field)[self.positions]
 
     def values(self, names: Sequence[Name]) -> list[pl.Series]:
         """Some of the further columns."""
@@ -122,12 +127,12 @@ class Further:
     source: MemorySource | StreamSource  # has those columns, and the fit's own
 
     def __init__(self, results: Results, names: Sequence[Name]) -> None:
-        self._plan, self._names, source = results.plan, tuple(names), whole_frame(results)
+        self._plan, self.names, source = results.plan, tuple(names), whole_frame(results)
         if isinstance(source, MemorySource):
             self.source = source
             return
         assert isinstance(source, StreamSource)
-        self.source = stream = source.reading([*results.plan.roles.used, *names])
+        self.source = stream = source.reading(results.plan.roles.used, names)
         if isinstance(results.source, Collected):
             self.source = results.source.beside(stream.backend, results.plan.roles.used, names)
             return
@@ -144,7 +149,7 @@ class Further:
                 "This fit collected its rows to absorb thin levels, and can find them again in a lazy frame only by "
                 "key=, and without frequencies=. Pass key=, or collect the frame first."
             )
-        names = list(dict.fromkeys([*roles.key, *self._names]))
+        names = list(dict.fromkeys([*roles.key, *self.names]))
         stream.backend.admit(len(names), "The fit holds its rows, to absorb thin levels. Raise memory_limit=.")
         return stream.collect(names)
 

@@ -29,7 +29,7 @@ from dmlframe.inference import multiple
 from dmlframe.planning.plan import Plan, check_report
 from dmlframe.planning.requests import Request
 from dmlframe.results.tidy import report, tested_together
-from dmlframe.results.values import Estimate, Evidence, Results
+from dmlframe.results.values import Estimate, Evidence, Repeat, Results
 from dmlframe.sources.group_index import GroupIndex
 from dmlframe.sources.memory import MemorySource
 from dmlframe.sources.stream import StreamSource
@@ -135,9 +135,20 @@ def level_effects(
     """
     evidence = row.evidence
     assert evidence is not None
+    evidence = replace(evidence, repeats=[scored.repeat for scored in repeats])
+    if len(repeats[0].terms.regressors) < len(evidence.repeats[0].solution.estimate):  # the others were partialled out
+        own = [_of_one_coefficient(each, evidence.coefficient) for each in evidence.repeats]
+        evidence = replace(evidence, repeats=own, coefficient=0)
+    row = replace(row, evidence=evidence)
     division = Division(1 + max(0, *(int(codes.max()) for codes in levels)), cluster_ids(evidence))
     sample = Resident([Divided.of(resident_rows(row, evidence), repeats, division, levels)], SERIAL)
     return _compared(plan, evidence, solve_levels(plan, row, sample, division), joint)
+
+
+def _of_one_coefficient(repeat: Repeat, j: int) -> Repeat:
+    solution, own = repeat.solution, slice(j, j + 1)
+    solution = solution._replace(dofs=solution.dofs[own], bias=None if solution.bias is None else solution.bias[own])
+    return replace(repeat, solution=solution, offers=repeat.offers[own])
 
 
 def _compared(plan: Plan, evidence: Evidence, findings: list[Estimate], joint: float | None) -> list[Estimate]:

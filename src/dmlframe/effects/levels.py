@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.batches import Batch
+from dmlframe.core.batches import Batch, bare_batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed, Sample, merge
 from dmlframe.core.summing import ByLevel, Division, Runs, split
@@ -44,14 +44,15 @@ class Part(NamedTuple):
     runs: Runs
 
     def pieces(self, codes: Mapping[int, Any] | None = None) -> Iterator[tuple[int, slice, Batch]]:
-        """Each level here, or each among `codes`, with its rows. Their batch has only its weights and counts right."""
+        """Each level here, or each among `codes`, with its rows."""
         batch = self.scored.batch
-        same = batch.controls, batch.instruments, batch.targets
-        rest = batch.ids, batch.clusters, batch.absorbed, batch.given_folds, None, batch.positions
         for code, span in self.runs.spans():
             if codes is None or code in codes:
                 counts = None if batch.counts is None else batch.counts[span]
-                yield code, span, Batch(*same, batch.weights[span], *rest, counts=counts)
+                own = bare_batch(
+                    batch.weights[span], batch.ids[span], batch.clusters[:, span], batch.positions[span], counts
+                )
+                yield code, span, own
 
     def alone(self, span: slice) -> Scored:
         return self.scored.take(np.arange(span.start, span.stop))
@@ -151,7 +152,7 @@ def _estimates(
     counted, sums = sample.reduce(summarise)
     supports = [Support(row, evidence, division, each) for each in counted] * (len(repeats) // len(counted))
     if scale is not None:
-        lines = [_lines(repeat.offers[0]["scale"], *each) for repeat, *each in zip(repeats, sums, found, strict=True)]
+        lines = list(map(_lines, (repeat.offers[0]["scale"] for repeat in repeats), sums, found))
         sample = sample.map(lambda divided: divided._replace(parts=list(map(_linearised, divided.parts, lines))))
         sums = sample.reduce(score_sums)
     for repeat, support, (of_score, of_folds), own in zip(repeats, supports, sums, found, strict=True):

@@ -23,7 +23,7 @@ def in_memory(results: Results, question: str) -> MemorySource:
     if not isinstance(results.source, MemorySource) or isinstance(results.source, Collected):
         raise DMLError(
             f"{question} reads further columns of the fitted rows, so it needs a frame in memory. "
-            "Collect the data first, or fit each group with by=."
+            "Collect the data first. A lazy frame answers group_effects, and cate without a learner."
         )
     return results.source
 

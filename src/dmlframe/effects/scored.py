@@ -15,7 +15,6 @@ from dmlframe.core.samples import Resident
 from dmlframe.core.workers import SERIAL
 from dmlframe.design.survey import take
 from dmlframe.equations.scales import Levels, Scale, Sums
-from dmlframe.inference import weak
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Noise, Score, Solution, Terms, solve
 from dmlframe.results.values import Evidence, Repeat
@@ -138,11 +137,3 @@ class Scored:
         if self.levels is not None:
             self._level_sums(self._scale.why_no_interval)
         return solve(Resident([self.batch], SERIAL), self.score, self.sandwich)
-
-    def first_stage(self, solution: Solution) -> list[weak.AndersonRubin]:
-        """A test for each coefficient, if the fit has instruments."""
-        if (instrument := self.repeat.instrument) is None:
-            return []
-        sandwich, root = self.sandwich, solution.root
-        meat = sandwich.meat(self.batch, weak.reduced_form(root, self.batch))
-        return weak.AndersonRubin.each(root, sandwich.covariance(meat, root.parameters), solution.dofs, instrument)

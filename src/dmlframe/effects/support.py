@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.batches import Batch
-from dmlframe.core.samples import Keyed
+from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.batches import Batch, Block
+from dmlframe.core.samples import Keyed, Sample
 from dmlframe.core.summing import Division, Extent, Runs
 from dmlframe.design.census import Census
 from dmlframe.design.survey import constant_within, take
-from dmlframe.effects.fitted_rows import Rows, dose_names
+from dmlframe.effects.fitted_rows import Rows, cluster_ids, dose_names
 from dmlframe.results.values import Estimate, Evidence
 
 _SLIGHT_PULL = 0.02  # of a difference between effects, lost to sweeping out fixed effects
@@ -86,6 +86,23 @@ class Support:
     def _census(self, code: int, clustered: bool) -> Census:
         clusters = tuple(each[code] for each in self._of_arms) if clustered else ()
         return self._evidence.census.of_sums(self._sums[..., code], clusters)
+
+
+def sound_levels(
+    row: Estimate, sample: Sample[tuple[Rows, Block]], count: int, codes_of: Callable[[Block], np.ndarray]
+) -> tuple[Mask, Floats]:
+    """Whether each of `count` levels could have an interval, and its weight."""
+    evidence = row.evidence
+    assert evidence is not None
+    census, division = evidence.census, Division(count, cluster_ids(evidence))
+
+    def summarise(pair: tuple[Rows, Block]) -> tuple[Counted, np.ndarray]:
+        rows, codes = pair[0], codes_of(pair[1])
+        return Counted.of(census, rows, division.runs(codes)), np.bincount(codes, rows.batch.weights, count)
+
+    counted, mass = sample.reduce(summarise)
+    support = Support(row, evidence, division, counted)
+    return np.array([not (support.shortfall(code) or support.unidentified(code)) for code in range(count)]), mass
 
 
 def absorbed_note(evidence: Evidence, columns: Sequence[np.ndarray]) -> str | None:

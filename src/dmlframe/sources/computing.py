@@ -21,6 +21,7 @@ class ComputingBackend(CollectingBackend):
     """If any column depends on other rows, as a mean or a lag does, the columns used are collected."""
 
     reason = "An expression that looks at other rows needs them all. Add its column to the frame first."
+    _inner: Backend
 
     def __init__(self, inner: Backend, computed: Sequence[Computed]) -> None:
         inner = inner._inner if isinstance(inner, ComputingBackend) else inner

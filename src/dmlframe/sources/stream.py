@@ -25,7 +25,7 @@ from dmlframe.sources.collected import Collected, detached
 from dmlframe.sources.computing import ComputingBackend
 from dmlframe.sources.group_index import GroupIndex, joint_hash
 from dmlframe.sources.passes import Reader
-from dmlframe.sources.tally import Distinct, Excerpt, Summaries
+from dmlframe.sources.tally import Distinct, Excerpt, Summaries, portable
 
 MOST_LEVELS = 100_000
 _MOST_NUMBERS = 1_000  # distinct values that are enough to tell a continuous treatment from one with arms
@@ -81,12 +81,13 @@ class StreamSource(Source):
         computed = [name for name in roles.used if isinstance(name, Computed)]
         return type(self)(ComputingBackend(self.backend, computed)) if computed else self, roles
 
-    def reading(self, names: Sequence[Name]) -> StreamSource:
-        """The frame for a later question, which reads `names`: the fit's columns, and any others."""
-        computed, backend = [name for name in names if isinstance(name, Computed)], self.backend
+    def reading(self, used: Sequence[Name], further: Sequence[Name]) -> StreamSource:
+        """The frame for a later question, which reads the columns that the fit `used`, and some `further` ones."""
+        computed, backend = [name for name in (*used, *further) if isinstance(name, Computed)], self.backend
         if any(name not in backend.schema for name in computed):
             backend = ComputingBackend(backend, computed)
-        source = StreamSource(backend, Use(Roles(by=self.use.roles.by), self.use.threads, self.use.memory_limit))
+        roles = Roles(by=self.use.roles.by, x=tuple(further))  # so that one pass finds all their labels
+        source = StreamSource(backend, Use(roles, self.use.threads, self.use.memory_limit))
         source._found = dict(self._found)
         return source
 
@@ -190,7 +191,7 @@ def _excerpt(most: int, key: Sequence[Name], index: GroupIndex, group: int, batc
     hashes = joint_hash([batch.get_column(str(name)) for name in key] or batch.get_columns())
     if not key:  # equal rows must not be drawn together
         hashes = scramble(np.arange(len(batch), dtype=np.uint64) + hashes.sum(), 0)
-    return {"rows": Excerpt.of(hashes, named(batch.get_columns(), range(batch.width)), most)}
+    return {"rows": Excerpt.of(hashes, portable(batch.get_columns()), most)}
 
 
 def _survey(sets: Mapping[tuple[Name, ...], int], batch: pl.DataFrame) -> Summaries:

@@ -58,8 +58,13 @@ class Excerpt:
     @staticmethod
     def of(hashes: Hashes, rows: pl.DataFrame, most: int) -> Excerpt:
         lowest = hashes.argpartition(most)[:most] if len(hashes) > most else np.arange(len(hashes))
-        columns = [each.cast(pl.String) if is_text(each.dtype) else each for each in rows[lowest].get_columns()]
-        return Excerpt(hashes[lowest], pl.DataFrame(columns), most)
+        return Excerpt(hashes[lowest], portable(rows[lowest].get_columns()), most)
+
+
+def portable(columns: Sequence[pl.Series]) -> pl.DataFrame:
+    """Columns by their place, with labels as plain text, since each batch can have categories of its own."""
+    plain = (each.cast(pl.String) if is_text(each.dtype) else each for each in columns)
+    return pl.DataFrame({str(place): series for place, series in enumerate(plain)})
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.batches import Block, Layout
+from dmlframe.core.batches import Block
 from dmlframe.core.errors import listed
-from dmlframe.effects.support import Support
+from dmlframe.core.order_statistics import Bracket, order_statistics
+from dmlframe.core.samples import Sample
+from dmlframe.effects.fitted_rows import Rows
+from dmlframe.effects.modifiers import Modifiers
+from dmlframe.effects.support import sound_levels
+from dmlframe.results.values import Estimate
 from dmlframe.saving.export import Columns
 from dmlframe.saving.steps import Piecewise, Scaled
 
@@ -93,40 +99,50 @@ class Basis:
         return [columns.builder.total((), 1), *(columns.add(Scaled, raw[place], *rest) for place, *rest in scales)]
 
 
-def basis_of(layout: Layout, block: Block, support: Support, knots: int | None) -> Basis:
+def basis_of(row: Estimate, modifiers: Modifiers, sample: Sample[tuple[Rows, Block]], knots: int | None) -> Basis:
     """A spline in each number, or without `knots` a line, and indicators. Too small a level counts as average."""
-    weights = support.batch.weights / support.batch.weights.sum()
-    columns: list[tuple[str, Hashable]] = []
-    pieces: list[Piece] = []
-    small = []
-    for place, (name, values) in enumerate(zip(layout.names, block.numbers, strict=True)):
-        lowest = values == values.min()
-        if (lowest | (values == values.max())).all():
-            if support.shortfall(np.flatnonzero(lowest)) or support.shortfall(np.flatnonzero(~lowest)):
-                small.append(name)
-                continue
-        elif knots and len(at := np.unique(np.quantile(values, np.linspace(0.05, 0.95, knots), method="lower"))) > 2:
-            columns += [(f"{name}[{knot:.6g}]", layout.sources[place]) for knot in at[1:]]
-            pieces.append(Spline(place, at))
-            continue
-        columns.append((name, layout.sources[place]))
-        pieces.append(Line(place))
-    for place, (labels, codes) in enumerate(zip(layout.levels, block.codes, strict=True)):
-        source = layout.sources[len(layout.names) + place]
-        titles = np.array([f"{source}[{label}]" for label in labels], object)
-        large = np.array([not support.shortfall(np.flatnonzero(codes == code)) for code in range(len(labels))])
-        small += list(titles[~large])
-        if large.sum() > 1:
-            mass = np.bincount(codes, weights, len(labels))[large]
-            # A last column answers code -1. It and the small levels hold the others' shares.
-            table = np.tile((mass / mass.sum())[:, None], len(labels) + 1)
-            table[:, np.flatnonzero(large)] = np.eye(large.sum())
-            columns += [(title, source) for title in titles[large][1:]]
-            pieces.append(Indicators(place, table[1:]))
-    raw = _stacked(pieces, block)
-    centre = raw @ weights
-    raw -= centre[:, None]
-    products = (raw * weights) @ raw.T
+    layout, count = modifiers.layout, len(modifiers.layout.names)
+
+    def of_number(place: int) -> tuple[Piece | None, list[str], list[str]]:
+        """Its piece, the piece's names, and what was too small."""
+        name, (low, high, two_valued) = layout.names[place], modifiers.ends(place)
+        if two_valued:
+            large, _ = sound_levels(row, sample, 2, lambda block: 1 * (block.numbers[place] > low))
+            if not large.all():
+                return None, [], [name]
+        elif knots:
+            every = Bracket(low, high, modifiers.spreads[layout.sources[place]].rows)
+            ranks = np.floor((every.size - 1) * np.linspace(0.05, 0.95, knots)).astype(np.int64)
+            if len(at := np.unique(order_statistics(sample, lambda pair: pair[1].numbers[place], ranks, every))) > 2:
+                return Spline(place, at), [f"{name}[{knot:.6g}]" for knot in at[1:]], []
+        return Line(place), [name], []
+
+    def of_category(place: int) -> tuple[Piece | None, list[str], list[str]]:
+        labels = layout.levels[place]
+        titles = np.array([f"{layout.sources[count + place]}[{label}]" for label in labels], object)
+        large, mass = sound_levels(row, sample, len(labels), lambda block: block.codes[place])
+        if large.sum() < 2:
+            return None, [], list(titles[~large])
+        # A last column answers code -1. It and the small levels hold the others' shares.
+        table = np.tile((mass[large] / mass[large].sum())[:, None], len(labels) + 1)
+        table[:, np.flatnonzero(large)] = np.eye(large.sum())
+        return Indicators(place, table[1:]), list(titles[large][1:]), list(titles[~large])
+
+    jobs = [partial(of_number, place) for place in range(count)]
+    found = sample.sharing_passes(*jobs, *(partial(of_category, place) for place in range(len(layout.levels))))
+    pieces = [piece for piece, _, _ in found if piece]
+    columns = [(name, source) for (_, own, _), source in zip(found, layout.sources, strict=True) for name in own]
+    small = [name for _, _, own in found for name in own]
+    # Sums about a typical row lose no digits to a column's offset.
+    typical = _stacked(pieces, Block(layout.centre[:, None], np.zeros((len(layout.levels), 1), np.int32)))
+
+    def moments(pair: tuple[Rows, Block]) -> tuple[float, Floats, Floats]:
+        raw, weights = _stacked(pieces, pair[1]), pair[0].batch.weights
+        raw -= typical
+        return float(weights.sum()), raw @ weights, (raw * weights) @ raw.T
+
+    mass, first, second = sample.reduce(moments)
+    centre, products = typical[:, 0] + first / mass, second / mass - np.outer(first, first) / mass**2
     kept = _independent(products)
     note = f"Too few rows, clusters or members of an arm in {listed(small)}: they count as average." if small else None
     scale = np.append(1, np.sqrt(products.diagonal()[kept]))

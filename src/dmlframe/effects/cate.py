@@ -22,7 +22,7 @@ from dmlframe.effects.columns import further_columns
 from dmlframe.effects.groups import unadjusted
 from dmlframe.effects.limits import limits_of
 from dmlframe.effects.meta_learners import MetaLearner
-from dmlframe.effects.modifiers import column_stems, encoder
+from dmlframe.effects.modifiers import beside_modifiers, column_stems, encoder
 from dmlframe.effects.projection import Projection, project
 from dmlframe.effects.questions import (
     answer,
@@ -205,7 +205,8 @@ class Cate(Generic[Frame]):
 
 
 def cate(results: Results, on: Columns, basis: str | None, knots: int | None, learner: Any) -> Cate[Any]:
-    in_memory(results, "cate")
+    if learner is not None:
+        in_memory(results, "cate with learner=")
     names = further_columns(results, on, "on")
     if learner is not None and (basis is not None or knots is not None):
         raise DMLError("basis= and knots= describe a projection, and learner= a flexible fit. Pass one or the other.")
@@ -217,9 +218,14 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
     if learner is not None:
         rows, learners = learned(results, names, learner)
         return Cate(names, False, results, rows, learners, limits_of(results, rows))
-    rows, encode = applicable(results, "projection", unadjusted), encoder(results, names)
+    rows, further = applicable(results, "projection", unadjusted), beside_modifiers(results, names)
+    results, encode = replace(results, source=further.source), encoder(results, names, further)
     options = knots or (5 if basis == "spline" else None), results.plan.bytes_allowed
-    models = answer_each(results, rows, lambda row, evidence: project(row, evidence, encode(row, evidence), *options))
+
+    def work(row: Estimate, evidence: Evidence) -> Projection:
+        return project(row, evidence, further.rows(row, evidence), encode(row, evidence), *options)
+
+    models = answer_each(results, rows, work, further.each)
     warn_of([model.note for model in models if not isinstance(model, str)])
     return Cate(names, True, results, rows, models, limits_of(results, rows))
 

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError, listed, unknown
-from dmlframe.design.columns import control_field
+from dmlframe.design.columns import Field, control_field
 from dmlframe.design.computed import inputs_of, is_rowwise
 from dmlframe.design.roles import Name, among
+from dmlframe.effects.curve_rows import ENDS, curve_rows
+from dmlframe.effects.fitted_rows import Further
 from dmlframe.effects.meta_learners import MetaLearner
+from dmlframe.effects.modifiers import beside_modifiers
 from dmlframe.effects.projection import Projection
-from dmlframe.effects.questions import in_memory
 from dmlframe.inference.summary import t_columns
 from dmlframe.kernels.hashing import scramble
 from dmlframe.results.tidy import floats, frame
 from dmlframe.results.values import Estimate, Results
+from dmlframe.sources.backend import joined, named
+from dmlframe.sources.collected import Collected
+from dmlframe.sources.memory import MemorySource
 
 _NUMBERS = ("estimate", "std_error", "conf_low", "conf_high", "band_low", "band_high")
 _LIMITED = [place for place, name in enumerate(_NUMBERS) if name != "std_error"]
@@ -49,21 +57,18 @@ def curve(
     level: float,
 ) -> Any:
     """The table of `Cate.curve`. Each point is a fitted row's own value, so that the column keeps its type."""
-    source, moved = in_memory(results, "curve"), _terms_of(column, on)
+    moved = _terms_of(column, on)
     if mixed := [name for name in moved if name != column and len(inputs_of([name])) > 1]:
         raise DMLError(
             f"The effect along {column!r} depends on the other columns of {listed(mixed)}, so it is no single curve. "
             "Call predict on a frame with the combinations that you want to see."
         )
-    field = control_field(source.column(column), "on")
+    further, fitted = beside_modifiers(results, [column, *on]), [each for each in models if not isinstance(each, str)]
+    field = control_field(further.source.column(column), "on")
+    source, candidates = _candidates(further, [model.row for model in fitted], field, points)
     rows, examples, numbers = [], [np.empty(0, np.int64)], [np.empty((len(_NUMBERS), 0))]
     ranks = source.sortable(column).rank("dense").cast(float).to_numpy()
-    for model in models:
-        if isinstance(model, str):
-            continue
-        assert model.row.evidence is not None
-        batch = model.row.evidence.batch
-        positions, ids, weights = batch.positions, batch.ids, batch.weights
+    for model, positions in zip(fitted, candidates, strict=True):
         values = source.read(field)[positions].astype(float)
         if field.kind == "level":
             grid = _grid(np.where(values < 0, np.nan, ranks[positions]), None)
@@ -72,8 +77,11 @@ def curve(
         if not len(grid):
             continue
         if isinstance(model, Projection):
-            numbers.append(_projected(model, moved, grid, level, results.plan.seed))
+            numbers.append(
+                _projected(model, moved, model.modifiers.of(source, positions[grid]), level, results.plan.seed)
+            )
         else:
+            ids, weights = model.repeats[0].batch.ids, model.repeats[0].batch.weights
             sample = scramble(ids, 0).argsort()[:_AVERAGED]
             block = model.modifiers.mixed(moved, np.repeat(grid, len(sample)), np.tile(sample, len(grid)))
             numbers.append(np.full((len(_NUMBERS), len(grid)), np.nan))
@@ -83,7 +91,20 @@ def curve(
         rows += [model.row] * len(grid)
         examples.append(positions[grid])
     keys = {column: source.take(column, np.concatenate(examples))}
-    return frame(results, rows, map(floats, _NUMBERS, np.hstack(numbers)), keys)
+    return frame(replace(results, source=source), rows, map(floats, _NUMBERS, np.hstack(numbers)), keys)
+
+
+def _candidates(
+    further: Further, rows: Sequence[Estimate], field: Field, points: int
+) -> tuple[MemorySource, list[Ints]]:
+    """A frame, and for each fit the rows of it among which the points lie: all its own, or a few of a stream's."""
+    pairs = [(row, row.evidence) for row in rows if row.evidence is not None]
+    if isinstance(source := further.source, MemorySource):
+        return source, [evidence.batch.positions for _, evidence in pairs]
+    found = further.each(lambda pair: curve_rows(further.rows(*pair), field, further.names, points), pairs)
+    ends = np.cumsum([0, *map(len, found)])
+    columns = joined(found).get_columns() if found else [pl.Series(dtype=source.dtype(name)) for name in further.names]
+    return Collected(source.backend, further.names, named(columns, further.names)), list(map(np.arange, ends, ends[1:]))
 
 
 def _grid(values: Floats, points: int | None) -> Ints:
@@ -91,13 +112,13 @@ def _grid(values: Floats, points: int | None) -> Ints:
     present = np.flatnonzero(~np.isnan(values))
     distinct, first = np.unique(values[present], return_index=True)
     if points is not None and len(distinct) > points:
-        low, high = np.quantile(values[present], [0.01, 0.99], method="nearest")
+        low, high = np.quantile(values[present], ENDS, method="nearest")
         first = first[np.unique(distinct.searchsorted(np.linspace(low, high, points)))]
     return present[first]
 
 
-def _projected(model: Projection, moved: Sequence[Name], grid: Ints, level: float, seed: int) -> Floats:
-    values = model.basis.values(model.modifiers.block.take(grid))
+def _projected(model: Projection, moved: Sequence[Name], block: Block, level: float, seed: int) -> Floats:
+    values = model.basis.values(block)
     points = model.averaged(values, [other for other in model.basis.columns if other not in moved])
     pair, dof = model.at(points), np.array(model.dof)
     alone, band = t_columns(*pair, dof, level), t_columns(*pair, dof, model.band_level(points, level, seed))

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.batches import Block, Layout
 from dmlframe.core.errors import DMLError, listed, warn
-from dmlframe.core.samples import Resident
-from dmlframe.core.workers import SERIAL
-from dmlframe.design.columns import control_field
+from dmlframe.design.columns import control_field, is_text
 from dmlframe.design.computed import is_rowwise
 from dmlframe.design.encoding import Encoding, encoding_of
 from dmlframe.design.limits import check_values
-from dmlframe.design.profile import profile
-from dmlframe.design.raw import Schema, gather
+from dmlframe.design.profile import Profile, profile
+from dmlframe.design.raw import Raw, Schema, gather
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.schemas import schema_of
+from dmlframe.effects.fitted_rows import Further, Rows
 from dmlframe.effects.questions import in_memory
 from dmlframe.kernels.hashing import scramble
 from dmlframe.results.values import Estimate, Evidence, Results
@@ -28,6 +30,20 @@ from dmlframe.saving.inputs import holds
 from dmlframe.sources.conversion import to_polars
 from dmlframe.sources.group_index import joint_hash
 from dmlframe.sources.memory import MemorySource, blank_to_null
+from dmlframe.sources.stream import StreamSource
+from dmlframe.sources.tally import Excerpt
+
+_EXAMPLES = 1000  # rows that are kept of a stream
+
+
+class Spread(NamedTuple):
+    """What one column is like in the fitted rows."""
+
+    rows: int
+    missing: int
+    rare: int  # levels of a single row
+    low: float
+    high: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +52,9 @@ class Modifiers:
 
     schema: Schema
     encoding: Encoding
-    block: Block
+    block: Block  # of all the rows, or of a sample of a stream's
+    spreads: Mapping[Name, Spread]
+    two_valued: frozenset[Name]  # the numbers that take two values and lack none
 
     @property
     def layout(self) -> Layout:
@@ -45,6 +63,11 @@ class Modifiers:
     def replay(self, source: MemorySource, rows: Ints) -> Block:
         """The same encoding for some rows of another frame."""
         return source.replay(self.schema, self.encoding, rows)
+
+    def of(self, source: MemorySource, positions: Ints) -> Block:
+        """Some of the fitted rows, encoded."""
+        raw = _gathered(self.schema, source, positions)
+        return self.encoding.apply(raw.numbers, raw.codes)
 
     def mixed(self, moved: Sequence[Name], own: Ints, others: Ints) -> Block:
         """The rows `others`, with the values of the `moved` columns taken from the rows `own`."""
@@ -57,42 +80,95 @@ class Modifiers:
         """A fixed sample of the rows, in no order."""
         return scramble(np.arange(self.block.numbers.shape[1], dtype=np.uint64), 0).argsort()[:most]
 
-    def spread(self, name: Name) -> tuple[int, int, int, float, float]:
-        """Of one column: the rows, those that lack it, the levels of a single row, and its least and greatest value."""
-        layout, block, labels = self.layout, self.block, self.layout.originals[name].labels
-        own, count = [row for row, source in enumerate(layout.sources) if source == name], len(layout.names)
-        if labels:
-            codes = block.numbers[own[0]].astype(int) if own[0] < count else block.codes[own[0] - count]
-            sizes = np.bincount(codes, minlength=len(labels))
-            return len(codes), int(sizes[-1]) * (labels[-1] is None), int((sizes == 1).sum()), np.inf, -np.inf
-        values, flagged = block.numbers[own[0]], layout.names[own[-1]] != str(name)
-        low, high = (np.inf, -np.inf) if flagged and len(own) == 1 else (values.min(), values.max())
-        return len(values), int(block.numbers[own[-1]].sum()) if flagged else 0, 0, low, high
+    def spread(self, name: Name) -> Spread:
+        return self.spreads[name]
+
+    def ends(self, place: int) -> tuple[float, float, bool]:
+        """The least and the greatest value of one of the layout's numbers, and whether it takes no other."""
+        name = self.layout.sources[place]
+        if self.layout.names[place] != str(name):  # an indicator of a level, or of missing values
+            return 0.0, 1.0, True
+        return self.spreads[name].low, self.spreads[name].high, name in self.two_valued
 
 
-def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Estimate, Evidence], Modifiers]:
+def _gathered(schema: Schema, source: MemorySource, positions: Ints) -> Raw:
+    return gather(schema, [source.read(field) for field in schema.fields], positions, positions)
+
+
+def beside_modifiers(results: Results, on: Sequence[Name]) -> Further:
+    """A reader of the columns that `on` is encoded from."""
+    return Further(results, list(dict.fromkeys([*on, *results.plan.roles.y])))
+
+
+def encoder(
+    results: Results, on: tuple[Name, ...], further: Further | None = None
+) -> Callable[[Estimate, Evidence], Modifiers]:
     """A function that encodes `on` for a fit's rows. A missing value gets an indicator, and drops no row."""
-    source = in_memory(results, "on=")
+    further = further or beside_modifiers(results, on)
+    source = further.source
     missing = "raise" if results.plan.missing == "raise" else "indicator"
     for name in on:  # the schema reads these as controls, so its refusals would name x=
-        control_field(source.column(name), "on")
+        if not is_text((column := source.column(name)).dtype):
+            control_field(column, "on")
     whole = schema_of(Roles(y=results.plan.roles.y, x=on), source.column, missing)
     whole = replace(whole, keeps_unobserved=True)  # the fit has chosen its rows already
+    if isinstance(source, StreamSource):
+        source.check_levels(whole)
     for name in on:
         if (warning := whole.values[name].warning) and name not in results.plan.roles.x:
             warn(warning)
 
     def encode(row: Estimate, evidence: Evidence) -> Modifiers:
-        schema, positions = whole.for_outcomes((row.outcome,)), evidence.batch.positions
-        raw = gather(schema, [source.read(field) for field in schema.fields], positions, positions)
-        seen = profile(Resident([raw], SERIAL), schema)
+        schema, sample = whole.for_outcomes((row.outcome,)), further.rows(row, evidence)
+        streamed = sample.resident is None
+
+        def read(rows: Rows) -> tuple[Rows, Raw]:
+            assert rows.frame is not None
+            return rows, _gathered(schema, rows.frame, rows.positions)
+
+        pairs = sample.map(read)
+        jobs: list[Callable[[], Any]] = [partial(profile, pairs.map(lambda pair: pair[1]), schema)]
+        jobs.append(partial(pairs.reduce, lambda pair: _surveyed(pair[0], pair[1], streamed)))
+        seen, (gaps, ends, examples) = sample.sharing_passes(*jobs)
         check_values(schema, seen)
         encoding = encoding_of(schema.controls, schema, seen)
         if not encoding.layout.width:
             raise DMLError(f"Nothing in on= varies: {listed(on)} is constant in all {seen.rows:,} rows.")
-        return Modifiers(schema, encoding, encoding.apply(raw.numbers, raw.codes))
+        if streamed:
+            numbers, codes = np.split(examples.rows.to_numpy().T, [len(schema.numbers)])
+            block = encoding.apply(numbers, codes.astype(np.int32))
+        else:
+            block = encoding.apply(*examples)
+        spreads = {name: _spread(name, schema, seen, gaps) for name in on}
+        two = ((np.array(ends) == seen.low) | (np.array(ends) == seen.high)).all(axis=0)
+        return Modifiers(
+            schema, encoding, block, spreads, frozenset(name for name, at in schema.numbers.items() if two[at])
+        )
 
     return encode
+
+
+def _surveyed(rows: Rows, raw: Raw, streamed: bool) -> tuple[Ints, list[np.ndarray], Any]:
+    """Each number's missing values; its two ends, or NaN if it has others; and the rows, or on a stream some."""
+    numbers = raw.numbers
+    low, high = numbers.min(axis=1), numbers.max(axis=1)
+    two = ((numbers == low[:, None]) | (numbers == high[:, None])).all(axis=1)
+    examples: Any = numbers, raw.codes
+    if streamed:
+        hashes = scramble(np.add(rows.batch.ids, np.arange(numbers.shape[1], dtype=np.uint64)), 0)
+        examples = Excerpt.of(hashes, pl.DataFrame(np.concatenate(examples).T, orient="row"), _EXAMPLES)
+    gaps = np.array(
+        [np.isnan(values).sum() if np.isnan(least) else 0 for values, least in zip(numbers, low, strict=True)]
+    )
+    return gaps, [np.where(two, low, np.nan), high], examples
+
+
+def _spread(name: Name, schema: Schema, seen: Profile, gaps: Ints) -> Spread:
+    if name in schema.codes:
+        sizes = seen.level_counts[schema.codes[name]]
+        return Spread(seen.rows, int(sizes[-1]), int((sizes == 1).sum()), np.inf, -np.inf)
+    low, high, missing = (each[schema.numbers[name]] for each in (seen.low, seen.high, gaps))
+    return Spread(seen.rows, int(missing), 0, *((float(low), float(high)) if low < high else (np.inf, -np.inf)))
 
 
 def check_like_fit(results: Results, source: MemorySource, names: Sequence[Name]) -> None:

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError, InapplicableError
+from dmlframe.core.samples import BATCH_ROWS, Sample
 from dmlframe.effects import joint_tests
 from dmlframe.effects.basis import Basis, basis_of
+from dmlframe.effects.fitted_rows import Rows
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.scored import Scored
-from dmlframe.effects.support import Support
 from dmlframe.inference import weak
 from dmlframe.inference.sandwich import Influence
-from dmlframe.inference.scores import Solution, Terms
+from dmlframe.inference.scores import Solution, Terms, root_of
 from dmlframe.inference.summary import over_repeats
 from dmlframe.results.values import Estimate, Evidence
 
@@ -75,69 +79,95 @@ class Projection:
         statistic, p_value = np.median([joint_tests.wald(b[1:], v[1:, 1:], self.dof) for b, v in pairs], axis=0)
         note = self.note
         if np.isnan(p_value) and len(self.basis.names) > 1:
-            note = f"Too few clusters to test {len(self.basis.names) - 1} coefficients at once."
+            assert self.row.evidence is not None
+            units = "clusters" if self.row.evidence.census.whole.clusters else "rows carry the weight"
+            note = f"Too few {units} to test {len(self.basis.names) - 1} coefficients at once."
         return self.row.finding({"statistic": statistic, "p_value": p_value}, self.row.n_obs, note)
 
 
-def project(row: Estimate, evidence: Evidence, modifiers: Modifiers, knots: int | None, limit: float) -> Projection:
+def project(
+    row: Estimate, evidence: Evidence, fitted: Sample[Rows], modifiers: Modifiers, knots: int | None, limit: float
+) -> Projection:
     """Regress one row's score on a basis of the modifiers, within a memory `limit`."""
-    layout, block = modifiers.layout, modifiers.block
-    repeats = Scored.each(evidence)
-    terms, rows = repeats[0].terms.regressors.shape
-    needed = 48.0 * terms * rows * (layout.width + len(layout.names) * (knots or 0))
+    layout, first, resident = modifiers.layout, evidence.repeats[0], fitted.resident is not None
+    terms, rows = len(first.solution.estimate), first.sandwich.rows
+    needed = 48.0 * terms * (rows if resident else min(rows, BATCH_ROWS))
+    needed *= layout.width + len(layout.names) * (knots or 0)
     if needed > limit:
         raise DMLError(
             f"A projection of {rows:,} rows on {layout.width:,} columns needs about {needed / 1e9:.3g} GB, past the "
             f"memory limit of {limit / 1e9:.3g} GB. For many levels, use group_effects; for many columns, learner=."
         )
-    basis = basis_of(layout, block, Support(row, evidence), knots)
+
+    def encoded(rows: Rows) -> tuple[Rows, Block]:
+        assert rows.frame is not None
+        return rows, modifiers.block if resident else modifiers.of(rows.frame, rows.positions)
+
+    basis = basis_of(row, modifiers, sample := fitted.map(encoded), knots)
     width = len(basis.names)
     if width * terms * _ROWS_FOR_EACH > rows:
         raise DMLError(
             f"{rows:,} rows are too few for {width * terms:,} coefficients: each needs {_ROWS_FOR_EACH}. "
             "Put fewer columns in on=, or use learner=."
         )
-    values, own = basis.values(block), slice(evidence.coefficient * width, (evidence.coefficient + 1) * width)
-    estimates, covariances, tests = [], [], []
-    for scored in repeats:
-        expanded = scored.times(values)
-        # A residual's product with the basis is no longer free of the absorbed effects.
-        if evidence.effects and evidence.offers.get("partialled"):
-            outcome, *products = expanded.terms
-            expanded = replace(expanded, terms=Terms(outcome, *map(evidence.effects.sweep_all, products)))
-        try:
-            solution = expanded.solve()
-        except InapplicableError as error:
-            raise DMLError(f"{error} Here that may be a column of on= with a wild value in one cluster.") from None
-        except DMLError:
-            raise DMLError(
-                "The treatment, less what the controls and any absorbed effects explain, does not vary along all of "
-                "on=: not identified. Put fewer columns in on=."
-            ) from None
-        estimates.append(solution.estimate[own])
-        covariances.append(_with_means(expanded, solution, own, basis, values))
-        tests.append(expanded.first_stage(solution)[own])
-    notes = [basis.note, expanded.sandwich.note(solution.dofs[own].min())]
+    valued = sample.map(lambda pair: (pair[0], basis.values(pair[1])))
+    own = slice(evidence.coefficient * width, (evidence.coefficient + 1) * width)
+    jobs = (partial(_solved, evidence, number, valued, basis, own) for number in range(len(evidence.repeats)))
+    solutions, covariances, tests = zip(*valued.sharing_passes(*jobs), strict=True)
+    estimates, dofs = [solution.estimate[own] for solution in solutions], solutions[-1].dofs[own]
+    notes = [basis.note, evidence.repeats[-1].sandwich.note(dofs.min())]
     if weak_ones := [each for each in zip(*tests, strict=True) if weak.is_weak(each)]:
         weakest = min(weak_ones, key=lambda each: each[0].first_stage_f)
         notes.append(f"{weak.describe(weakest)} for some coefficient: the intervals may not cover.")
     note = " ".join(filter(None, notes)) or None
-    return Projection(row, modifiers, basis, np.array(estimates), np.array(covariances), solution.dofs[own], note)
+    return Projection(row, modifiers, basis, np.array(estimates), np.array(covariances), dofs, note)
 
 
-def _with_means(scored: Scored, solution: Solution, own: slice, basis: Basis, values: Floats) -> Floats:
-    """The covariance of the coefficients `own`, and then of each column's mean part in the projection."""
-    batch, sandwich, width = scored.batch, scored.sandwich, len(values)
-    if not basis.columns:
-        return solution.covariance[own, own]
-    loadings, residual, leverage, _ = solution.root.influence(batch)
+def _solved(
+    evidence: Evidence, number: int, valued: Sample[tuple[Rows, Floats]], basis: Basis, own: slice
+) -> tuple[Solution, Floats, list[weak.AndersonRubin]]:
+    """One repeat's solution; the covariance of its coefficients `own` and of each column's mean part; and any tests."""
+    repeat, effects = evidence.repeats[number], evidence.effects if evidence.offers.get("partialled") else None
+    sandwich, instrument = repeat.sandwich, repeat.instrument
+
+    def expand(pair: tuple[Rows, Floats]) -> tuple[Scored, Floats]:
+        scored = pair[0].repeats[number].times(pair[1])
+        if effects:  # a residual's product with the basis is no longer free of the absorbed effects
+            outcome, *products = scored.terms
+            scored = replace(scored, terms=Terms(outcome, *map(effects.sweep_all, products)))
+        return scored, pair[1]
+
+    sample = valued.map(expand)
+    sums, mass = sample.reduce(lambda pair: (pair[0].score.sums(pair[0].batch), pair[0].batch.weights.sum()))
+    try:
+        root = root_of(repeat.solution.root.score, sums)
+    except DMLError:
+        raise DMLError(
+            "The treatment, less what the controls and any absorbed effects explain, does not vary along all of "
+            "on=: not identified. Put fewer columns in on=."
+        ) from None
     members = np.array([[source == column for source in basis.sources] for column in basis.columns])
-    parts = (members * solution.estimate[own]) @ values
-    influence = Influence(
-        np.concatenate([loadings[own], np.full(parts.shape, 1 / batch.weights.sum())]),
-        np.concatenate([np.broadcast_to(residual, values.shape), parts]),
-        leverage,
-    )
-    covariance = sandwich.covariance(sandwich.meat(batch, influence), solution.root.parameters)
-    covariance[:width, :width] = solution.covariance[own, own]
-    return covariance
+
+    def meats(pair: tuple[Scored, Floats]) -> tuple[Any, ...]:
+        batch, values, here = pair[0].batch, pair[1], root._replace(score=pair[0].score)
+        influence, with_means = here.influence(batch), None
+        if len(members):
+            parts = (members * root.estimate[own]) @ values
+            loadings = np.concatenate([influence.loadings[own], np.full(parts.shape, 1 / mass)])
+            residual = np.concatenate([np.broadcast_to(influence.residual, values.shape), parts])
+            with_means = Influence(loadings, residual, influence.leverage)
+        every = influence, with_means, instrument and weak.reduced_form(here, batch)
+        return tuple(each and sandwich.meat(batch, each) for each in every)
+
+    meat, of_means, reduced = sample.reduce(meats)
+    try:
+        solution = Solution(root, *sandwich.solved(meat, root.parameters))
+    except InapplicableError as error:
+        raise DMLError(f"{error} Here that may be a column of on= with a wild value in one cluster.") from None
+    covariance, width, tests = solution.covariance[own, own], len(basis.names), []
+    if of_means is not None:
+        covariance = sandwich.covariance(of_means, root.parameters)
+        covariance[:width, :width] = solution.covariance[own, own]
+    if instrument is not None:
+        tests = weak.AndersonRubin.each(root, sandwich.covariance(reduced, root.parameters), solution.dofs, instrument)
+    return solution, covariance, tests[own]

@@ -297,10 +297,10 @@ def test_one_arm_cannot_overwrite_the_limit_of_another():
         analyze(frame, "spend", "arm", names(3), reference="control").cate("x1").predict(frame)
 
 
-def test_a_collected_lazy_frame_is_refused(data):
-    """A selector would see only the columns that the fit collected."""
-    with pytest.raises(DMLError, match="in memory"):
-        analyze(data.lazy(), x="x1").cate(cs.starts_with("x"))
+def test_a_selector_sees_every_column_of_a_collected_lazy_frame(data):
+    lazy, eager = (analyze(each, x="x1").cate(cs.starts_with("x")) for each in (data.lazy(), data))
+    assert lazy.on == eager.on
+    assert len(lazy.on) > 1
 
 
 def steep(rows=2000):

@@ -23,15 +23,15 @@ EVERY = {name: kind() for name, kind in PLAIN.items()}
 OPTIONS = (estimands.ATE(sample=True, trim="optimal"), estimands.ATT(sample=True), estimands.ATT(denominator="visits"))
 EVERY |= {each.label: each for each in OPTIONS}
 
-# Each question, what an estimand must declare to answer it, and whether it reads further columns of the frame.
+# Each question, what an estimand must declare to answer it, and whether it needs a frame in memory.
 QUESTIONS = {
     "tidy": (lambda fit: fit.tidy(adjust="romano_wolf", joint=True), None, False),
     "glance": (lambda fit: fit.glance(), None, False),
     "splits": (lambda fit: fit.splits(), None, False),
     "selected": (lambda fit: fit.selected(), None, False),
     "learners": (lambda fit: fit.learners(), None, False),
-    "group_effects": (lambda fit: fit.group_effects("region"), "subsets", True),
-    "projection": (lambda fit: fit.cate("score").tidy(), "projection", True),
+    "group_effects": (lambda fit: fit.group_effects("region"), "subsets", False),
+    "projection": (lambda fit: fit.cate("score").tidy(), "projection", False),
     "learned effects": (lambda fit: fit.cate("score", learner="ridge").curve(), "signal", True),
     "policy": (lambda fit: fit.policy("score").tidy(), "policy", True),
     "sensitivity": (lambda fit: fit.sensitivity(benchmark="score"), "sensitivity", False),
@@ -100,7 +100,7 @@ def test_an_estimand_is_a_value_and_its_name_is_its_defaults(data, options, anal
 
 @pytest.mark.parametrize("question", QUESTIONS)
 def test_a_question_is_answered_or_refused_by_name(data, options, analysis, question):
-    (ask, needs, further), estimand = QUESTIONS[question], options["estimand"]
+    (ask, needs, in_memory), estimand = QUESTIONS[question], options["estimand"]
     if needs is not None and not estimand.can_answer(needs):
         with pytest.raises(DMLError, match=f"{re.escape(estimand.label)}|instruments|z="):
             ask(analysis)
@@ -110,7 +110,7 @@ def test_a_question_is_answered_or_refused_by_name(data, options, analysis, ques
     assert "estimate" not in answer.columns or answer["estimate"].is_finite().all()
     assert_frame_equal(ask(pickle.loads(pickle.dumps(analysis))), answer)
     streamed = data.lazy().dml.analyze(**options)
-    if further:
+    if in_memory:
         with pytest.raises(DMLError, match="Collect"):
             ask(streamed)
     elif question != "tidy":  # a stream's bootstrap pools rows, so its draws differ

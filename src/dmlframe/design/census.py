@@ -10,6 +10,7 @@ import numpy as np
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.samples import Keyed
+from dmlframe.core.summing import TOGETHER, Summing
 from dmlframe.design import limits
 from dmlframe.design.build import Design
 from dmlframe.design.roles import Name
@@ -56,24 +57,23 @@ class Census:
         census = Census(whole, arms, labels, instruments, weights, design.cluster_names, design.implied, serial)
         if not design.clusters and not weights and not design.counted:
             return census
-        return census._of_sums(*design.sample.reduce(lambda batch: census._sums(batch, [p.arm(batch) for p in parts])))
+        return census.of_sums(*design.sample.reduce(lambda batch: census.sums(batch, [p.arm(batch) for p in parts])))
 
-    def among(self, batch: Batch) -> Census:
-        """Count some of the rows, whose `targets` are the numbers of their arms."""
-        return self._of_sums(*self._sums(batch, batch.targets))
-
-    def _sums(self, batch: Batch, arms: Iterable[np.ndarray]) -> tuple[Floats, tuple[Keyed, ...]]:
+    def sums(
+        self, batch: Batch, arms: Iterable[np.ndarray], over: Summing = TOGETHER
+    ) -> tuple[Floats, tuple[Keyed, ...]]:
+        """What `of_sums` needs of some rows, given the numbers of their arms."""
         each = (own == np.arange(len(labels))[:, None] for own, labels in zip(arms, self.labels.values(), strict=True))
         members = np.concatenate([np.ones((1, batch.size)), *each])
         rows = batch.stands_for
-        sums = np.array([rows, batch.weights, batch.weights**2 / rows]) @ members.T
-        return sums, tuple(batch.by_cluster(way, members) for way in range(len(batch.clusters)))
+        sums = over.products(np.array([rows, batch.weights, batch.weights**2 / rows]), members)
+        return sums, tuple(over.by_cluster(batch, way, members) for way in range(len(batch.clusters)))
 
-    def _of_sums(self, sums: Floats, clusters: tuple[Keyed, ...]) -> Census:
+    def of_sums(self, sums: Floats, clusters: tuple[Keyed, ...]) -> Census:
         present = [np.count_nonzero(keyed.sums, axis=1) for keyed in clusters]
         counts = (
             Count(round(rows), mass**2 / max(squares, 1e-300), tuple(int(each[place]) for each in present))
-            for place, (rows, mass, squares) in enumerate(sums.T)
+            for place, (rows, mass, squares) in enumerate(sums.T.tolist())
         )
         whole = next(counts)
         return replace(self, whole=whole, arms={name: [next(counts) for _ in own] for name, own in self.labels.items()})

@@ -104,4 +104,8 @@ def evidence_of(prepared: Prepared, streamed: bool) -> Evidence:
         for part in prepared.fitted.treatments:
             doses[part.name] = {each.name: design.joined(each.values) for each in part.targets if not each.binary}
     width, effects = design.controls.layout.width, prepared.within.effects if prepared.within else None
-    return Evidence(sample, design.schema.roles, prepared.census, design.dropped, width, effects, doses)
+    evidence = Evidence(sample, design.schema.roles, prepared.census, design.dropped, width, effects, doses)
+    if isinstance(sample, Resident):
+        return evidence
+    clusters = tuple(keyed.ids for keyed in design.clusters)
+    return replace(evidence, assigned=design.treatments + design.instruments, clusters=clusters)

@@ -13,6 +13,7 @@ from dmlframe.core.batches import Batch
 from dmlframe.core.errors import InapplicableError
 from dmlframe.core.folds import salt
 from dmlframe.core.samples import Keyed
+from dmlframe.core.summing import TOGETHER, Summing
 from dmlframe.inference import serial
 
 _ONE_CLUSTER, _FEW_CLUSTERS = 0.8, 6
@@ -109,7 +110,7 @@ class Sandwich:
             return f"The periods count as only about {dof + 1:.0f} independent stretches, so the interval is wide."
         return f"About {dof + 1:.0f} clusters hold most of the variation that this rests on, so the interval is wide."
 
-    def meat(self, batch: Batch, influence: Influence) -> Meat:
+    def meat(self, batch: Batch, influence: Influence, over: Summing = TOGETHER) -> Meat:
         automatic = self.kind == "auto"
         noise = (influence.noise if automatic else None) or influence
         weighted = influence.loadings * batch.weights
@@ -118,23 +119,23 @@ class Sandwich:
         scores, squares = weighted * influence.residual, pulls * each
         powers = residual = None
         if automatic:
-            powers = np.array([_dots(pulls, each), _dots(squares, each), _dots(squares, each * each)])
+            powers = np.array([over.dots(pulls, each), over.dots(squares, each), over.dots(squares, each * each)])
             errors = np.atleast_2d(noise.residual)
             sizes = np.abs(errors) * batch.weights
-            residual = np.array([sizes.sum(axis=1), _dots(sizes, errors)])
+            residual = np.array([over.sums(sizes), over.dots(sizes, errors)])
         if self.clusters:
             parts = [scores, pulls * noise.loadings, squares, pulls][: 4 if automatic else 1 + self._corrects]
             values = np.concatenate(parts)
-            sums = [batch.by_cluster(way, values) for way in range(len(self.clusters))]
+            sums = [over.by_cluster(batch, way, values) for way in range(len(self.clusters))]
             if len(sums) == 2:
-                sums.append(self.independent(batch).by_cluster(2, values))
+                sums.append(over.by_cluster(self.independent(batch), 2, values))
             return Meat(tuple(sums), powers, residual)
         if self._corrects:
             leverage = noise.leverage(batch)
             scores = self._inflated(scores, leverage if batch.counts is None else leverage / batch.counts)
         if batch.counts is not None:
             scores = scores / np.sqrt(batch.counts)
-        return Meat(scores @ scores.T, powers, residual)
+        return Meat(over.products(scores, scores), powers, residual)
 
     def covariance(self, meat: Meat, parameters: int) -> Floats:
         factor = self.inflation / (1 - self.shrinkage) if self.kind == "auto" else 1.0

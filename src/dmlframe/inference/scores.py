@@ -14,6 +14,7 @@ from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import Folds
 from dmlframe.core.samples import Sample
+from dmlframe.core.summing import TOGETHER, Summing
 from dmlframe.inference.sandwich import Influence, Sandwich
 
 
@@ -60,17 +61,17 @@ class Score:
     conditional: bool = False  # whether the rows count as fixed, so that only that noise is uncertain
     partialled: Partialled | None = None
 
-    def sums(self, batch: Batch) -> Sums:
+    def sums(self, batch: Batch, over: Summing = TOGETHER) -> Sums:
         outcome, regressors, instruments = self.terms(batch)
         weighted = instruments * batch.weights
-        jacobian = weighted @ regressors.T
-        moment, squares = weighted @ outcome, jacobian if instruments is regressors else weighted @ instruments.T
+        moment, jacobian = over.products(weighted, outcome), over.products(weighted, regressors)
+        squares = jacobian if instruments is regressors else over.products(weighted, instruments)
         weighted *= instruments
         noise = None
         if self.noise is not None:
             representer = self.noise(batch).representer
-            noise = (representer * batch.weights) @ representer.T
-        return Sums(moment, jacobian, squares, np.einsum("ki,ki->k", weighted, weighted), noise)
+            noise = over.products(representer * batch.weights, representer)
+        return Sums(moment, jacobian, squares, over.dots(weighted, weighted), noise)
 
     def fold_sums(self, batch: Batch, folds: Folds) -> Floats:
         """(folds, coefficients, 1 + coefficients): the moment beside the jacobian."""

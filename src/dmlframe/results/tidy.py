@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Hashes, Ints
 from dmlframe.core.batches import Batch
 from dmlframe.core.samples import Keyed
 from dmlframe.inference import multiple, wild
@@ -19,7 +19,7 @@ from dmlframe.inference.weak import combined_interval
 from dmlframe.kernels.hashing import scramble
 from dmlframe.results.values import Estimate, Results
 
-_BUCKETS = np.uint64(2**20)
+BUCKETS = 2**20
 _LABELS: dict[str, Callable[[Estimate], str | None]] = {
     "term": lambda row: str(row.term),
     "contrast": lambda row: row.contrast or row.labels.get("unit"),
@@ -100,7 +100,12 @@ def tidy(results: Results, level: float, adjust: str | None, joint: bool = False
 
 
 def tested_together(
-    given: Sequence[Estimate], level: float, adjust: str | None, joint: bool, seed: int
+    given: Sequence[Estimate],
+    level: float,
+    adjust: str | None,
+    joint: bool,
+    seed: int,
+    influence: Callable[[Estimate], Keyed] | None = None,
 ) -> tuple[list[Estimate], dict[str, Floats]]:
     """The rows with any joint level, and their numeric columns with any adjusted p-values."""
     rows, numbers = list(given), numbers_of(given, level)
@@ -108,7 +113,7 @@ def tested_together(
     for family in _families(rows) if adjust or joint else ():
         p_values = numbers["p_value"][family]
         if joint or adjust == "romano_wolf":
-            draws = multiple.draws_from_influence([influence_of(rows[index]) for index in family], seed)
+            draws = multiple.draws_from_influence([(influence or influence_of)(rows[index]) for index in family], seed)
         if joint:
             own = multiple.joint_level(draws, level)
             for index in family:
@@ -180,16 +185,19 @@ def influence_of(row: Estimate) -> Keyed:
         values = batch.weights * sum(root.pull(batch)[j : j + 1] for root in roots)
         if len(batch.clusters):
             return sandwich.independent(batch).by_every_cluster(values)
-        units = batch.positions.astype(np.uint64)
-        if batch.counts is not None:  # rows that were made from one of the frame's share its position
-            units, values = scramble(batch.ids, group), values / np.sqrt(batch.counts)
-        if streamed:
-            # Rows share a multiplier with a few others, under random signs, so that memory does not grow with them.
-            hashes = scramble(batch.ids, group)
-            units, values = (
-                hashes % _BUCKETS + np.uint64(group) * _BUCKETS,
-                np.where(hashes >> np.uint64(63), values, -values),
-            )
+        units, values = row_units(batch, values, group, BUCKETS if streamed else None)
         return Keyed.of(*np.unique(units, return_inverse=True), values)
 
     return sample.reduce(summarise)
+
+
+def row_units(batch: Batch, values: Floats, group: int, buckets: int | None) -> tuple[Hashes, Floats]:
+    """The unit of each row that has no cluster, and what it adds there. A stream has only so many `buckets`."""
+    units = batch.positions.astype(np.uint64)
+    if batch.counts is not None:  # rows that were made from one of the frame's share its position
+        units, values = scramble(batch.ids, group), values / np.sqrt(batch.counts)
+    if buckets is None:
+        return units, values
+    # Rows share a multiplier with a few others, under random signs, so that memory does not grow with them.
+    hashes = scramble(batch.ids, group)
+    return hashes % np.uint64(buckets) + np.uint64(group * buckets), np.where(hashes >> np.uint64(63), values, -values)

@@ -9,12 +9,13 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, Hashes
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import Folds, Split
 from dmlframe.core.samples import Sample
 from dmlframe.design.absorb import Effects
+from dmlframe.design.build import Treatment
 from dmlframe.design.census import Census
 from dmlframe.design.limits import FEWEST_CLUSTERS_IN_ARM
 from dmlframe.design.roles import Roles
@@ -86,6 +87,8 @@ class Evidence:
     coefficient: int = 0
     arms: tuple[int, ...] | None = None  # that it compares; by default all
     estimates: Sequence[float] = ()  # of each repeat
+    assigned: Sequence[Treatment] = ()  # on a stream, the treatments and instruments, which read their arms and doses
+    clusters: tuple[Hashes, ...] = ()  # and the sorted ids in each cluster column
 
     @property
     def rows(self) -> Sample[Batch]:
@@ -107,7 +110,8 @@ class Evidence:
     def __getstate__(self) -> dict[str, Any]:
         if self.sample is None or self.sample.resident is not None:
             return vars(self)
-        return vars(self) | {"sample": None, "repeats": [each.holding(lambda _: None) for each in self.repeats]}
+        repeats = [each.holding(lambda _: None) for each in self.repeats]
+        return vars(self) | {"sample": None, "repeats": repeats, "assigned": (), "clusters": ()}
 
 
 @dataclass(frozen=True, eq=False)

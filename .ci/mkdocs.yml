@@ -35,6 +35,7 @@ nav:
   - Reporting: reporting.md
   - Coming from elsewhere: migrating.md
   - API reference: api.md
-  - Benchmarks: benchmarks.md
+  - Accuracy: accuracy.md
+  - Speed: benchmarks.md
   - Architecture: architecture.md
   - Changelog: changelog.md

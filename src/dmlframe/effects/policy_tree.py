@@ -47,6 +47,10 @@ class Node:
             for path, arm, rows in branch.leaves(block):
                 yield [(self.cut, side), *path], arm, rows & (left == side)
 
+    @property
+    def depth(self) -> int:
+        return max((1 + branch.depth for branch in self.branches), default=0)
+
     def arms(self, block: Block) -> Ints:
         return sum(arm * rows for _, arm, rows in self.leaves(block))  # type: ignore[return-value]
 
@@ -55,6 +59,13 @@ def grow(
     layout: Layout, block: Block, rewards: Floats, weights: Floats, depth: int, min_share: float, prune: bool = True
 ) -> Node:
     """Grow a tree for (arms, rows) `rewards`, in which every leaf holds at least `min_share` of the weight."""
+    return search_of(layout, block, rewards, weights, min_share, prune).branch(np.arange(len(weights)), depth)
+
+
+def search_of(
+    layout: Layout, block: Block, rewards: Floats, weights: Floats, min_share: float, prune: bool = True
+) -> Search:
+    """Bin the columns, for any number of trees on these rows."""
     least = min_share * weights.sum() * (1 - 1e-9)
     totals = np.concatenate([rewards * weights, weights[None]])
     slack = 1e-10 * np.abs(totals[:-1]).sum()  # gains this close are ties, so that rounding never picks the tree
@@ -63,11 +74,11 @@ def grow(
         binned.append(_bin_category(len(block.numbers) + place, codes, size, totals))
     bins, cuts = zip(*binned, strict=True)
     hurdle = np.sqrt(2 * np.log(_TRIES * len(bins))) if prune else 0.0
-    return _Search(block, totals, np.array(bins), cuts, least, slack, hurdle).branch(np.arange(len(weights)), depth)
+    return Search(block, totals, np.array(bins), cuts, least, slack, hurdle)
 
 
 @dataclass(frozen=True, eq=False)
-class _Search:
+class Search:
     block: Block
     totals: Floats  # each arm's weighted reward, and then the weight
     bins: Ints
@@ -77,8 +88,8 @@ class _Search:
     hurdle: float
 
     def branch(self, rows: Ints, depth: int) -> Node:
-        own, part, bins, slack = self.totals[:, rows], self.block.take(rows), self.bins, self.slack
-        sums, every = own[:-1].sum(axis=1), np.arange(len(rows))
+        own, bins, slack = self.totals[:, rows], self.bins, self.slack
+        sums = own[:-1].sum(axis=1)
         best = Node(int((sums >= sums.max() - slack).argmax()))
         for look_ahead in (False, True)[:depth]:
             values = _values(bins[:, rows], own, self.least, look_ahead, slack)
@@ -88,10 +99,15 @@ class _Search:
             left = bins[column, rows] <= edge
             branches = tuple(self.branch(side, (depth - 1) * look_ahead) for side in (rows[left], rows[~left]))
             candidate = Node(0, self.cuts[column][edge], branches)
-            gains = own[candidate.arms(part), every] - own[best.arms(part), every]
-            if gains.sum() > self.hurdle * np.sqrt(gains @ gains) + slack:
+            if self.beats(candidate, best, rows, self.hurdle):
                 best = candidate
         return best
+
+    def beats(self, candidate: Node, rival: Node, rows: Ints, hurdle: float) -> bool:
+        """Whether a tree gains more than `hurdle` standard errors over another, on some rows."""
+        part = self.block.take(rows)
+        gains = self.totals[candidate.arms(part), rows] - self.totals[rival.arms(part), rows]
+        return bool(gains.sum() > hurdle * np.sqrt(gains @ gains) + self.slack)
 
 
 def _bin_number(column: int, values: Floats) -> tuple[Ints, list[Cut]]:
@@ -102,13 +118,13 @@ def _bin_number(column: int, values: Floats) -> tuple[Ints, list[Cut]]:
         below = np.unique(distinct[counts.cumsum().searchsorted(ranks, side="right")])
         below = below[below < distinct[-1]]
     above = distinct[distinct.searchsorted(below) + 1]
-    edges = np.array([_plainest(low, high) for low, high in zip(below, above, strict=True)])
+    edges = np.array([plainest(low, high) for low, high in zip(below, above, strict=True)])
     if len(distinct) == 2:  # a missing or unseen value is encoded as the mean, and so goes with the commoner one
         edges = distinct.mean(keepdims=True)
     return edges.searchsorted(values), [Cut(column, float(edge)) for edge in edges]
 
 
-def _plainest(low: float, high: float) -> float:
+def plainest(low: float, high: float) -> float:
     """A short decimal from `low` up to but not `high`, so that the printed rule is the rule."""
     for digits in range(1, 17):
         for candidate in (float(f"{low:.{digits}g}"), float(f"{(low + high) / 2:.{digits}g}")):

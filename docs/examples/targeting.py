@@ -35,9 +35,18 @@ print(learned)
 print("The learned rule, on rows that it did not train on", learned.tidy().select("versus", "share_treated", *numbers))
 print(f"The best possible gain over sending none is {np.maximum(effect - COST, 0).mean():.2f}")
 
+# Suppose that there are coupons for only a fifth of the customers.
+cate = analysis.cate(traits, learner="auto")
+curve = cate.qini(points=5)
+print("The gain from each top share, before cost", curve.select("share", *numbers, "random", "p_area"))
+for name, on in {"A tree": traits, "The CATE's ranking": cate}.items():
+    limited = analysis.policy(on, cost=COST, budget=0.2)
+    print(f"{name} under the budget", limited, limited.tidy().select("versus", *numbers), sep="\n")
+
 # Coupons were not sent at random. How much would a confounder as strong as past spending move the average effect?
 bounds = analysis.sensitivity(benchmark="past_spend")
 print("Sensitivity", bounds.select("benchmark", "cf_y", "cf_d", "bound_low", "bound_high", "robustness_value"))
 
 new = pl.DataFrame({"past_spend": [40, 250], "days_away": [90, 10], "channel": ["web", "store"]})
 print("Next week's list", learned.predict(new))
+print(f"The same in the warehouse:\nSELECT *, {learned.to_sql('postgresql')} AS treat FROM customers")

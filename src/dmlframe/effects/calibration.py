@@ -2,23 +2,57 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.errors import InapplicableError
+from dmlframe.core.errors import DMLError, InapplicableError
 from dmlframe.effects.groups import level_effects
-from dmlframe.effects.meta_learners import MetaLearner
+from dmlframe.effects.meta_learners import MetaLearner, check_split
+from dmlframe.effects.projection import Projection
 from dmlframe.effects.scored import Scored
 from dmlframe.inference.summary import over_repeats
 from dmlframe.kernels.hashing import scramble
+from dmlframe.planning.plan import Plan
 from dmlframe.results.values import Estimate
 
 _TIES = 0x71E5  # keeps the order of tied rows apart from the folds
 
 
-def quantile_effects(model: MetaLearner, count: int, joint: float | None) -> list[Estimate]:
+@dataclass(frozen=True, eq=False)
+class Forward:
+    """A projection's effects for each fold from the folds before it alone, as `MetaLearner.forward` has a learner's."""
+
+    plan: Plan
+    row: Estimate
+    repeats: Sequence[Scored]
+    forward: Sequence[Floats]
+
+
+def forward_of(plan: Plan, model: MetaLearner | Projection) -> MetaLearner | Forward:
+    if not isinstance(model, Projection):
+        return model
+    evidence = model.row.evidence
+    assert evidence is not None
+    check_split(evidence)
+    values, repeats = model.basis.values(model.modifiers.block), Scored.each(evidence)
+    forward = np.full((len(repeats), evidence.batch.size), np.nan)
+    for scored, out in zip(repeats, forward, strict=True):
+        for _, training, test in scored.forward_steps():
+            part = scored.take(training).times(values[:, training])
+            sums = part.score.sums(part.batch)
+            # The first folds may lack a level, which then counts as average. The scales keep units out of that choice.
+            scale = np.sqrt(np.abs(sums.jacobian.diagonal())).clip(min=1e-150)
+            solved = np.linalg.lstsq(sums.jacobian / np.outer(scale, scale), sums.moment / scale, rcond=1e-10)[0]
+            out[test] = (solved / scale).reshape(-1, len(values))[evidence.coefficient] @ values[:, test]
+    if np.isnan(forward).all(axis=1).any():
+        raise DMLError("No fold has rows before it to learn from, so the projection cannot be judged out of fold.")
+    return Forward(plan, model.row, repeats, list(forward))
+
+
+def quantile_effects(model: MetaLearner | Forward, count: int, joint: float | None) -> list[Estimate]:
     """The effect in each of `count` groups of equal weight, from the lowest predictions to the highest."""
     pairs = list(zip(model.repeats, model.forward, strict=True))
     levels = [_quantiles(scored, predictions, count) for scored, predictions in pairs]

@@ -18,6 +18,8 @@ from dmlframe.effects.policy_tree import Cut, Node, Search, plainest, search_of
 
 Path = tuple[int, ...]  # the branches taken from the root
 ROUNDING = 1e-12  # of a sum of weights, so that a budget of a fifth admits exactly a fifth
+_HURDLE = 0.5  # of the usual one, since a tree that must treat a given share has less to gain from noise
+_BINDING = 0.9  # a tree that spends less of the budget than this was not held back by it
 _PRICES = 6  # steps of the bisection
 
 
@@ -32,6 +34,8 @@ def grow_within(
     prune: bool = True,
 ) -> Node:
     """As `policy_tree.grow`, but the arms other than the first get at most `budget` of the weight."""
+    if not budget:
+        return Node()
     rows, allowed = np.arange(len(weights)), budget * weights.sum() * (1 + ROUNDING)
     search = search_of(layout, block, rewards, weights, min(min_share, budget / 2), prune)
     free = search.branch(rows, depth)
@@ -48,9 +52,35 @@ def grow_within(
             candidate = _polished(search, candidate, allowed)
             # The free tree has shown that so many levels are more than noise, and a budget needs at least one.
             earned = candidate.depth <= max(free.depth, best.depth, 1)
-            if search.beats(candidate, best, rows, 0.0 if earned else search.hurdle):
+            if search.beats(candidate, best, rows, 0.0 if earned else _HURDLE * search.hurdle):
                 best = candidate
     return best
+
+
+def placed(
+    tree: Node, layout: Layout, block: Block, rewards: Floats, weights: Floats, training: Ints, budget: float
+) -> Node:
+    """A tree of the `training` rows, with one threshold moved so that it treats the same share of all the rows.
+
+    A few rows place a budget loosely. A held-out value would swing with the share that the tree really treats, and no
+    standard error counts that. The other rows lend only their columns, never their rewards.
+    """
+    every, treated = np.arange(len(weights)), tree.arms(block) > 0
+    share = np.average(treated[training], weights=weights[training])
+    if max(share, np.average(treated, weights=weights)) <= _BINDING * budget:
+        return tree
+    seen = np.zeros_like(rewards)
+    seen[:, training] = rewards[:, training]
+    search, allowed = search_of(layout, block, seen, weights, 1e-9), share * weights.sum() * (1 + ROUNDING)
+    gap, best = allowed - _spent(search, tree, every), None
+    for path, node, rows in _nodes(search, tree, every):
+        if node.cut is not None and node.cut.levels is None:
+            moved = _moved(search, node, node.cut.column, rows, gap + _spent(search, node, rows), spend_all=True)
+            candidate = _grafted(tree, path, moved)
+            closer = abs(allowed - _spent(search, candidate, every)) < abs(gap) / 2
+            if closer and (best is None or search.beats(candidate, best, every, 0.0)):
+                best = candidate
+    return best or tree
 
 
 def _spent(search: Search, tree: Node, rows: Ints) -> float:
@@ -209,8 +239,8 @@ def _polished(search: Search, tree: Node, allowed: float) -> Node:
     return tree
 
 
-def _moved(search: Search, node: Node, column: int, rows: Ints, allowed: float) -> Node:
-    """A node with the best threshold at which its branches stay within the budget and its leaves large enough."""
+def _moved(search: Search, node: Node, column: int, rows: Ints, allowed: float, spend_all: bool = False) -> Node:
+    """A node with the threshold that gains, or else spends, the most within the budget, keeping its leaves large."""
     rows = rows[search.block.numbers[column, rows].argsort(kind="stable")]
     part, weights = search.block.take(rows), search.totals[-1, rows]
     values, sums = part.numbers[column], []
@@ -224,5 +254,5 @@ def _moved(search: Search, node: Node, column: int, rows: Ints, allowed: float) 
     possible = np.flatnonzero((values[:-1] < values[1:]) & (spend <= allowed) & (smallest >= search.least))
     if not len(possible):
         return node
-    last = possible[reward[possible].argmax()]
+    last = possible[(spend if spend_all else reward)[possible].argmax()]
     return replace(node, cut=Cut(column, plainest(values[last], values[last + 1])))

@@ -11,31 +11,28 @@ from operator import and_
 import narwhals.stable.v2 as nw
 
 from dmlframe.core.errors import DMLError
-from dmlframe.effects.policy_rule import Among, Condition, Equal, Fork, Rule, Value
+from dmlframe.effects.policy_conditions import Among, Case, Condition, Equal, Group, Value
 
 # Libraries differ in what they strip by default. This is Unicode's white space, as the fit reads it.
 _BLANK = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 
-def expression_of(cases: Sequence[tuple[Sequence[Condition], Rule, Sequence[str | bool]]]) -> nw.Expr:
-    """The expression for each group's keys, rule and actions. A row of no group gets null."""
-    (keys, rule, actions), *_ = cases
-    if not keys:
-        return _rule(rule, actions)
-    return nw.coalesce(
-        nw.when(reduce(and_, map(_condition, keys))).then(_rule(rule, actions)) for keys, rule, actions in cases
-    )
+def expression_of(groups: Sequence[Group]) -> nw.Expr:
+    """A row of no group gets null."""
+    if not groups[0].keys:
+        return _rule(groups[0].rule)
+    return nw.coalesce([nw.when(reduce(and_, map(_condition, keys))).then(_rule(rule)) for keys, rule in groups])
 
 
-def _rule(rule: Rule, actions: Sequence[str | bool]) -> nw.Expr:
-    if not isinstance(rule, Fork):
-        return nw.lit(actions[rule])
-    return nw.when(_condition(rule.condition)).then(_rule(rule.then, actions)).otherwise(_rule(rule.otherwise, actions))
+def _rule(rule: Case | str | bool) -> nw.Expr:
+    if not isinstance(rule, Case):
+        return nw.lit(rule)
+    return nw.when(_condition(rule.condition)).then(_rule(rule.then)).otherwise(_rule(rule.otherwise))
 
 
 def _condition(condition: Condition) -> nw.Expr:
     """True where the condition holds, and false elsewhere, also on nulls."""
-    name = str(condition.column)
+    name = condition.column
     if name == "*" or (name.startswith("^") and name.endswith("$")):
         raise DMLError(f"An expression would read the name of the column {name!r} as a pattern. Rename it in the fit.")
     column = nw.col(name)
@@ -55,9 +52,8 @@ def _condition(condition: Condition) -> nw.Expr:
     if isinstance(condition, Equal):
         if condition.value is None:
             return ~present
-        exact = type(condition.value) is int  # a double cannot tell large keys apart
-        return present & ((column if exact else values) == _comparable(condition.value))
-    if condition.edge is None:
+        return present & (values == _comparable(condition.value))
+    if condition.limit is None:
         return present
     limit = _comparable(condition.limit)
     return present & (values > limit if condition.above else values <= limit)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,28 @@ from dmlframe.results.values import Results
 from dmlframe.sources.memory import blank_to_null
 
 
-def costs(results: Results, cost: Any, arms: Collection[str]) -> Callable[[str, Ints], Floats]:
-    """What an arm costs for some rows of the frame. `cost` is a number, a column, or a dict with one for each arm."""
+@dataclass(frozen=True, eq=False)
+class Costs:
+    """What treating one row costs in each arm: a number, or a column."""
+
+    numbers: Mapping[str, float]
+    names: Mapping[str, Name]
+    columns: Mapping[str, np.ndarray]
+
+    def of(self, arm: str, positions: Ints) -> Floats:
+        """For some rows of the frame."""
+        if arm in self.numbers:
+            return np.full(len(positions), self.numbers[arm])
+        values = self.columns[arm][positions].astype(float)
+        if nulls := int((~np.isfinite(values)).sum()):
+            raise DMLError(
+                f"Column {self.names[arm]!r} in cost= is missing or infinite for {nulls:,} of the fitted rows."
+            )
+        return values
+
+
+def costs(results: Results, cost: Any, arms: Collection[str]) -> Costs:
+    """`cost` is a number, a column, or a dict with one for each arm."""
     source = in_memory(results, "policy")
     by_arm = (
         {str(arm): value for arm, value in cost.items()} if isinstance(cost, Mapping) else dict.fromkeys(arms, cost)
@@ -39,16 +60,8 @@ def costs(results: Results, cost: Any, arms: Collection[str]) -> Callable[[str, 
             columns[arm] = source.read(number_field(source.column(name), "cost"))
         elif isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
             raise DMLError(f"cost= must be a number, a column, or a dict with one for each arm, not {value!r}.")
-
-    def of(arm: str, positions: Ints) -> Floats:
-        values = (
-            columns[arm][positions].astype(float) if arm in columns else np.full(len(positions), float(by_arm[arm]))
-        )
-        if nulls := int((~np.isfinite(values)).sum()):
-            raise DMLError(f"Column {by_arm[arm]!r} in cost= is missing or infinite for {nulls:,} of the fitted rows.")
-        return values
-
-    return of
+    fixed = {arm: float(value) for arm, value in by_arm.items() if arm not in columns}
+    return Costs(fixed, {arm: by_arm[arm] for arm in columns}, columns)
 
 
 def rule_column(results: Results, rule: Any) -> tuple[Name, tuple[Name, ...]]:

@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Literal, TypeAlias
 
 from dmlframe.core.errors import DMLError
-from dmlframe.effects.policy_rule import Among, Bound, Condition, Equal, Fork, Rule, Value
+from dmlframe.effects.policy_conditions import Among, Bound, Case, Condition, Equal, Group, Value
 
 DialectName: TypeAlias = Literal["duckdb", "spark", "postgresql"]
 
@@ -73,32 +73,30 @@ DIALECTS: dict[str, Dialect] = {
 }
 
 
-def sql_of(cases: Sequence[tuple[Sequence[Condition], Rule, Sequence[str | bool]]], dialect: Dialect) -> str:
-    """The SQL for each group's keys, rule and actions. A row of no group gets NULL."""
-    (keys, rule, actions), *_ = cases
-    if not keys:
-        return _rule(rule, actions, dialect, "")
+def sql_of(groups: Sequence[Group], dialect: Dialect) -> str:
+    """A row of no group gets NULL."""
+    if not groups[0].keys:
+        return _rule(groups[0].rule, dialect, "")
     lines = [
-        f"  WHEN {' AND '.join(_condition(key, dialect) for key in keys)} THEN {_rule(rule, actions, dialect, '  ')}"
-        for keys, rule, actions in cases
+        f"  WHEN {' AND '.join(_condition(key, dialect) for key in keys)} THEN {_rule(rule, dialect, '  ')}"
+        for keys, rule in groups
     ]
     return "\n".join(["CASE", *lines, "END"])
 
 
-def _rule(rule: Rule, actions: Sequence[str | bool], dialect: Dialect, indent: str) -> str:
-    if not isinstance(rule, Fork):
-        return _literal(actions[rule], dialect)
+def _rule(rule: Case | str | bool, dialect: Dialect, indent: str) -> str:
+    if not isinstance(rule, Case):
+        return _literal(rule, dialect)
     lines, inner = ["CASE"], indent + "  "
-    while isinstance(rule, Fork):
-        then = _rule(rule.then, actions, dialect, inner)
-        lines.append(f"{inner}WHEN {_condition(rule.condition, dialect)} THEN {then}")
+    while isinstance(rule, Case):
+        lines.append(f"{inner}WHEN {_condition(rule.condition, dialect)} THEN {_rule(rule.then, dialect, inner)}")
         rule = rule.otherwise
-    return "\n".join([*lines, f"{inner}ELSE {_literal(actions[rule], dialect)}", f"{indent}END"])
+    return "\n".join([*lines, f"{inner}ELSE {_literal(rule, dialect)}", f"{indent}END"])
 
 
 def _condition(condition: Condition, dialect: Dialect) -> str:
     """SQL that is true where the condition holds, and false or NULL elsewhere."""
-    column = dialect.name(str(condition.column))
+    column = dialect.name(condition.column)
     if isinstance(condition, Among):
         text, (test, pattern) = f"CAST({column} AS {dialect.string})", dialect.blank
         tests = [f"{text} IN ({', '.join(map(dialect.text, condition.labels))})"] if condition.labels else []
@@ -107,6 +105,7 @@ def _condition(condition: Condition, dialect: Dialect) -> str:
         return f"({' OR '.join([*tests, f'{column} IS NULL', test.format(text, dialect.text(pattern))])})"
     if condition.unit == "time" and dialect.time is None:
         raise DMLError(f"Spark has no type for the times of day in {condition.column!r}. Make them numbers in the fit.")
+    column = f"CAST({column} AS TIME)" if condition.unit == "time" else column  # DuckDB has a finer type too
     # A single-precision column must be widened, or the engine may round the threshold to meet it.
     double, nan = f"CAST({column} AS {dialect.double})", f"CAST('NaN' AS {dialect.double})"
     is_number = condition.unit == "number"
@@ -115,7 +114,7 @@ def _condition(condition: Condition, dialect: Dialect) -> str:
             return f"({column} IS NULL OR {double} = {nan})" if is_number else f"{column} IS NULL"
         return f"{double if isinstance(condition.value, float) else column} = {_literal(condition.value, dialect)}"
     assert isinstance(condition, Bound)
-    if condition.edge is None:
+    if condition.limit is None:
         return f"{double} <> {nan}" if is_number else f"{column} IS NOT NULL"
     if condition.unit == "boolean":
         return column if condition.above else f"NOT {column}"

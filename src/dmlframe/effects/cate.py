@@ -55,6 +55,8 @@ Model = Projection | MetaLearner | str  # or the cause that there is none
 class Cate(Generic[Frame]):
     """What `Analysis.cate` returns: a model of the effect for each row of the result.
 
+    One that was loaded or unpickled holds no rows, so it can only `predict` and `save`.
+
     Attributes:
         on: The columns that the effect varies with.
         has_bands: True for a projection, and False for a learner, which gives no intervals.
@@ -94,7 +96,7 @@ class Cate(Generic[Frame]):
     def __repr__(self) -> str:
         if isinstance(self._source, Effects):
             return self._source.summary
-        return describe(self._source, self.on, self._models, column_stems(self._rows, "effect"))
+        return describe(self._source, self.on, self._models, column_stems(self._rows, "effect"), self._limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return files.pickled(type(self)._opened, self._stored)

@@ -66,7 +66,7 @@ def qini(
     """
     shares = np.arange(1, points + 1) / points
     curves = [_curve(scored, own, held_out, shares) for scored, own in zip(repeats, predictions, strict=True)]
-    estimates, errors, dofs = np.moveaxis(curves, 2, 0)
+    estimates, errors, dofs = np.moveaxis(np.array(curves), 2, 0)
     (*gains, area), (*std_errors, area_error) = over_repeats(estimates, errors)
     *dofs, area_dof = np.median(dofs, axis=0)
     test = t_columns(np.array(area), np.array(area_error), np.array(area_dof), level)
@@ -93,7 +93,7 @@ def _curve(scored: Scored, predictions: Floats, held_out: bool, shares: Floats) 
     the ranking adds. The cutoffs are estimated too, which takes the effect at a cutoff out of the rows' influence.
     """
     rows, is_mean = np.flatnonzero(~np.isnan(predictions)), not np.ptp(scored.terms.regressors)
-    folds = scored.block[rows] if held_out else np.zeros(len(rows), np.int64)
+    folds = scored.block[rows].astype(np.int64) if held_out else np.zeros(len(rows), np.int64)
     ranks = _ranks(predictions[rows], scored.batch.weights[rows], folds)
     if not is_mean:
         scored, rows = _as_mean(scored.take(rows), ranks), np.arange(len(rows))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, TypeVar
 
 import polars as pl
@@ -16,7 +16,7 @@ from dmlframe.effects.policy import Policy, policy
 from dmlframe.effects.predictions import predictions
 from dmlframe.effects.questions import level_of
 from dmlframe.effects.sensitivity import sensitivity
-from dmlframe.engine.fit import refit_without
+from dmlframe.engine.fit import fit_other_rows, refit_without
 from dmlframe.planning.plan import check_report
 from dmlframe.report import summary
 from dmlframe.report.balance import plot_balance
@@ -128,29 +128,33 @@ class Analysis(Generic[Frame]):
             knots: Of each spline. By default 5.
             learner: Such as `"auto"`, in place of a basis. It is the DR-learner for `ate` and the R-learner for `coef`.
         """
-        return Cate(**vars(cate(self._results, on, basis, knots, learner)))
+        fitted = cate(self._results, on, basis, knots, learner)
+        return Cate(**vars(replace(fitted, _fit_again=fit_other_rows)))
 
     def policy(
         self,
-        on: Columns = None,
+        on: Columns | Cate[Any] = None,
         *,
+        budget: float | None = None,
         cost: float | str | Mapping[Any, float | str] = 0.0,
         rule: Name | pl.Expr = None,
         depth: int = 2,
         min_share: float = 0.05,
         minimize: bool = False,
     ) -> Policy[Frame]:
-        """A shallow tree that says whom to treat, and its value. It needs `estimand="ate"`.
+        """Whom to treat, by a shallow tree or a CATE's ranking, and what that is worth. It needs `estimand="ate"`.
 
         Args:
-            on: The columns that the tree may use.
+            on: The columns that the tree may use; or a `cate` of this analysis, to treat the rows whose predicted
+                effect passes the cost by most.
+            budget: The largest share of the rows to treat, by weight and within each group.
             cost: Of treating one row, in the outcome's units: a number, a column, or a dict with one for each arm.
             rule: Your own rule to value, in place of `on`: a column or an expression, Boolean or of arms' labels.
             depth: The most conditions on a path, from 1 to 4.
             min_share: The least share of the rows in a leaf.
             minimize: Whether a lower outcome is better.
         """
-        return policy(self._results, on, cost, rule, depth, min_share, minimize)
+        return policy(self._results, on, budget, cost, rule, depth, min_share, minimize)
 
     def sensitivity(
         self,

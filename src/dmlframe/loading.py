@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from dmlframe.core.errors import DMLError
+from dmlframe.effects.policy import Policy
+from dmlframe.effects.policy_stored import Rules
 from dmlframe.effects.stored import Effects
 from dmlframe.report.curve import Cate
 from dmlframe.saving import files
@@ -19,4 +21,6 @@ def load(path: files.Location) -> Any:
     stored = files.read(path)
     if isinstance(stored, Effects):
         return Cate._opened(stored)
+    if isinstance(stored, Rules):
+        return Policy._opened(stored)
     raise DMLError(f"{str(path)!r} holds a {stored.kind!r}, which is only a part of a model. Save the model again.")

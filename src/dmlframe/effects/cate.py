@@ -16,7 +16,7 @@ from dmlframe.core.errors import DMLError, check_number, one_of
 from dmlframe.core.workers import single_threaded_blas, threads_for
 from dmlframe.design.columns import is_text
 from dmlframe.design.roles import Columns, Name
-from dmlframe.effects import calibration, curves, meta_learners
+from dmlframe.effects import calibration, curves, meta_learners, uplift
 from dmlframe.effects.cate_text import describe
 from dmlframe.effects.columns import further_columns
 from dmlframe.effects.groups import unadjusted
@@ -68,6 +68,7 @@ class Cate(Generic[Frame]):
     _rows: Sequence[Estimate] = ()
     _models: Sequence[Model] = ()
     _limits: Mapping[Estimate, float] = field(default_factory=dict)  # on the size of each row's effects
+    _fit_again: uplift.FitAgain | None = None  # on other rows, which takes the engine
 
     @classmethod
     def _opened(cls, stored: Effects) -> Self:
@@ -196,6 +197,25 @@ class Cate(Generic[Frame]):
         results, column = self._fit("curve"), curves.axis(self.on, column)
         check_number("points", points, 2, 500, whole=True)
         return curves.curve(results, self._models, self._limits, self.on, column, points, level_of(results, level))
+
+    def qini(self, frame: Any = None, points: int = 20, level: float | None = None) -> Frame:
+        """The gain for each row, as `estimate`, from treating the top `share` by predicted effect and not none.
+
+        `random` is the gain from treating as many at random. `area` lies between the two curves, from `area_low` to
+        `area_high`, and `p_area` is the one-sided p-value that the ranking does no better than chance.
+
+        Args:
+            frame: New rows in memory, with every column that the fit used. By default each fold of the fitted rows is
+                ranked by a model of the folds before it.
+            points: How many evenly spaced shares.
+            level: The intervals' level. By default the fit's.
+        """
+        results, models = self._fit("qini"), dict(zip(self._rows, self._models, strict=True))
+        if frame is None:
+            return uplift.qini_out_of_fold(results, models, points, level_of(results, level))
+        assert self._fit_again is not None
+        level = level_of(results, level)
+        return uplift.qini_on_new_rows(results, models, self._stored, frame, self._fit_again, points, level)
 
     def _each(self, work: Callable[[Any], list[Estimate]]) -> list[Estimate]:
         models = dict(zip(self._rows, self._models, strict=True))

@@ -118,7 +118,7 @@ def learn(plan: Plan, row: Estimate, evidence: Evidence, modifiers: Modifiers, l
     weighs = learner.name == "auto" and not roles.propensity and set(roles.x) <= set(modifiers.schema.roles.x)
     for scored in Scored.each(evidence):
         offers, batch = scored.repeat.offers[evidence.coefficient], scored.batch
-        scored = _partialled(scored, offers["residuals"](batch)) if "residuals" in offers else scored
+        scored = signal_of(scored, evidence)
         precision = offers["precision"](batch) if weighs and "precision" in offers else 1.0
         weighted.append(replace(scored, batch=replace(batch, weights=batch.weights * precision)))
         task = _task(plan, weighted[-1], scored.folds, modifiers.layout, block, salt(scored.repeat.seed, _PURPOSE))
@@ -135,6 +135,12 @@ def learn(plan: Plan, row: Estimate, evidence: Evidence, modifiers: Modifiers, l
     notes = [*(note for fit in fits for note in fit.notes), absorbed_note(evidence, [*block.numbers, *block.codes])]
     note = " ".join(dict.fromkeys(filter(None, notes))) or None
     return MetaLearner(plan, row, modifiers, learner, repeats, weighted, fits, held_out, note)
+
+
+def signal_of(scored: Scored, evidence: Evidence) -> Scored:
+    """The score with one regressor, whose coefficient is the effect in any set of rows."""
+    offers = scored.repeat.offers[evidence.coefficient]
+    return _partialled(scored, offers["residuals"](scored.batch)) if "residuals" in offers else scored
 
 
 def _partialled(scored: Scored, residuals: Floats) -> Scored:

@@ -14,7 +14,6 @@ from dmlframe.core.errors import DMLError, listed, warn
 from dmlframe.core.samples import Resident
 from dmlframe.core.workers import SERIAL
 from dmlframe.design.columns import control_field
-from dmlframe.design.computed import is_rowwise
 from dmlframe.design.encoding import Encoding, encoding_of
 from dmlframe.design.limits import check_values
 from dmlframe.design.profile import profile
@@ -24,10 +23,9 @@ from dmlframe.design.schemas import schema_of
 from dmlframe.effects.questions import in_memory
 from dmlframe.kernels.hashing import scramble
 from dmlframe.results.values import Estimate, Evidence, Results
-from dmlframe.saving.inputs import holds
 from dmlframe.sources.conversion import to_polars
 from dmlframe.sources.group_index import joint_hash
-from dmlframe.sources.memory import MemorySource, blank_to_null
+from dmlframe.sources.memory import MemorySource
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,21 +91,6 @@ def encoder(results: Results, on: tuple[Name, ...]) -> Callable[[Estimate, Evide
         return Modifiers(schema, encoding, encoding.apply(raw.numbers, raw.codes))
 
     return encode
-
-
-def check_like_fit(results: Results, source: MemorySource, names: Sequence[Name]) -> None:
-    """Refuse a new frame's column of another kind, which would match no group or be read in other units."""
-    names, fitted = (*names, *results.groups.by), in_memory(results, "predict")
-    source.check_has(names)
-    for name in names:
-        kind, series = holds(fitted.series(name).dtype), source.series(name)
-        if not is_rowwise([name]) and not series.equals(fitted.series(name)):
-            raise DMLError(
-                f"Column {name!r} is computed from other rows too, so on these rows it would mean something else than "
-                "in the fit. Add it to both frames as a column, or use a formula's center() or scale()."
-            )
-        if holds(series.dtype) != kind and blank_to_null(series).count():
-            raise DMLError(f"Column {name!r} held {kind} in the fit, but has type {series.dtype} here. Cast it.")
 
 
 def matched(results: Results, rows: Sequence[Estimate], source: MemorySource) -> Iterator[Ints]:

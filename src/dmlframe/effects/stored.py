@@ -197,14 +197,18 @@ def scorer_of(results: Results, on: Sequence[Name], stems: Sequence[str], fits: 
     for fit in fits:
         columns = export.encoded(inputs, fit.modifiers.schema, fit.modifiers.encoding)
         parts.append(Part(groups[fit.group], fit.stem, fit.predictor(columns)))
+    read, moved = set().union(*(part.predictor.program.reads for part in parts)), _mattering(fits, on)
+    watches = (_watch(place, inputs[place], fits, on[place] in moved) for place in sorted(read))
+    return Scorer(inputs, tuple(watches), keys_of(results, list(groups)), tuple(dict.fromkeys(stems)), tuple(parts))
+
+
+def keys_of(results: Results, groups: Sequence[int]) -> tuple[Key, ...]:
     keys = []
     for name in results.groups.by:
         values = results.groups.keys[name]
         series = to_polars(values, name) if isinstance(values, pd.Series) else values
-        keys.append(Key.of(name, series.gather(pl.Series(list(groups), dtype=pl.Int64))))
-    read, moved = set().union(*(part.predictor.program.reads for part in parts)), _mattering(fits, on)
-    watches = (_watch(place, inputs[place], fits, on[place] in moved) for place in sorted(read))
-    return Scorer(inputs, tuple(watches), tuple(keys), tuple(dict.fromkeys(stems)), tuple(parts))
+        keys.append(Key.of(name, series.gather(pl.Series(groups, dtype=pl.Int64))))
+    return tuple(keys)
 
 
 def _input(results: Results, name: Name, fitted: Sequence[Modifiers]) -> Input:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from dmlframe.core.errors import DMLError, InapplicableError, warn
+from dmlframe.core.errors import DMLError, InapplicableError, unknown, warn
+from dmlframe.design.computed import inputs_of
 from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.roles import Name
 from dmlframe.engine import rows
@@ -19,6 +20,7 @@ from dmlframe.engine.prepare import Prepared, prepare
 from dmlframe.engine.solving import solve_all
 from dmlframe.equations.base import Context, Equation
 from dmlframe.equations.responses import with_responses
+from dmlframe.planning.options import FitOptions
 from dmlframe.planning.plan import Plan, check_keys
 from dmlframe.planning.requests import Request
 from dmlframe.planning.schemas import schemas_of, whole_schema
@@ -53,6 +55,17 @@ def refit_without(results: Results, controls: Collection[Name]) -> list[Estimate
     plan, source = replace(results.plan, omitted=tuple(controls), progress=False), results.source
     reports = run_groups(source.groups(plan.roles.by), _job(source, plan, True), {row.group for row in results.rows})
     return [row for report in reports for row in report.results]
+
+
+def fit_other_rows(results: Results, source: Source) -> Results:
+    """The same fit on another frame, which may lack the columns that only served to make the folds."""
+    plan, names = results.plan, {*source.names, *source.index_names}
+    lacking = [role for role in ("folds", "key") if not names.issuperset(inputs_of(getattr(plan.roles, role)))]
+    roles = replace(plan.roles, **dict.fromkeys(lacking, ()))
+    if absent := [name for name in inputs_of(roles.used) if name not in names]:
+        raise unknown("column, which the fit used:", absent[0], source.names)
+    folds = FitOptions.folds if "folds" in lacking else plan.folds
+    return fit(source, replace(plan, roles=roles, folds=folds, progress=False), keep=True)  # type: ignore[arg-type]
 
 
 def _job(source: Source, plan: Plan, keep: bool) -> Job[Estimate]:

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from dmlframe.design.computed import Computed
 from dmlframe.design.roles import Name
-from dmlframe.effects import cate, curves
+from dmlframe.effects import cate, curves, uplift
 from dmlframe.effects.questions import level_of
 from dmlframe.report import charts
 from dmlframe.report.charts import COLOURS, GREY, Chart, Rows, layer
 from dmlframe.report.estimates import ESTIMATOR, distinct, read
 from dmlframe.report.extras import optional
+from dmlframe.report.uplift import plot_calibration, plot_qini
 
 Frame = TypeVar("Frame")
 _NUMBERS = ("estimate", "conf_low", "conf_high", "band_low", "band_high")
@@ -35,13 +36,44 @@ class Cate(cate.Cate[Frame]):
             rows: Which fits get a panel, as positions in `test()`. By default the first 12.
         """
         results = self._fit("plot")
+        shown, left_out = self._shown(rows)
+        column = curves.axis(self.on, column)
+        key = str(column) if isinstance(column, Computed) else column
+        return _chart(shown.curve(column, points, level), key, level_of(results, level), left_out)
+
+    def plot_qini(self, frame: Any = None, points: int = 20, level: float | None = None, rows: Rows = None) -> Chart:
+        """`qini` as an Altair chart, beside the line of treating at random. It needs `dmlframe[plot]`.
+
+        Args:
+            frame: New rows, as in `qini`.
+            points: How many evenly spaced shares.
+            level: The band's level. By default the fit's.
+            rows: Which fits get a panel, as positions in `test()`. By default the first 12.
+        """
+        level = level_of(self._fit("plot_qini"), level)
+        shown, left_out = self._shown(rows)
+        return plot_qini(shown.qini(frame, points, level), level, frame is not None, left_out)
+
+    def plot_calibration(self, quantiles: int = 5, level: float | None = None, rows: Rows = None) -> Chart:
+        """In each quantile of the out-of-fold predictions, their mean beside the estimated effect.
+
+        Args:
+            quantiles: How many groups the predictions are cut into.
+            level: The intervals' level. By default the fit's.
+            rows: Which fits get a panel, as positions in `test()`. By default the first 12.
+        """
+        level = level_of(results := self._fit("plot_calibration"), level)
+        shown, left_out = self._shown(rows)
+        models = dict(zip(shown._rows, shown._models, strict=True))
+        return plot_calibration(uplift.calibration_table(results, models, quantiles, level), level, left_out)
+
+    def _shown(self, rows: Rows) -> tuple[Cate[Frame], str]:
+        """The fits that get a panel, and a caption if some are left out."""
         optional("altair")
         fitted = [not isinstance(model, str) for model in self._models]
         places, left_out = charts.pick(rows, fitted, "None of these rows has a model of the effect.")
         shown = replace(self, _rows=[self._rows[i] for i in places], _models=[self._models[i] for i in places])
-        column = curves.axis(self.on, column)
-        key = str(column) if isinstance(column, Computed) else column
-        return _chart(shown.curve(column, points, level), key, level_of(results, level), left_out)
+        return shown, left_out
 
 
 def _chart(curve: Any, column: Hashable, level: float, left_out: str) -> Chart:

@@ -15,7 +15,6 @@ from dmlframe.core.arrays import Ints
 from dmlframe.core.batches import Block, Layout
 from dmlframe.core.errors import DMLError, listed, warn
 from dmlframe.design.columns import control_field, is_text
-from dmlframe.design.computed import is_rowwise
 from dmlframe.design.encoding import Encoding, encoding_of
 from dmlframe.design.limits import check_values
 from dmlframe.design.profile import Profile, profile
@@ -23,13 +22,11 @@ from dmlframe.design.raw import Raw, Schema, gather
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.schemas import schema_of
 from dmlframe.effects.fitted_rows import Further, Rows
-from dmlframe.effects.questions import in_memory
 from dmlframe.kernels.hashing import scramble
 from dmlframe.results.values import Estimate, Evidence, Results
-from dmlframe.saving.inputs import holds
 from dmlframe.sources.conversion import to_polars
 from dmlframe.sources.group_index import joint_hash
-from dmlframe.sources.memory import MemorySource, blank_to_null
+from dmlframe.sources.memory import MemorySource
 from dmlframe.sources.stream import StreamSource
 from dmlframe.sources.tally import Excerpt
 
@@ -169,21 +166,6 @@ def _spread(name: Name, schema: Schema, seen: Profile, gaps: Ints) -> Spread:
         return Spread(seen.rows, int(sizes[-1]), int((sizes == 1).sum()), np.inf, -np.inf)
     low, high, missing = (each[schema.numbers[name]] for each in (seen.low, seen.high, gaps))
     return Spread(seen.rows, int(missing), 0, *((float(low), float(high)) if low < high else (np.inf, -np.inf)))
-
-
-def check_like_fit(results: Results, source: MemorySource, names: Sequence[Name]) -> None:
-    """Refuse a new frame's column of another kind, which would match no group or be read in other units."""
-    names, fitted = (*names, *results.groups.by), in_memory(results, "predict")
-    source.check_has(names)
-    for name in names:
-        kind, series = holds(fitted.series(name).dtype), source.series(name)
-        if not is_rowwise([name]) and not series.equals(fitted.series(name)):
-            raise DMLError(
-                f"Column {name!r} is computed from other rows too, so on these rows it would mean something else than "
-                "in the fit. Add it to both frames as a column, or use a formula's center() or scale()."
-            )
-        if holds(series.dtype) != kind and blank_to_null(series).count():
-            raise DMLError(f"Column {name!r} held {kind} in the fit, but has type {series.dtype} here. Cast it.")
 
 
 def matched(results: Results, rows: Sequence[Estimate], source: MemorySource) -> Iterator[Ints]:

@@ -28,7 +28,11 @@ nav:
   - Inference: inference.md
   - Inputs and limits: inputs.md
   - Heterogeneity: heterogeneity.md
+<<<<<<< ours
   - Saving and scoring: deployment.md
+=======
+  - Uplift and policies: uplift.md
+>>>>>>> theirs
   - Checking a fit: diagnostics.md
   - Sensitivity: sensitivity.md
   - Scale: scale.md

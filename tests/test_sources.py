@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
+import awkward_rules
 import narwhals
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -296,6 +297,10 @@ assert abs(found.compute() - expected) < 1e-9
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_policys_sql_picks_the_same_rows_on_spark(spark, tmp_path):
+    awkward_rules.check_spark(spark, tmp_path)
 
 
 def test_sparks_limit_on_results_is_named(spark):

@@ -321,10 +321,6 @@ def test_a_pickled_cate_or_policy_predicts_and_holds_no_other_column(kind, ask):
     assert b"secret" not in packed and b"email" not in packed
     loaded = pickle.loads(packed)
     assert polars_of(loaded.predict(frame[:9])).equals(polars_of(model.predict(frame[:9])))
-<<<<<<< ours
-    assert repr(loaded) == repr(model)
-=======
->>>>>>> theirs
 
 
 def test_a_pickle_of_a_lazy_frames_fit_says_why_it_has_no_benchmark():

@@ -58,7 +58,7 @@ def _slopes(series: Series, batch: Batch) -> Floats:
 def _equation(context: Context, plain: Context, axis: Axis, outcome: Target) -> Equation:
     fit, rows, token = Regression.of(context, plain, axis, outcome, _MARGIN), plain.design.rows, object()
     totals, count = context.work.sample.reduce(
-        lambda batch: (_slopes(fit.series, batch) @ batch.weights, int(_counted(axis, batch).sum()))
+        lambda batch: (_slopes(fit.series, batch) @ batch.weights, _counted(axis, batch) @ batch.stands_for)
     )
     goal = totals[:, None] / rows
 
@@ -73,7 +73,7 @@ def _equation(context: Context, plain: Context, axis: Axis, outcome: Target) -> 
     made, name = fit.equation({}, terms, noise), axis.target.name
     if not fit.balances(goal)[0]:
         return refused(made, f"{name!r} varies too little among rows that are alike: no slope is identified.")
-    own = Own()
+    own, count, rows = Own(), round(count), plain.design.counted or rows
     if count < rows:
         ends = " or ".join(f"{point:g}" for point in axis.points[axis.ends])
         remark = f"A mass at an end has no slope, so this leaves out the {rows - count:,} rows with {name!r} = {ends}."

@@ -3,6 +3,7 @@
 from dmlframe.learners.auto import Auto
 from dmlframe.learners.base import Learner
 from dmlframe.learners.boosting import Boosting
+from dmlframe.learners.causal_forest import CausalForest
 from dmlframe.learners.forest import Forest, Tree
 from dmlframe.learners.names import NAMED
 from dmlframe.learners.neural import NeuralNet
@@ -21,6 +22,7 @@ __all__ = [
     "Auto",
     "Best",
     "Boosting",
+    "CausalForest",
     "Dantzig",
     "ElasticNet",
     "Forest",

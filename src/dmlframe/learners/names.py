@@ -7,12 +7,30 @@ from typing import Any
 
 from dmlframe.core.errors import DMLError, one_of
 from dmlframe.learners.base import Learner
+from dmlframe.learners.causal_forest import CausalForest
 from dmlframe.learners.sklearn_adapter import SklearnAdapter
 
 NAMED: dict[str, type[Learner]] = {}  # filled by the package, which knows every learner
 
 
+def as_effect_learner(value: Any) -> Learner | CausalForest:
+    """A learner of effects, which may also be a causal forest."""
+    if isinstance(value, str) and one_of("learner", value, [*NAMED, CausalForest.name]) == CausalForest.name:
+        value = CausalForest()
+    if not isinstance(value, CausalForest):
+        return as_learner(value)
+    value.check()
+    if value.start is not None:
+        as_learner(value.start)
+    return value
+
+
 def as_learner(value: Any) -> Learner:
+    if isinstance(value, CausalForest) or (isinstance(value, str) and value == CausalForest.name):
+        raise DMLError(
+            "'causal_forest' learns effects from a fit's residuals, and cannot predict a column. Use 'forest' here, "
+            "and pass it alone to cate(on, learner=) or to with_effects(learner_effect=)."
+        )
     if isinstance(value, str):
         return NAMED[one_of("learner", value, NAMED)]()
     if isinstance(value, Learner):

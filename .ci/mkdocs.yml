@@ -23,6 +23,7 @@ nav:
   - Inference: inference.md
   - Inputs and limits: inputs.md
   - Heterogeneity: heterogeneity.md
+  - The causal forest: causal_forest.md
   - Checking a fit: diagnostics.md
   - Sensitivity: sensitivity.md
   - Scale: scale.md

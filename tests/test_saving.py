@@ -123,7 +123,7 @@ def test_repeats_are_combined_as_in_the_fit(data, learner, tmp_path):
     assert found == approx(model.predict(block) if learner else model.at(model.basis.values(block))[0])
 
 
-@pytest.mark.parametrize("name", ["projection", "default", "groups", "network"])
+@pytest.mark.parametrize("name", ["projection", "default", "groups", "network", "causal_forest"])
 def test_files_of_format_1_go_on_predicting_the_same(name):
     """These files and their predictions must never be made again."""
     expected = pl.read_parquet(SAMPLES / f"{name}.parquet")

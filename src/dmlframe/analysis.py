@@ -127,6 +127,7 @@ class Analysis(Generic[Frame]):
             basis: `linear`, the default, or a natural cubic `spline` in each number.
             knots: Of each spline. By default 5.
             learner: Such as `"auto"`, in place of a basis. It is the DR-learner for `ate` and the R-learner for `coef`.
+                `"causal_forest"` also gives each row an interval, and takes instruments.
         """
         return Cate(**vars(cate(self._results, on, basis, knots, learner)))
 

@@ -16,7 +16,7 @@ from dmlframe.design.roles import Columns
 from dmlframe.effects.cate import default_estimand, held_out_columns
 from dmlframe.effects.columns import further_columns
 from dmlframe.engine import fit as engine
-from dmlframe.learners.names import as_learner
+from dmlframe.learners.names import as_effect_learner
 from dmlframe.planning.options import Adjust, EffectOptions, FitOptions, ResidualOptions, Vcov, takes
 from dmlframe.planning.plan import Plan, plan_of, plan_of_residuals
 from dmlframe.results.tidy import tidy
@@ -111,7 +111,7 @@ def with_effects(frame: Frame, options: EffectOptions) -> Frame:
         raise DMLError(refusal)
     unfitted = Results(source, plan, source.groups(()), ())
     names = further_columns(unfitted, plan.roles.x if options.on is None else options.on, "on")
-    learner = as_learner(options.learner_effect)
+    learner = as_effect_learner(options.learner_effect)
     check_free(["effect"], source.names)
     columns = held_out_columns(engine.fit(source, plan, keep=True), names, learner)
     check_free(columns, source.names)

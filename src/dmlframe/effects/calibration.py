@@ -24,7 +24,10 @@ def quantile_effects(model: MetaLearner, count: int, joint: float | None) -> lis
     levels = [_quantiles(scored, predictions, count) for scored, predictions in pairs]
     pooled = replace(model.row, request=model.row.request._replace(method="dml2"))  # the first fold has no rows here
     findings = []
-    for finding in level_effects(model.plan, pooled, model.repeats, levels, joint):
+    assert model.row.evidence is not None
+    # The learner's score has one treatment. With several, each quantile solves for them all, as a group's effect does.
+    scores = model.repeats if len(model.repeats[0].repeat.solution.estimate) == 1 else Scored.each(model.row.evidence)
+    for finding in level_effects(model.plan, pooled, scores, levels, joint):
         code = finding.details["level"]
         means = [
             np.average(predictions[rows], weights=_precision(scored)[rows])

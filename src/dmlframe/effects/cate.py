@@ -16,7 +16,8 @@ from dmlframe.core.errors import DMLError, check_number, one_of
 from dmlframe.core.workers import single_threaded_blas, threads_for
 from dmlframe.design.columns import is_text
 from dmlframe.design.roles import Columns, Name
-from dmlframe.effects import calibration, curves, meta_learners
+from dmlframe.effects import calibration, causal_forest, curves, importance, meta_learners
+from dmlframe.effects.averages import average
 from dmlframe.effects.cate_text import describe
 from dmlframe.effects.columns import further_columns
 from dmlframe.effects.groups import unadjusted
@@ -34,10 +35,14 @@ from dmlframe.effects.questions import (
     level_of,
     warn_of,
 )
-from dmlframe.effects.stored import Effects, fit_of, scorer_of
+from dmlframe.effects.stored import Effects, Fit, fit_of, scorer_of
+from dmlframe.effects.stored_forest import ForestEffects, fit_of_forest
 from dmlframe.estimands import ATE, Coef, Estimand
+from dmlframe.estimands.base import Question
 from dmlframe.inference.summary import t_columns
-from dmlframe.learners.names import as_learner
+from dmlframe.learners.base import Learner
+from dmlframe.learners.causal_forest import CausalForest
+from dmlframe.learners.names import as_effect_learner
 from dmlframe.planning.plan import Plan, check_report
 from dmlframe.results.tidy import counts, floats, frame, text
 from dmlframe.results.values import Estimate, Evidence, Results
@@ -57,7 +62,7 @@ class Cate(Generic[Frame]):
 
     Attributes:
         on: The columns that the effect varies with.
-        has_bands: True for a projection, and False for a learner, which gives no intervals.
+        has_bands: True for a projection, and False for a learner, which has no simultaneous intervals.
     """
 
     on: tuple[Name, ...]
@@ -66,6 +71,7 @@ class Cate(Generic[Frame]):
     _rows: Sequence[Estimate] = ()
     _models: Sequence[Model] = ()
     _limits: Mapping[Estimate, float] = field(default_factory=dict)  # on the size of each row's effects
+    _is_forest: bool = False
 
     @classmethod
     def _opened(cls, stored: Effects) -> Self:
@@ -86,10 +92,12 @@ class Cate(Generic[Frame]):
             return results
         stems = column_stems(self._rows, "effect")
         pairs = ((model, stem) for model, stem in zip(self._models, stems, strict=True) if not isinstance(model, str))
+        kind = ForestEffects if self._is_forest else Effects
+        stored: Callable[..., Fit] = fit_of_forest if self._is_forest else fit_of
         with single_threaded_blas():
-            fits = [fit_of(model, stem, self._limits[model.row]) for model, stem in pairs]
+            fits = [stored(model, stem, self._limits[model.row]) for model, stem in pairs]
             scorer = scorer_of(results, self.on, stems, fits)
-        return Effects(scorer, self.has_bands, float(results.plan.level), int(results.plan.seed), repr(self))
+        return kind(scorer, self.has_bands, float(results.plan.level), int(results.plan.seed), repr(self))
 
     def __repr__(self) -> str:
         if isinstance(self._source, Effects):
@@ -117,7 +125,7 @@ class Cate(Generic[Frame]):
     def predict(
         self, frame: Other, level: float | None = None, joint: bool = False, *, n_jobs: int | None = None
     ) -> Other:
-        """`frame` plus `effect`, and for a projection `effect_std_error`, `effect_low` and `effect_high`.
+        """`frame` plus `effect`; for a projection or a causal forest, also `effect_std_error`, `_low` and `_high`.
 
         Unseen levels and missing values count as average, and a row of a group with no model gets nulls. With several
         outcomes, contrasts or methods, each gets columns that end in its label.
@@ -132,7 +140,8 @@ class Cate(Generic[Frame]):
         fit = None if isinstance(self._source, Effects) else self._source
         check_report(level := stored.level if level is None else level, None)
         if joint and not self.has_bands:
-            raise DMLError("A learner's effects have no intervals. For a band, use cate(on, basis='spline').")
+            which = "intervals that hold for all rows at once" if stored.has_intervals else "intervals"
+            raise DMLError(f"A learner's effects have no {which}. For a band, use cate(on, basis='spline').")
         check_columns(stored.scorer, source, None if fit is None else fit.source)
         threads = fit.plan.threads if fit is not None and n_jobs is None else threads_for(n_jobs)
         levels = stored.band_levels(source, level) if joint else {}
@@ -184,7 +193,7 @@ class Cate(Generic[Frame]):
         """The effect along one column of `on`, averaged over the others, in the shape that a chart needs.
 
         `conf_low` and `conf_high` hold at each point, and `band_low` and `band_high` at all of them at once. They are
-        null for a learner.
+        null for a learner, except that a causal forest has the first two.
 
         Args:
             column: By default the first of `on`. All the terms that are computed from it move with it.
@@ -194,6 +203,22 @@ class Cate(Generic[Frame]):
         results, column = self._fit("curve"), curves.axis(self.on, column)
         check_number("points", points, 2, 500, whole=True)
         return curves.curve(results, self._models, self._limits, self.on, column, points, level_of(results, level))
+
+    def average(self, level: float | None = None) -> Frame:
+        """The average effect with the fit's doubly robust error, beside the mean of what this model `predicted`.
+
+        Args:
+            level: The interval's level. By default the fit's.
+        """
+        results = self._fit("average")
+        return average(results, self._rows, self._models, self._limits, level_of(results, level))
+
+    def importance(self) -> Frame:
+        """Each `column`'s `importance`, largest first: the variance of the effect that the model explains through it.
+
+        It is measured so that a column of noise gets about zero, on either side, however many values it has.
+        """
+        return importance.importance(self._fit("importance"), self._rows, self._models, self.on)
 
     def _each(self, work: Callable[[Any], list[Estimate]]) -> list[Estimate]:
         models = dict(zip(self._rows, self._models, strict=True))
@@ -215,8 +240,8 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
     check_not_wild(results, "cate")
     results = replace(results, asked=(*names, *(curves.axis(names, name) for name in names)))
     if learner is not None:
-        rows, learners = learned(results, names, learner)
-        return Cate(names, False, results, rows, learners, limits_of(results, rows))
+        rows, learners = learned(results, names, chosen := as_effect_learner(learner))
+        return Cate(names, False, results, rows, learners, limits_of(results, rows), isinstance(chosen, CausalForest))
     rows, encode = applicable(results, "projection", unadjusted), encoder(results, names)
     options = knots or (5 if basis == "spline" else None), results.plan.bytes_allowed
     models = answer_each(results, rows, lambda row, evidence: project(row, evidence, encode(row, evidence), *options))
@@ -224,19 +249,26 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
     return Cate(names, True, results, rows, models, limits_of(results, rows))
 
 
-def learned(results: Results, on: tuple[Name, ...], learner: Any) -> tuple[list[Estimate], list[MetaLearner | str]]:
-    rows = applicable(results, "signal", lambda request: meta_learners.objection(results.plan, request))
-    chosen, encode = as_learner(learner), encoder(results, on)
+def learned(
+    results: Results, on: tuple[Name, ...], learner: Learner | CausalForest
+) -> tuple[list[Estimate], list[MetaLearner | str]]:
+    plan, is_forest = results.plan, isinstance(learner, CausalForest)
+    # With instruments no row has a signal of its own, and a forest solves the score nearby, as a projection does.
+    question: Question = "projection" if plan.roles.z and is_forest else "signal"
+    rows = applicable(results, question, lambda each: meta_learners.objection(plan, each, is_forest))
+    encode = encoder(results, on)
 
     def work(row: Estimate, evidence: Evidence) -> MetaLearner:
-        return meta_learners.learn(results.plan, row, evidence, encode(row, evidence), chosen)
+        if isinstance(learner, CausalForest):
+            return causal_forest.learn(plan, row, evidence, encode(row, evidence), learner)
+        return meta_learners.learn(plan, row, evidence, encode(row, evidence), learner)
 
     models = answer_each(results, rows, work)
     warn_of([model.note for model in models if not isinstance(model, str)])
     return rows, models
 
 
-def held_out_columns(results: Results, on: tuple[Name, ...], learner: Any) -> dict[str, pl.Series]:
+def held_out_columns(results: Results, on: tuple[Name, ...], learner: Learner | CausalForest) -> dict[str, pl.Series]:
     """Each fitted row's effect by the models that did not train on it, at a level that all folds share."""
     rows, models = learned(results, on, learner)
     stems, height = column_stems(rows, "effect"), in_memory(results, "with_effects").height

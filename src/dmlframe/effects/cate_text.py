@@ -27,7 +27,7 @@ def describe(
     if not fitted:
         return f"Cate on {listed(on)}, with no model: every fit failed."
     first = fitted[0][0]
-    how = f"learner {first.learner.label}" if isinstance(first, MetaLearner) else "a projection"
+    how = f"learner {first.label}" if isinstance(first, MetaLearner) else "a projection"
     lines = [f"Cate on {listed(on)}, by {how}"]
     for model, stem in fitted[:_MOST_MODELS]:
         row, keys = model.row, results.groups.keys

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError, listed, unknown
 from dmlframe.design.columns import control_field
 from dmlframe.design.computed import inputs_of, is_rowwise
 from dmlframe.design.roles import Name, among
+from dmlframe.effects.causal_forest import ForestLearner
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.projection import Projection
 from dmlframe.effects.questions import in_memory
@@ -76,8 +78,7 @@ def curve(
         else:
             sample = scramble(ids, 0).argsort()[:_AVERAGED]
             block = model.modifiers.mixed(moved, np.repeat(grid, len(sample)), np.tile(sample, len(grid)))
-            numbers.append(np.full((len(_NUMBERS), len(grid)), np.nan))
-            numbers[-1][0] = np.average(model.predict(block).reshape(len(grid), -1), axis=1, weights=weights[sample])
+            numbers.append(_learned(model, block, weights[sample], level))
         limit = limits[model.row]
         numbers[-1][_LIMITED] = numbers[-1][_LIMITED].clip(-limit, limit)
         rows += [model.row] * len(grid)
@@ -94,6 +95,16 @@ def _grid(values: Floats, points: int | None) -> Ints:
         low, high = np.quantile(values[present], [0.01, 0.99], method="nearest")
         first = first[np.unique(distinct.searchsorted(np.linspace(low, high, points)))]
     return present[first]
+
+
+def _learned(model: MetaLearner, block: Block, weights: Floats, level: float) -> Floats:
+    """Means over each run of rows. The mean of a forest's standard errors is at least their mean's own."""
+    values = model.at(block) if isinstance(model, ForestLearner) else [model.predict(block)]
+    means = [np.average(each.reshape(-1, len(weights)), axis=1, weights=weights) for each in values]
+    if isinstance(model, ForestLearner):
+        bounds = t_columns(means[0], means[1], np.array(model.dof), level)
+        means += [bounds["conf_low"], bounds["conf_high"]]
+    return np.vstack([means, np.full((len(_NUMBERS) - len(means), len(means[0])), np.nan)])
 
 
 def _projected(model: Projection, moved: Sequence[Name], grid: Ints, level: float, seed: int) -> Floats:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -10,7 +10,7 @@ from operator import attrgetter
 import numpy as np
 
 from dmlframe.core import folds as splitting
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Batch, Block, Features, Layout, Target, bare_batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import Folds, salt
@@ -28,11 +28,12 @@ from dmlframe.results.values import Estimate, Evidence
 
 _PURPOSE = 3  # the seeds before it belong to the learners of y, d and z
 _STEP_FOLDS = 5
+_LEAST_WEIGHT = 0.03  # of the mean; it shrinks differences between effects by at most as much
 
 
-def objection(plan: Plan, request: Request) -> str | None:
-    if plan.roles.z:
-        return "A learner cannot fit effects that rest on instruments. Use cate(on) without learner=, or group_effects."
+def objection(plan: Plan, request: Request, takes_instruments: bool = False) -> str | None:
+    if plan.roles.z and not takes_instruments:
+        return "This learner cannot fit effects that rest on instruments. Use 'causal_forest', or a projection."
     if not request.crossed:
         return (
             f"A learner fits effects from cross-fitted residuals, and method={request.method!r} has none. Use 'dml2'."
@@ -57,13 +58,17 @@ class MetaLearner:
     held_out: Sequence[Floats]  # for each repeat, each fitted row's effect from the model that did not train on it
     note: str | None
 
+    @property
+    def label(self) -> str:
+        return self.learner.label
+
     def predict(self, block: Block) -> Floats:
         """The mean of the folds' models, which is steadier than one more model of all the rows."""
-        size, means = block.numbers.shape[1], []
-        for fit in self.fits:
-            count = fit.task.folds.count
-            means.append(sum(fit.predict(block, np.full(size, fold, np.int32)) for fold in range(count)) / count)
-        return np.median(np.array(means), axis=0)
+        return np.median([by_fold(fit, block).mean(axis=0) for fit in self.fits], axis=0)
+
+    def held_out_at(self, repeat: int, rows: Ints, block: Block) -> Floats:
+        """The effects of some fitted rows by models that did not train on them, had they the values in `block`."""
+        return self.fits[repeat].predict(block, self.weighted[repeat].block[rows])
 
     def levelled(self) -> Floats:
         """The held-out effects, with each fold's model moved to the mean level of all the models.
@@ -89,10 +94,10 @@ class MetaLearner:
         Out-of-fold values cannot test themselves: every fold both trains and tests, so a chance pattern counts
         twice, and a stack has weighed its members on the rows that it predicts (Wager's sequential validation).
         """
-        return list(map(self._forward, self.weighted))
+        return [self._forward(repeat, scored) for repeat, scored in enumerate(self.weighted)]
 
-    def _forward(self, scored: Scored) -> Floats:
-        block, out = self.modifiers.block, np.full(scored.batch.size, np.nan)
+    def _forward(self, repeat: int, scored: Scored) -> Floats:
+        out = np.full(scored.batch.size, np.nan)
         # With two-way clusters, the first folds may hold a row or two, and a learner's own folds would then be empty.
         steps = [step for step in scored.forward_steps() if len(step[1]) >= 2 * _STEP_FOLDS]
         if not steps:
@@ -101,35 +106,72 @@ class MetaLearner:
                 "Use cate(on) without learner=."
             )
         for fold, training, test in steps:
-            part, seed = scored.take(training), salt(scored.repeat.seed, _PURPOSE, fold)
-            task = _task(self.plan, part, _fresh_folds(part, seed), self.modifiers.layout, block.take(training), seed)
-            out[test] = task.fit(self.learner).predict(block.take(test), np.zeros(len(test), np.int32))
-            task.work.release()
+            out[test] = self._refitted(repeat, training, test, salt(scored.repeat.seed, _PURPOSE, fold))
         return out
 
+    def _refitted(self, repeat: int, training: Ints, test: Ints, seed: int) -> Floats:
+        """The effects of the rows `test`, from a model of the rows `training`."""
+        part, block = self.weighted[repeat].take(training), self.modifiers.block
+        task = _task(self.plan, part, fresh_folds(part, seed), self.modifiers.layout, block.take(training), seed)
+        effects = task.fit(self.learner).predict(block.take(test), np.zeros(len(test), np.int32))
+        task.work.release()
+        return effects
 
-def learn(plan: Plan, row: Estimate, evidence: Evidence, modifiers: Modifiers, learner: Learner) -> MetaLearner:
-    """Cross-fit a learner to one row's signal, on the fit's own folds."""
+
+def by_fold(fit: Fitted, block: Block) -> Floats:
+    """(folds, rows): what each fold's model predicts."""
+    size = block.numbers.shape[1]
+    return np.array([fit.predict(block, np.full(size, fold, np.int32)) for fold in range(fit.task.folds.count)])
+
+
+def cross_fitted(
+    plan: Plan, scored: Scored, folds: Folds, layout: Layout, block: Block, seed: int, learner: Learner
+) -> tuple[Fitted, Floats]:
+    """A model of the effect for each fold, and their held-out predictions."""
+    task = _task(plan, scored, folds, layout, block, seed)
+    fit = task.fit(learner)
+    held_out = np.concatenate(task.sample.each(fit.held_out, task.sample.resident or ()))
+    task.work.release()
+    return fit, held_out
+
+
+def learn(
+    plan: Plan,
+    row: Estimate,
+    evidence: Evidence,
+    modifiers: Modifiers,
+    learner: Learner,
+    flexible: bool = False,
+    signal: Callable[[Scored], Scored] | None = None,
+) -> MetaLearner:
+    """Cross-fit a learner to one row's signal, on the fit's own folds.
+
+    `flexible` says that the effects will take any shape, whatever the learner. `signal` makes it from a score.
+    """
     check_split(evidence)
     repeats, weighted, fits, held_out, block = [], [], [], [], modifiers.block
     # Weighing doubly robust signals by their precision keeps a few extreme propensities from steering the fit. That
     # leaves the target as it is only if the weights are a function of `on`, and the learner can take any shape.
     roles = evidence.roles
-    weighs = learner.name == "auto" and not roles.propensity and set(roles.x) <= set(modifiers.schema.roles.x)
+    flexible = flexible or learner.name == "auto"
+    weighs = flexible and not roles.propensity and set(roles.x) <= set(modifiers.schema.roles.x)
     for scored in Scored.each(evidence):
         offers, batch = scored.repeat.offers[evidence.coefficient], scored.batch
-        scored = _partialled(scored, offers["residuals"](batch)) if "residuals" in offers else scored
+        if signal is not None:
+            scored = signal(scored)
+        elif "residuals" in offers:
+            scored = _partialled(scored, offers["residuals"](batch))
         precision = offers["precision"](batch) if weighs and "precision" in offers else 1.0
-        weighted.append(replace(scored, batch=replace(batch, weights=batch.weights * precision)))
-        task = _task(plan, weighted[-1], scored.folds, modifiers.layout, block, salt(scored.repeat.seed, _PURPOSE))
+        given = _steadied(scored, scored.repeat.solution.estimate[evidence.coefficient]) if flexible else scored
+        weighted.append(replace(given, batch=replace(batch, weights=batch.weights * precision)))
+        seed = salt(scored.repeat.seed, _PURPOSE)
         try:
-            fit = task.fit(learner)
+            fit, effects = cross_fitted(plan, weighted[-1], scored.folds, modifiers.layout, block, seed, learner)
         except DMLError as error:
             if "residuals" in offers and "weights" in str(error):
                 raise DMLError(f"The R-learner always weights its rows, even without weights=. {error}") from None
             raise
-        held_out.append(np.concatenate(task.sample.each(fit.held_out, task.sample.resident or ())))
-        task.work.release()
+        held_out.append(effects)
         repeats.append(scored)
         fits.append(fit)
     notes = [*(note for fit in fits for note in fit.notes), absorbed_note(evidence, [*block.numbers, *block.codes])]
@@ -145,6 +187,18 @@ def _partialled(scored: Scored, residuals: Floats) -> Scored:
         pair = pair - np.linalg.lstsq((others * root).T, (pair * root).T, rcond=None)[0].T @ others
     treatment = pair[1:]
     return replace(scored, terms=Terms(pair[0], treatment, treatment))
+
+
+def _steadied(scored: Scored, level: float) -> Scored:
+    """Top up the weight of rows whose treatment is all but known, with a vote for the overall effect, `level`.
+
+    Where a whole region lacks overlap, a flexible fit would otherwise follow the ratio of two residuals near zero.
+    """
+    outcome, (treatment,), instruments = scored.terms
+    floor = np.sqrt(_LEAST_WEIGHT * np.average(treatment**2, weights=scored.batch.weights))
+    raised = np.copysign(np.maximum(np.abs(treatment), floor), treatment)
+    pulled = np.where(raised == treatment, outcome, level * raised + (outcome - level * treatment) * treatment / raised)
+    return replace(scored, terms=Terms(pulled, raised[None], instruments))
 
 
 def _task(plan: Plan, scored: Scored, folds: Folds, layout: Layout, block: Block, seed: int) -> Task:
@@ -171,7 +225,7 @@ def _task(plan: Plan, scored: Scored, folds: Folds, layout: Layout, block: Block
     return Task(work, folds, features, target, seed, keep_models=True, may_be_saved=True)
 
 
-def _fresh_folds(scored: Scored, seed: int) -> Folds:
+def fresh_folds(scored: Scored, seed: int) -> Folds:
     """One model of all these rows, over blocks on which it can be tuned."""
     batch = scored.batch
     if len(batch.clusters):

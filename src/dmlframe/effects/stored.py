@@ -128,6 +128,10 @@ class Effects(Stored):
         fit = all(isinstance(each, Effect) and isinstance(each, Learned) != self.has_bands for each in predictors)
         require(fit and 0 < self.level < 1, "its models are not those of a CATE")
 
+    @property
+    def has_intervals(self) -> bool:
+        return self.has_bands
+
     def answer(self, level: float, levels: Mapping[Predictor, float]) -> Answer:
         """The columns of `predict`. A predictor's intervals may have a level of their own."""
 
@@ -139,7 +143,7 @@ class Effects(Stored):
             reach = -special.stdtrit(predictor.degrees, (1 - levels.get(predictor, level)) / 2) * error
             return [effect.clip(*ends), error, (effect - reach).clip(*ends), (effect + reach).clip(*ends)]
 
-        return Answer(("", "_std_error", "_low", "_high") if self.has_bands else ("",), numbers)
+        return Answer(("", "_std_error", "_low", "_high") if self.has_intervals else ("",), numbers)
 
     def band_levels(self, source: Any, level: float) -> dict[Predictor, float]:
         """The level at which each projection's intervals cover all its rows at once. A lazy frame's are unknown."""

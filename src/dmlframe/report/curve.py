@@ -81,11 +81,13 @@ def _chart(curve: Any, column: Hashable, level: float, left_out: str) -> Chart:
         layers.append(marks.encode(x=x, y=y(f"{stem}_low"), y2={"field": f"{stem}_high"}))
     middle = layer("line" if continuous else "circle", "estimate", color=COLOURS[0], opacity=1)
     layers.append(middle.encode(x=x, y=y("estimate")))
-    banded = any(value is not None for value in estimates.columns["band_low"])
+    banded, bounded = (any(each is not None for each in estimates.columns[end]) for end in ("band_low", "conf_low"))
     captions = [
         estimates.shared([*(key for key in estimates.groups if key != column), *ESTIMATOR, "estimand"]),
         f"{100 * level:g}% intervals: dark at each point, light at all points at once."
         if banded
+        else f"{100 * level:g}% intervals at each point."
+        if bounded
         else "A learner's predictions, which have no intervals.",
         left_out,
     ]

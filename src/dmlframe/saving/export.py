@@ -84,8 +84,11 @@ def encoded(inputs: Sequence[Input], schema: Schema, encoding: Encoding) -> Colu
 
 def mean_of_folds(columns: Columns, fit: Fitted, label: str) -> int:
     """`label` names the learner, should it be another library's."""
-    count = fit.task.folds.count
-    return columns.builder.total((1 / count, _fitted(columns, fit, fold, label)) for fold in range(count))
+    return columns.builder.total((1 / fit.task.folds.count, each) for each in each_fold(columns, fit, label))
+
+
+def each_fold(columns: Columns, fit: Fitted, label: str) -> list[int]:
+    return [_fitted(columns, fit, fold, label) for fold in range(fit.task.folds.count)]
 
 
 def _fitted(columns: Columns, fit: Fitted, fold: int, label: str) -> int:

@@ -28,6 +28,7 @@ nav:
   - Inference: inference.md
   - Inputs and limits: inputs.md
   - Heterogeneity: heterogeneity.md
+  - The causal forest: causal_forest.md
   - Saving and scoring: deployment.md
   - Uplift and policies: uplift.md
   - Checking a fit: diagnostics.md

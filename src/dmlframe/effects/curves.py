@@ -15,6 +15,7 @@ from dmlframe.core.errors import DMLError, listed, unknown
 from dmlframe.design.columns import Field, control_field
 from dmlframe.design.computed import inputs_of, is_rowwise
 from dmlframe.design.roles import Name, among
+from dmlframe.effects.causal_forest import ForestLearner
 from dmlframe.effects.curve_rows import ENDS, curve_rows
 from dmlframe.effects.fitted_rows import Further
 from dmlframe.effects.meta_learners import MetaLearner
@@ -84,8 +85,7 @@ def curve(
             ids, weights = model.repeats[0].batch.ids, model.repeats[0].batch.weights
             sample = scramble(ids, 0).argsort()[:_AVERAGED]
             block = model.modifiers.mixed(moved, np.repeat(grid, len(sample)), np.tile(sample, len(grid)))
-            numbers.append(np.full((len(_NUMBERS), len(grid)), np.nan))
-            numbers[-1][0] = np.average(model.predict(block).reshape(len(grid), -1), axis=1, weights=weights[sample])
+            numbers.append(_learned(model, block, weights[sample], level))
         limit = limits[model.row]
         numbers[-1][_LIMITED] = numbers[-1][_LIMITED].clip(-limit, limit)
         rows += [model.row] * len(grid)
@@ -115,6 +115,16 @@ def _grid(values: Floats, points: int | None) -> Ints:
         low, high = np.quantile(values[present], ENDS, method="nearest")
         first = first[np.unique(distinct.searchsorted(np.linspace(low, high, points)))]
     return present[first]
+
+
+def _learned(model: MetaLearner, block: Block, weights: Floats, level: float) -> Floats:
+    """Means over each run of rows. The mean of a forest's standard errors is at least their mean's own."""
+    values = model.at(block) if isinstance(model, ForestLearner) else [model.predict(block)]
+    means = [np.average(each.reshape(-1, len(weights)), axis=1, weights=weights) for each in values]
+    if isinstance(model, ForestLearner):
+        bounds = t_columns(means[0], means[1], np.array(model.dof), level)
+        means += [bounds["conf_low"], bounds["conf_high"]]
+    return np.vstack([means, np.full((len(_NUMBERS) - len(means), len(means[0])), np.nan)])
 
 
 def _projected(model: Projection, moved: Sequence[Name], block: Block, level: float, seed: int) -> Floats:

@@ -55,7 +55,9 @@ class Candidates:
 
     def bend(self, observed: Floats, predicted: Floats, binary: bool = False) -> Bend:
         errors, columns, spread = observed - predicted, self.columns, float(predicted.std())
-        pull, typical = self.weights * errors, float(errors @ errors) / len(errors)
+        pull = self.weights * errors
+        # Weighted, since the R-learner's rows of next to no weight have huge errors, which would hide any curve.
+        typical = float(pull @ pull) / float(self.weights @ self.weights)
         if typical <= 1e-18 * spread**2:
             return Bend.NONE
         if binary:

@@ -97,6 +97,13 @@ def _name(column: Wanted) -> str:
     return column.name
 
 
+def _spellings(column: Wanted, labels: tuple[str, ...]) -> tuple[str, ...]:
+    """The labels, and for a category of Booleans or numbers, what other engines make of those as text."""
+    if not column.is_coded:
+        return labels
+    return (*labels, *(each.lower() if each.isalpha() else f"{each}.0" for each in labels if "." not in each))
+
+
 def _case(branch: Fork | int, rules: Rules, actions: Sequence[str | bool]) -> Case | str | bool:
     if not isinstance(branch, Fork):
         return actions[branch]
@@ -104,7 +111,7 @@ def _case(branch: Fork | int, rules: Rules, actions: Sequence[str | bool]) -> Ca
     condition: Condition
     if isinstance(branch, Membership):
         labels = tuple(column.labels[level] for level in branch.levels if level < len(column.labels))
-        condition = Among(_name(column), labels, len(column.labels) in branch.levels)
+        condition = Among(_name(column), _spellings(column, labels), len(column.labels) in branch.levels)
     else:
         assert isinstance(branch, Threshold)
         condition = Bound(_name(column), unit, _limit(branch.edge, unit), branch.above)
@@ -136,7 +143,7 @@ def _temporal(microseconds: int, unit: str) -> Value:
 def _key(key: Key, unit: str, value: str | int | float | None) -> Condition:
     name = _name(key)
     if unit == "label":
-        return Among(name, () if value is None else (str(value),), value is None)
+        return Among(name, _spellings(key, () if value is None else (str(value),)), value is None)
     if unit == "number":  # a double cannot tell large whole keys apart
         return Equal(name, "integer" if any(isinstance(each, int) for each in key.values) else unit, value)
     if value is None:

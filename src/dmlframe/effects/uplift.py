@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import polars as pl
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Hashes, Ints
 from dmlframe.core.errors import DMLError, check_number
+from dmlframe.design.roles import Name
 from dmlframe.effects import calibration, meta_learners, qini
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import matched
@@ -21,8 +22,10 @@ from dmlframe.effects.stored import Effect, Effects
 from dmlframe.effects.support import absorbed_note
 from dmlframe.planning.requests import Request
 from dmlframe.results.values import Estimate, Evidence, Results
+from dmlframe.saving.drift import Lookout
 from dmlframe.saving.scoring import Part, Scorer, check_columns
 from dmlframe.sources import open_memory
+from dmlframe.sources.collected import Collected
 from dmlframe.sources.group_index import joint_hash
 from dmlframe.sources.memory import MemorySource
 
@@ -60,6 +63,8 @@ def qini_on_new_rows(
     check_columns(stored.scorer, source)
     source.check_has(results.plan.roles.y + results.plan.roles.x)
     _check_new(results, stored.scorer, source)
+    lookout = Lookout(stored.scorer.inputs, stored.scorer.watches)
+    lookout.report(lookout.count(values_at(stored.scorer, source, np.arange(source.height))), True)
     groups, again = np.full(source.height, -1), defaultdict(list)
     for row, rows in zip(models, matched(results, list(models), source), strict=True):
         groups[rows] = row.group
@@ -136,12 +141,32 @@ def _labels(row: Estimate) -> tuple[Any, ...]:
 
 
 def _check_new(results: Results, scorer: Scorer, source: MemorySource) -> None:
-    """Refuse rows that the model trained on. They can be recognised only where no two rows are alike by chance."""
-    names = [*(each.name for each in scorer.inputs), *results.plan.roles.x, *results.plan.roles.y]
-    fitted, new = (joint_hash(each.values(names)) for each in (in_memory(results, "qini"), source))
-    shared = np.isin(new, fitted).mean()
-    if (shared > 0.1 and len(np.unique(fitted)) > 0.99 * len(fitted)) or np.array_equal(np.sort(fitted), np.sort(new)):
+    """Refuse rows that the model trained on, and further rows of clusters that were treated as a whole."""
+    old, roles = results.source, results.plan.roles
+    if not isinstance(old, MemorySource) or isinstance(old, Collected):  # a lazy frame's rows are not at hand
+        return
+
+    def hashes(names: Sequence[Name]) -> list[Hashes]:
+        return [joint_hash(each.values(names)) for each in (old, source)]
+
+    fitted, new = hashes([*(each.name for each in scorer.inputs), *roles.x, *roles.y])
+    values, counts = np.unique(fitted, return_counts=True)
+    # Good and Turing: a fresh row equals one that the fit has once about as often as the fit's rows come in pairs.
+    chance, shared = 2 * (counts == 2).sum() / len(fitted) * len(new), np.isin(new, values[counts == 1]).sum()
+    remedy = "Pass only new {}, or call qini() without a frame for an honest curve on the fitted ones."
+    if shared > 2 * chance + 4 * (chance + 1) ** 0.5 + 0.005 * len(new) or np.array_equal(
+        np.sort(fitted), np.sort(new)
+    ):
         raise DMLError(
-            f"{shared:.0%} of these rows were in the fit, and a model flatters itself on those. Pass only new rows, "
-            "or call qini() without a frame for an honest curve on the fitted ones."
+            f"{np.isin(new, fitted).mean():.0%} of these rows were in the fit, and a model flatters itself on those. "
+            + remedy.format("rows")
         )
+    for name in roles.cluster:
+        source.check_has([name, *roles.d])
+        (clusters, others), (treated, again) = hashes([name]), hashes([name, *roles.d])
+        known = np.isin(others, clusters)
+        if len(np.unique(clusters)) == len(np.unique(treated)) and known.any() and np.isin(again[known], treated).all():
+            raise DMLError(
+                f"{known.mean():.0%} of these rows are in clusters of {name!r} that were in the fit, under the same "
+                "treatment, and a model takes a cluster's own luck for its effect. " + remedy.format("clusters")
+            )

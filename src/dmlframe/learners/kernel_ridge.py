@@ -82,7 +82,7 @@ def _curved(spline: Spline, table: Table) -> set[int]:
 
 def _cell_means(points: Floats) -> Floats:
     """Centres that are nobody's row: the means of cells of several rows, each halved along its widest variable."""
-    cells = [points]
+    cells = [np.unique(points, axis=1)]  # one customer's many visits must not make a cell of their own
     while 2 * len(cells) <= _CENTRES and cells[0].shape[1] >= 2 * _IN_A_CELL:
         ordered = (cell[:, cell[cell.var(axis=1).round(9).argmax()].argsort(kind="stable")] for cell in cells)
         cells = [half for cell in ordered for half in np.split(cell, [cell.shape[1] // 2], axis=1)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,10 +12,11 @@ import polars as pl
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.errors import DMLError
-from dmlframe.design.columns import as_numbers, blank_to_null, is_number, is_text, unnamed
+from dmlframe.design.columns import as_numbers, blank_to_null, is_number, is_text, label_of, unnamed
 from dmlframe.saving.kinds import Attached, Stored, require
 
 _HOLDS = ("numbers", "labels", "dates", "times")
+_CODE = re.compile(r"True|False|-?(0|[1-9]\d*)(\.\d*[1-9])?")  # as `label_of` spells a value
 _NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6}
 
 
@@ -32,14 +35,29 @@ class Wanted(Stored):
     def check(self) -> None:
         require(self.holds in _HOLDS, "a column holds an unknown type")
 
+    @property
+    def levels(self) -> Sequence[object]:
+        raise NotImplementedError
+
+    @cached_property
+    def is_coded(self) -> bool:
+        """Whether its labels are numbers or Booleans, as a pandas category's may be. A file keeps only the values."""
+        return self.holds == "labels" and all(_CODE.fullmatch(str(each)) for each in self.levels if each is not None)
+
+    def _are_codes(self, dtype: pl.DataType) -> bool:
+        return holds(dtype) == "numbers" and self.is_coded
+
     def check_type(self, dtype: pl.DataType) -> None:
-        if holds(dtype) != self.holds and dtype != pl.Null:
+        if holds(dtype) != self.holds and dtype != pl.Null and not self._are_codes(dtype):
             raise DMLError(f"Column {self.name!r} held {self.holds} in the fit, but has type {dtype} here. Cast it.")
 
     def present(self, series: pl.Series) -> pl.Series:
         """The values. A column that has none may be of any type."""
         if holds(series.dtype) == self.holds:
             return series
+        if self._are_codes(series.dtype):
+            values = (series := unnamed(blank_to_null(series))).drop_nulls().unique()
+            return series.replace_strict(values, list(map(label_of, values)), default=None, return_dtype=pl.String)
         if blank_to_null(series).count():
             self.check_type(series.dtype)
         return pl.Series(dtype=pl.String if self.holds == "labels" else pl.Float64).extend_constant(None, len(series))
@@ -59,6 +77,10 @@ class Input(Wanted):
     def check(self) -> None:
         super().check()
         require(len(set(self.labels)) == len(self.labels), "a label is listed twice")
+
+    @property
+    def levels(self) -> Sequence[object]:
+        return self.labels
 
     @cached_property
     def _type(self) -> pl.Enum:
@@ -84,6 +106,10 @@ class Key(Wanted):
     kind = "key"
 
     values: tuple[str | int | float | None, ...]
+
+    @property
+    def levels(self) -> Sequence[object]:
+        return self.values
 
     @staticmethod
     def of(name: Attached, series: pl.Series) -> Key:

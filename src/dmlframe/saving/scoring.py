@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.errors import DMLError, check_free, listed, unknown
+from dmlframe.core.errors import DMLError, check_free, listed, unknown, warn
 from dmlframe.core.workers import Workers, single_threaded_blas
 from dmlframe.design.computed import Computed, inputs_of, is_rowwise
 from dmlframe.design.roles import Name
@@ -169,4 +169,7 @@ def _columns(
 
     if counts := workers.map(fill, list(enumerate(scorer.batches(source)))):
         lookout.report(np.sum(counts, axis=0), whole)
+        if whole and scorer.keys and len(source) > 1 and all(np.isnan(each[0]).all() for each in out.values()):
+            names = listed(key.name for key in scorer.keys)
+            warn(f"No row's value of {names} is a group that has a model, so every prediction is null.")
     return [answer.series(column) for columns in out.values() for column in columns]

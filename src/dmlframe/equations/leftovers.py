@@ -25,6 +25,9 @@ from dmlframe.learners.rows import Rows, collect
 from dmlframe.learners.task import Fitted, Task
 
 FEWEST_ROWS, _MOST_ROWS, _MOST_VALUES = 150, 60_000, 2_000_000  # that are put in cells
+# Times as many beside curves, which are slow anyway. A small sample cannot show a bias that a million rows would feel.
+_MORE_FOR_CURVES = 17, 3
+_LINES = ("lasso", "plugin_lasso")
 _CELL_ROWS = 20
 _COLUMNS, _SCREENING_ROWS = 6, 2000  # the controls that make the grids, and the rows that choose them
 PARTS = 10  # `Rows.inner`
@@ -51,7 +54,7 @@ def error_correlations(context: Context, outcome: Fitted, treatments: Sequence[F
         residuals = [fit.task.observed(batch) - fit.held_out(batch) for fit in fits]
         return np.array([*residuals, *_predictions(fits, batch)])
 
-    return _correlations(context, values, len(treatments), holds_effects=True)
+    return _correlations(context, fits, values, holds_effects=True)
 
 
 def arm_correlations(
@@ -66,7 +69,7 @@ def arm_correlations(
 
     # The residual is zero outside the arms that have a model, which dilutes its mean by their share.
     share = sum(fit.task.rows for fit in outcomes) / context.design.rows
-    return [each / share for each in _correlations(context, values, 1, holds_effects=False)]
+    return [each / share for each in _correlations(context, fits, values, holds_effects=False)]
 
 
 def widened(solution: Solution, squares: float, correlations: Sequence[float]) -> tuple[Solution, str | None]:
@@ -85,8 +88,11 @@ def _predictions(fits: Sequence[Fitted], batch: Batch) -> list[Floats]:
     return [fit.held_out(batch) - fit.task.target.centre for fit in fits]
 
 
-def _correlations(context: Context, values: Callable[[Batch], Floats], count: int, holds_effects: bool) -> list[float]:
-    """`values` gives the residuals of the outcome and of `count` treatments, and then the predictions of each."""
+def _correlations(
+    context: Context, fits: Sequence[Fitted], values: Callable[[Batch], Floats], holds_effects: bool
+) -> list[float]:
+    """`values` gives the residuals of the outcome and of each treatment, and then the predictions of each."""
+    count = len(fits) - 1
     task, nothing = context.task("y", Target("residuals", values, 0.0, count=2 + 2 * count)), [0.0] * count
     width, linear = context.plain.controls.layout.width, context.learners.y.linear and context.learners.d.linear
     learned = context.propensity is None and task.folds.count > 1 and width > 0
@@ -104,8 +110,11 @@ def _correlations(context: Context, values: Callable[[Batch], Floats], count: in
         return float(batch.weights.sum()), weighted.sum(axis=1), weighted @ found.T
 
     jobs: list[Any] = [partial(task.sample.reduce, summarise)]
+    bent = curved and all(
+        not fit.members or any(e.weight and e.label not in _LINES for e in fit.members) for fit in fits
+    )
     if (curved or wide) and task.rows >= FEWEST_ROWS:
-        jobs.append(partial(_sample, replace(task, features=context.plain.controls)))
+        jobs.append(partial(_sample, replace(task, features=context.plain.controls), bent))
     (mass, sums, products), *sampled = task.sample.sharing_passes(*jobs)
     own, less_effects = slice(1, 1 + count), np.eye(1 + count)
     if is_singular(products[own, own]):
@@ -154,11 +163,12 @@ def from_shrinkage(covariances: Floats) -> Floats:
     return covariances[1, 2] * covariances[0, 3] * both / np.maximum(both**2, floor)
 
 
-def _sample(task: Task) -> tuple[Rows, Floats]:
-    most = min(_MOST_VALUES, task.work.memory_limit / 50) / len(task.features.layout.sources)
+def _sample(task: Task, bent: bool) -> tuple[Rows, Floats]:
+    more_rows, more_values = _MORE_FOR_CURVES if bent else (1, 1)
+    most = min(more_values * _MOST_VALUES, task.work.memory_limit / 50) / len(task.features.layout.sources)
     # With a memo of its own, one outcome's sample is freed before the next is drawn.
     alone = replace(task, work=replace(task.work, memo={}, max_train_rows=None))
-    return collect(alone, int(np.clip(most, FEWEST_ROWS, _MOST_ROWS)))
+    return collect(alone, int(np.clip(most, FEWEST_ROWS, more_rows * _MOST_ROWS)))
 
 
 def _trusted(covariance: float, z: float, chance: float) -> float:
@@ -193,15 +203,18 @@ def from_cells(columns: Floats, weights: Floats, inner: Codes, values: Floats, c
     """
     ranks = _ranks(columns[:, :_SCREENING_ROWS])
     chosen, side = _confounders(ranks, values[2:, :_SCREENING_ROWS]), math.sqrt(len(weights) / _CELL_ROWS)
-    ranks = ranks[chosen] if len(weights) <= _SCREENING_ROWS else _ranks(columns[chosen])
+    # A few columns and grids at a time, so that a large sample is not held many times over.
+    ranks = ranks[chosen] if len(weights) <= _SCREENING_ROWS else np.vstack([_ranks(columns[[at]]) for at in chosen])
     coarse, fine = (_bins(ranks, size) for size in (side, min(4 * side, side**2)))
     pairs = [*itertools.combinations(range(len(ranks)), 2), *((a, a) for a in range(len(ranks)))]
     first, second = np.array(pairs)[: -len(ranks)].T
-    grids = np.concatenate([coarse[first] * (coarse.max() + 1) + coarse[second], fine])
+    levels = coarse.max() + 1
     weighted, step = np.array([weights, *(values[:2] * weights)]), max(_AT_ONCE // len(weights), 1)
-    found = [
-        each for at in range(0, len(grids), step) for each in _between_rows(grids[at : at + step], inner, weighted)
-    ]
+    grids = itertools.chain(
+        (coarse[first[at : at + step]] * levels + coarse[second[at : at + step]] for at in range(0, len(first), step)),
+        (fine[at : at + step] for at in range(0, len(fine), step)),
+    )
+    found = [each for some in grids for each in _between_rows(some, inner, weighted)]
     total, used = 0.0, set[int]()
     for pair, (covariance, z) in sorted(zip(pairs, found, strict=True), key=lambda item: -round(item[1][1], 6)):
         if z > chance and used.isdisjoint(pair):

@@ -30,14 +30,18 @@ def residuals(data):
 
 def test_overlap_is_the_weighted_histogram_of_each_arm(analysis, residuals):
     chart = analysis.plot_overlap()
-    for panel in ("Coefficient", "ATE"):
-        for arm, sign in ((1, 1), (0, -1)):
-            own = residuals.filter(pl.col("d") == arm)
-            mass = np.histogram(own["d_hat"], 40, (0, 1), weights=own["w"])[0]
-            bars = [each for each in records(chart, "share") if each["panel"] == panel]
-            shares = [sign * each["share"] for each in bars if each["arm"] == f"d = {arm}"]
-            assert shares == pytest.approx(mass[mass > 0] / mass.sum())
+    assert {each["panel"] for each in records(chart)} == {""}  # both estimands rest on the same propensities
+    for arm, sign in ((1, 1), (0, -1)):
+        own = residuals.filter(pl.col("d") == arm)
+        mass = np.histogram(own["d_hat"], 40, (0, 1), weights=own["w"])[0]
+        shares = [sign * each["share"] for each in records(chart, "share") if each["arm"] == f"d = {arm}"]
+        assert shares == pytest.approx(mass[mass > 0] / mass.sum())
     assert [each["clip"] for each in records(chart, "clip")] == [0.01, 0.99]
+
+
+def test_overlap_has_a_panel_for_each_set_of_propensities(data):
+    fit = data.dml.analyze(["y", "true_effect"], "d", ["x2", "x3"], learner=["ols", "lasso"], estimand="ate")
+    assert list(dict.fromkeys(each["panel"] for each in records(fit.plot_overlap()))) == ["ols", "lasso"]
 
 
 def test_overlap_of_several_arms_and_of_an_instrument(data):
@@ -91,6 +95,15 @@ def test_sensitivity_follows_the_table(analysis):
     assert analysis.sensitivity(share, share)["bound_low"][1] == pytest.approx(table["bound_low"][-1])
 
 
+def test_equally_strong_benchmarks_each_have_a_row(analysis, tmp_path):
+    chart = analysis.plot_sensitivity(rows=0, benchmark={AWKWARD: "x2", "twin": "x2"}, times=[1, 30])
+    bars = records(chart, "benchmark")
+    assert np.diff([bar["depth"] for bar in bars]).min() >= 12
+    assert [bar["overturns"] for bar in bars] == [True, True, False, False]
+    names = {f"{k}\N{MULTIPLICATION SIGN} {name}" for k in (1, 30) for name in (AWKWARD, "twin")}
+    assert {bar["benchmark"] for bar in bars} == names <= set(drawn_text(chart, tmp_path))
+
+
 def test_a_streamed_fit_gives_the_same_small_charts(analysis, data):
     streamed = data.lazy().dml.analyze("y", "d", X, learner="lasso", estimand=["coef", "ate"], weights="w", key="id")
     assert repr(streamed) == repr(analysis)
@@ -121,7 +134,7 @@ def test_text_stays_text(data, tmp_path):
     for chart in (fitted.plot_overlap(), fitted.plot_residuals(), fitted.plot_sensitivity(), fitted.cate("g").plot()):
         text = "\n".join(drawn_text(chart, tmp_path))
         assert AWKWARD in text
-        assert "k.1 = a\\" in text
+        assert "k.1: a\\." in text
 
 
 def test_many_groups_show_the_first_few_that_have_an_estimate(data):

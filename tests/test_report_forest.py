@@ -1,7 +1,9 @@
 """The forest plot, and reading a tidy frame of any kind."""
 
 import datetime as dt
+import io
 import json
+import pickle
 import re
 import sys
 from decimal import Decimal
@@ -31,6 +33,50 @@ def test_a_fit_is_drawn_with_its_numbers_and_saves_in_each_format(tmp_path):
     for ending, start in (("png", b"\x89PNG"), ("pdf", b"%PDF")):
         chart.save(tmp_path / f"chart.{ending}")
         assert (tmp_path / f"chart.{ending}").read_bytes().startswith(start)
+
+
+def test_a_png_is_sharp_unless_the_caller_sets_its_size():
+    def width(chart, **options):
+        chart.save(file := io.BytesIO(), "png", **options)
+        return int.from_bytes(file.getvalue()[16:20], "big")
+
+    chart = pickle.loads(pickle.dumps(result([1.0]).dml.plot())).properties(title="Mine")
+    plain = width(chart, ppi=72)
+    assert width(chart) == pytest.approx(plain * 300 / 72, abs=5)
+    assert width(chart, scale_factor=1) == plain
+
+
+def test_only_the_panels_of_lifts_read_in_percent(tmp_path):
+    frame = result([0.3, 30.0], estimand=["ate(scale='lift')", "ate"])
+    chart = frame.dml.plot(labels={"ate(scale='lift')": AWKWARD})
+    assert {"20%", "20"} <= set(drawn_text(chart | chart, tmp_path))
+    assert "30.0% [10.0%, 50.0%]" in records(chart)[0]["tip"]
+    assert "%" not in frame.dml.plot(facet=[]).to_json().partition('"layer"')[2]
+
+
+def test_panels_with_other_rows_name_only_their_own(tmp_path):
+    frame = result(
+        [1.0, 2.0, 3.0, 0.5], contrast=["b - a", "b", "a", "b - a"], estimand=["ate", "mean", "mean", "log_odds"]
+    )
+    assert [text for text in drawn_text(frame.dml.plot(facet="estimand"), tmp_path) if text in "b - a"] == [
+        *("b - a", "b", "a", "b - a")
+    ]
+
+
+def test_quantiles_and_event_times_are_named_exactly(tmp_path):
+    quantiles = result([1.0, 2.0, 4.0], estimand="qte", quantile=[0.1, 0.25, 0.75], interval="joint")
+    wanted = {"0.25", "0.75", "Quantile of y", "The band covers all the quantiles at once."}
+    assert wanted <= set(drawn_text(quantiles.dml.plot(), tmp_path))
+    events = result([50.0] * 15, estimand="did", event_time=range(-10, 5))
+    assert {"−9", "−1", "1", "3"} <= set(drawn_text(events.dml.plot(), tmp_path))
+
+
+def test_each_of_eighty_stores_is_named_and_has_a_line(tmp_path):
+    names = [f"store {i}" for i in range(80)]
+    chart = result(np.linspace(-1, 1, 80), {"g": names}).dml.plot()
+    assert [text for text in drawn_text(chart, tmp_path) if text.startswith("store")] == names
+    assert chart.height / 80 >= 12
+    assert chart.to_dict(validate=False)["layer"][1]["encoding"]["y"]["axis"]["grid"]
 
 
 def test_groups_go_on_the_axis_learners_in_colour_and_outcomes_on_their_own_scales(tmp_path):
@@ -144,6 +190,7 @@ def test_a_thousand_groups_fit_on_a_page(tmp_path):
         "store 0",
         "store 999",
     )
+    assert [record["row"] for record in records(chart, "named")] == named
 
 
 def test_lazy_results_are_collected():

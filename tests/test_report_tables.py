@@ -113,6 +113,7 @@ def test_text_stays_text():
     assert sum(AWKWARD in cell for row in cells(table.as_raw_html()) for cell in row) == 6
     latex = table.as_latex()
     assert latex.count(AWKWARD_LATEX) == 6
+    assert rf"\caption{{{AWKWARD_LATEX}}}\label{{tab:b-a-b-b-5-x-y-1-m-2-k-j-q}}" in latex
     assert "\n{}*a & " in latex
     assert "\n{}[b] & " in latex
 
@@ -190,9 +191,59 @@ def test_labels_cannot_merge_two_rows():
 
 def test_sensitivity_limits_are_not_shown_as_intervals(data):
     bounds = data.dml.analyze("y", "d", X, learner="ols").sensitivity()
-    for show in (dmlframe.table, dmlframe.plot):
+    for show in (dmlframe.to_models, dmlframe.plot):
         with pytest.raises(dmlframe.DMLError, match="plot_sensitivity"):
             show(bounds)
+
+
+def test_the_table_of_a_sensitivity_analysis(kind, data):
+    analysis = data.dml.analyze("y", "d", X, learner="ols", estimand=["coef", "ate"])
+    bounds = analysis.sensitivity(0.03, 0.05, benchmark={AWKWARD: "x2"})
+    found, last = rows(kind(bounds), digits=3), bounds.row(-1, named=True)
+    assert [row[0] for row in found[2:10]] == ["Coefficient", "", "", "", "ATE", "", "", ""]
+    assert found[6] == ["ATE", "None", "", "", f"{last['estimate']:.3f}", ""]
+    assert found[7][1:4] == ["Assumed", "3.0%", "5.0%"]
+    spans = "[{bound_low:.3f}, {bound_high:.3f}]|[{conf_low:.3f}, {conf_high:.3f}]"
+    assert found[8][1:] == [
+        f"Like {AWKWARD}",
+        *("{cf_y:.1%}|{cf_d:.1%}|" + spans).format(**last).replace("-", "−").split("|"),
+    ]
+    assert found[9][4:] == [f"{last['robustness_value']:.1%}", f"{last['robustness_value_conf']:.1%}"]
+    assert r"\caption{Sensitivity to confounding: effect of d on y}" in bounds.dml.table().as_latex()
+    with pytest.raises(dmlframe.DMLError, match="fixed columns"):
+        bounds.dml.table(columns="estimand")
+
+
+def test_latex_has_a_numbered_caption_and_a_label():
+    frame = result([1.0])
+    assert r"\caption{Effect of d on y}\label{tab:effect-of-d-on-y}" in frame.dml.table().as_latex()
+    latex = frame.dml.table(label="tab:main_1").tab_header("A & B", "C").tab_source_note("Mine.").as_latex()
+    assert r"\caption{A \& B: C}\label{tab:main_1}" in latex
+    assert "\\midrule\nObservations" in latex
+    assert "caption" not in frame.dml.table(title="").as_latex()
+    for label in ("a}b", "", {"d": "Price"}):
+        with pytest.raises(dmlframe.DMLError, match="label= is the table's key"):
+            frame.dml.table(label=label)
+
+
+def test_a_table_longer_than_a_page_breaks_between_estimates():
+    table = result([1.0] * 40, {"g": range(40)}).dml.table()
+    latex = table.as_latex()
+    assert (latex.count("g & Coefficient"), latex.count("\\\\*\n & (0.100)")) == (2, 40)
+    assert latex.index(r"\begin{longtable}") < latex.index(r"\caption{") < latex.index(r"\endfirsthead")
+    assert "longtable" not in table.as_latex(use_longtable=False)
+
+
+def test_lifts_are_percentages():
+    frame = result([-0.1234, 1.5], estimand=["ate(scale='lift')", "ate(scale='ratio')"], std_error=0.02, p_value=0.5)
+    assert [row[1] for row in rows(frame)[1:5]] == ["−12.34%", "(2.00%)", "1.5000", "(0.0200)"]
+    assert r"[$-$16\%, $-$8\%]" in frame.dml.table(beneath="interval", digits=0).as_latex()
+
+
+def test_a_reference_period_is_not_called_uncertain():
+    found = rows(result([0.0, 1.0], estimand="did", event_time=[-1, 0], std_error=[None, 0.1], p_value=[None, 0.5]))
+    assert found[2][1] == "(reference)"
+    assert "unknown" not in str(found)
 
 
 def test_the_value_of_a_policy_is_not_headed_as_the_average_effect(data):

@@ -73,8 +73,10 @@ def _sizes(balance: Balance) -> str:
 
 def _layers(controls: list[str], measure: str) -> list[Any]:
     axis = {"title": None, "labelLimit": 220, "ticks": False, "domain": False, "labelPadding": 6, "labelOverlap": False}
+    axis |= {"grid": True, "gridColor": "#eeeeee"}
     y = {"field": "control", "type": "nominal", "scale": {"domain": charts.safe(distinct(controls))}, "axis": axis}
     colour = charts.colour("stage", None, list(_STAGES.values()))
+    colour["legend"]["values"] = [_STAGES[each] for each in _BOTH]
     shape = {**colour, "scale": {"domain": list(_STAGES.values()), "range": ["circle", "diamond"]}}
 
     def x(field: str) -> dict[str, Any]:
@@ -83,7 +85,7 @@ def _layers(controls: list[str], measure: str) -> list[Any]:
     return [
         layer("rule", "zero", color=GREY).encode(x=x("zero")),
         layer("rule", "limit", color=GREY, strokeDash=[4, 3]).encode(x=x("limit")),
-        layer("rule", "start", color="#cccccc").encode(x=x("start"), x2={"field": "end"}, y=y),
+        layer("rule", "start", color="#aaaaaa").encode(x=x("start"), x2={"field": "end"}, y=y),
         layer("point", "value", filled=True, opacity=1, size=45).encode(
             x=x("value"), y=y, color=colour, shape=shape, tooltip={"field": "tip", "type": "nominal"}
         ),

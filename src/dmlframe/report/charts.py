@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -25,6 +26,8 @@ Record: TypeAlias = dict[str, Any]
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333", "#8C7F00")
 GREY = "#666666"
 MOST_PANELS = 12
+PERCENT = ",~%"
+_CAPTION_WIDTH = 96  # letters; a longer line would widen the image
 # Where an invisible space must go: in text that would end the page's script, and after the name of a JavaScript
 # object's built-in member, which Vega fails on as a colour's level.
 _BUILT_IN = r"constructor|to(?:Locale)?String|valueOf|hasOwnProperty|isPrototypeOf|propertyIsEnumerable|__\w+__"
@@ -56,24 +59,51 @@ def assemble(
     captions: Iterable[str],
     height: Any = None,
     independent: Sequence[str] = (),
+    params: Sequence[Any] = (),
 ) -> Chart:
     """The layers, with a panel for each value of the records' `panel`."""
     alt = optional("altair")
+    from dmlframe.report import sharp
+
     panels = {panel: place for place, panel in enumerate(distinct(record["panel"] for record in records))}
     values = [{**safe(record), "place": panels[record["panel"]]} for record in records]
     several = len(panels) > 1
-    width, usual_height = (240, 170) if several else (420, 260)
-    chart = alt.layer(*layers).properties(width=width, height=height or usual_height)
+    width, usual_height = panel_size(several)
+    chart = sharp.LayerChart(layer=layers).properties(width=width, height=height or usual_height)
     if several:
         header = {"title": None, "labelFontSize": 11, "labelFontWeight": "bold", "labelLimit": width, "labelPadding": 4}
         facet = alt.Facet(field="panel", type="nominal", sort={"field": "place", "op": "min"}, header=header)
-        chart = chart.facet(facet, data={"values": []}, columns=2 if len(panels) == 4 else 3)
+        chart = sharp.FacetChart({"values": []}, chart, facet, columns=2 if len(panels) == 4 else 3)
         chart = chart.resolve_scale(**dict.fromkeys(independent, "independent"))
     # Plain values, unlike a frame, are not subject to Altair's limit of 5,000 rows.
     chart.data = {"values": values}
-    title, lines = safe(title), [safe(caption) for caption in captions if caption]
+    if params:
+        chart.params = [each.param for each in params]
+        chart.spec.layer[0].name = "first"  # or Altair fails to set this chart beside another
+    title, lines = safe(title), [safe(line) for each in captions for line in textwrap.wrap(each, _CAPTION_WIDTH)]
     heading = {"text": title, "subtitle": lines, "anchor": "start", "subtitleColor": GREY, "offset": 10}
     return chart.properties(title=alt.Title(**heading), description=" ".join([title, *lines]))
+
+
+def panel_size(several: bool) -> tuple[int, int]:
+    """The usual width and height."""
+    return (240, 170) if several else (420, 260)
+
+
+def percent_axis(panels: Sequence[str], lifts: Sequence[bool]) -> tuple[dict[str, Any], list[Any]]:
+    """What makes an axis read in percent in each panel that holds only lifts, and the parameters that it needs.
+
+    Where only some panels do, each must have a scale of its own.
+    """
+    others = {panel for panel, lift in zip(panels, lifts, strict=True) if not lift}
+    if not others:
+        return {"format": PERCENT}, []
+    if not (own := [panel for panel in distinct(panels) if panel not in others]):
+        return {}, []
+    names = optional("altair").param(value=safe(own))
+    return {"labelExpr": f"indexof({names.name}, parent.panel) < 0 ? datum.label : format(datum.value, '{PERCENT}')"}, [
+        names
+    ]
 
 
 def safe(value: Any) -> Any:
@@ -93,6 +123,12 @@ def effect_title(estimates: Estimates) -> str:
         return " ".join(filter(None, [title, outcome and f"of {outcome}", term and f"by {term}"]))
     parts = ["Effect", term and f"of {term}", contrast and f"({contrast})", outcome and f"on {outcome}"]
     return " ".join(filter(None, parts))
+
+
+def titled(name: str, estimates: Estimates) -> str:
+    """Such as "Calibration: effect of d on y"."""
+    effect = effect_title(estimates)
+    return f"{name}: {effect[0].lower()}{effect[1:]}"
 
 
 def pick(rows: Rows, usable: Sequence[bool], refusal: str) -> tuple[list[int], str]:

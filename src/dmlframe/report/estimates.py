@@ -78,13 +78,26 @@ class Estimates:
         names = [name for name in ("std_error", "conf_low", "conf_high") if name in self.columns]
         if not names:
             return np.zeros(self.height, bool)
-        return ~np.isnan(self.numbers("estimate")) & np.isnan([self.numbers(name) for name in names]).all(axis=0)
+        lacking = np.isnan([self.numbers(name) for name in names]).all(axis=0)
+        return ~np.isnan(self.numbers("estimate")) & lacking & ~self.reference
+
+    @property
+    def reference(self) -> Mask:
+        """The rows of a DiD's reference period, which are zero by construction."""
+        labels = self.columns.get("estimand", ["did" if "event_time" in self.columns else None] * self.height)
+        lacking = np.isnan(self.numbers("std_error")) & np.isnan(self.numbers("conf_low"))
+        return np.array([str(each).startswith("did") for each in labels]) & lacking & (self.numbers("estimate") == 0)
 
     @property
     def scales(self) -> list[str]:
         """Text that is equal for the rows whose estimands share their units, such as all the lifts."""
         labels = self.columns.get("estimand", [None] * self.height)
         return [" ".join(_SCALE.findall(str(label))) for label in labels]
+
+    @property
+    def lifts(self) -> list[bool]:
+        """The rows that are read as percentages."""
+        return [scale.startswith("scale='lift'") for scale in self.scales]
 
     @property
     def no_effect(self) -> Floats:
@@ -137,7 +150,11 @@ class Estimates:
 
     def shared(self, names: Iterable[Hashable]) -> str:
         """What every row has in common, among `names`."""
-        return self.joined([name for name in names if self.constant(name)], named=True)[0]
+        return " ".join(
+            f"{'Treatment' if name == 'term' else self.title([name])}: {text}."
+            for name in names
+            if (text := self.constant(name))
+        )
 
     def chosen(self, option: str, given: Any) -> list[Hashable] | None:
         if given is None:
@@ -177,8 +194,8 @@ def _texts(values: Sequence[Any], null: str) -> list[str]:
     return [null if value is None else show(value) for value in values]
 
 
-def read(frame: Any, labels: Labels | None = None, needs: str = "estimate", keyed: bool = True) -> Estimates:
-    """Read a tidy frame of any kind. Without `keyed`, the caller knows the rows' order and wants only values."""
+def read(frame: Any, labels: Labels | None = None, needs: str = "estimate", bounds: bool = False) -> Estimates:
+    """Read a tidy frame of any kind. With `bounds`, it may be the result of `sensitivity`."""
     columns = with_shrunk_rows(_columns(frame, needs))
     height = len(columns[needs])
     if not height:
@@ -186,12 +203,10 @@ def read(frame: Any, labels: Labels | None = None, needs: str = "estimate", keye
     if labels is not None and not isinstance(labels, Mapping):
         raise DMLError(f"labels= takes a dict of old text to new, not a {type(labels).__name__}.")
     renamed = {printable(old): printable(new) for old, new in (labels or {}).items()}
-    if not keyed:
-        return Estimates(height, (), columns, renamed)
-    if "bound_low" in columns and "conf_low" in columns:
+    if not bounds and "bound_low" in columns and "conf_low" in columns:
         raise DMLError(
             "This is a table of sensitivity bounds, whose limits would read as confidence intervals of the estimate. "
-            "Use plot_sensitivity(), or great_tables.GT(frame)."
+            "Use plot_sensitivity(), or dmlframe.table(frame)."
         )
     names = list(columns)
     own = [name for name in names if name not in (*_LABELS, *_NUMBERS, "note", "interval")]

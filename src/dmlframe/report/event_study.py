@@ -29,7 +29,7 @@ def event_study(estimates: Estimates, title: str) -> Chart:
     panels, joint = estimates.joined(estimates.varying(others), named=True), "joint" in estimates.texts("interval")
     drawn = np.flatnonzero(~np.isnan(estimate)).tolist()
     shown = (every := distinct(panels[i] for i in drawn))[:MOST_PANELS]
-    reference = (estimate == 0) & np.isnan(low) & (times < 0)
+    reference = estimates.reference & (times < 0)
     records: list[Record] = [
         {
             "panel": panels[i],
@@ -47,6 +47,7 @@ def event_study(estimates: Estimates, title: str) -> Chart:
     ticks = {
         "values": list(range(-(-first // step) * step, last + 1, step)),
         "format": "d",
+        "tickCount": _MOST_TICKS + 1,  # Vega would thin the values to this many, and might drop 0
         "grid": False,
         "labelOverlap": False,
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -11,14 +12,16 @@ from dmlframe.core.arrays import Floats
 from dmlframe.design.roles import Columns
 from dmlframe.report import charts
 from dmlframe.report.charts import COLOURS, GREY, MOST_PANELS, Chart, Record, layer
-from dmlframe.report.dose_curve import dose_curve, is_dose_curve
+from dmlframe.report.dose_curve import curve_column, dose_curve
 from dmlframe.report.estimates import EFFECT, ESTIMATOR, ROW, Estimates, Labels, distinct, printable, read
 from dmlframe.report.event_study import event_study, is_event_study
 from dmlframe.report.extras import optional
 from dmlframe.report.formats import count_text, number_formats, p_text
 
-_MOST_LABELS = 60  # past which rows are packed into a fixed height, and only some are named
+_MOST_LABELS = 120  # past which rows are packed into a fixed height, and only some are named
 _PACKED_HEIGHT = 600
+_PACKED_LABELS = 30
+_MOST_UNRULED = 8  # rows that the eye can follow from their names without a line
 _OTHER_SCALE = 25  # the ratio of sizes at which the smaller of two terms would shrink to a dot
 _TOO_WIDE = 10  # times the typical interval
 _CROSS = "M-1,-1L1,1M-1,1L1,-1"
@@ -43,7 +46,7 @@ def plot(
 
     The columns that vary are shared out between the axis, the colour and the panels. Each outcome has its own scale.
     The rows of a `DiD` that have an `event_time` are drawn as an event study, unless you choose the layout.
-    Those of a `DoseResponse` are drawn as curves with their bands, unless you choose the `axis`.
+    Those of a `DoseResponse` or a `QTE` are drawn as curves with their bands, unless you choose the `axis`.
 
     Args:
         frame: A result of `fit`, `estimate` or `group_effects`, after any filter or sort.
@@ -58,16 +61,21 @@ def plot(
     heading = charts.effect_title(estimates) if title is None else printable(title)
     if axis is None and color is None and facet is None and is_event_study(estimates):
         return event_study(estimates, heading)
-    if axis is None and is_dose_curve(estimates):
-        return dose_curve(estimates, heading, estimates.chosen("color", color), estimates.chosen("facet", facet))
+    if axis is None and (along := curve_column(estimates)):
+        return dose_curve(estimates, along, heading, estimates.chosen("color", color), estimates.chosen("facet", facet))
     given = (estimates.chosen(*pair) for pair in (("axis", axis), ("color", color), ("facet", facet)))
     layout = _layout(estimates, *given)
     own_scales = ["outcome", "term", *(["estimand"] if len(set(estimates.scales)) > 1 else [])]
     independent = any(name in layout.panels for name in own_scales)
     records = _records(estimates, layout, independent)
-    layers, height = _layers(estimates, layout, records)
+    panels = [record["panel"] if independent else "" for record in records]
+    percent, params = charts.percent_axis(panels, estimates.lifts)
+    # Panels whose rows mostly differ, such as the arms' means beside their difference, each name their own.
+    own_rows = not estimates.crossed(layout.axis, layout.panels) and estimates.count(layout.axis) <= _MOST_LABELS
+    layers, height = _layers(estimates, layout, records, percent, own_rows)
     captions = _captions(estimates, layout, records)
-    return charts.assemble(layers, records, heading, captions, height, "x" if independent else "")
+    channels = ["x"] * independent + ["y", "yOffset"] * own_rows
+    return charts.assemble(layers, records, heading, captions, height, channels, params)
 
 
 def _layout(
@@ -173,29 +181,43 @@ def _records(estimates: Estimates, layout: Layout, independent: bool) -> list[Re
     return records
 
 
-def _layers(estimates: Estimates, layout: Layout, records: list[Record]) -> tuple[list[Any], float]:
+def _layers(
+    estimates: Estimates, layout: Layout, records: list[Record], percent: dict[str, Any], own_rows: bool
+) -> tuple[list[Any], float]:
     rows, colours = (distinct(record[field] for record in records) for field in ("row", "colour"))
     # Colours need room side by side only where they share a row.
     dodged = len({(record["row"], record["panel"]) for record in records}) < len(records) and len(colours) > 1
     step = 10 * len(colours) + 12 if dodged else 22
+    least = 4 * len(colours) + 6 if dodged else 12  # which leaves room for each name
     packed = len(rows) > _MOST_LABELS
-    height = _PACKED_HEIGHT if packed else max(min(len(rows) * step, 1100), 44)
-    room = height / len(rows) / (len(colours) if dodged else 1)
+    places = Counter(panel for panel, _ in {(record["panel"], record["row"]) for record in records})
+    count = max(places.values()) if own_rows else len(rows)
+    height = _PACKED_HEIGHT if packed else max(min(count * step, 900), count * least, 44)
+    room = height / count / (len(colours) if dodged else 1)
     size, thickness = float(np.clip(7 * room, 6, 55)), float(np.clip(room / 3, 0.5, 1.8))
 
     named = [name for name in layout.axis if name in estimates.groups]
     guide: dict[str, Any] = {
         "title": estimates.title(layout.axis) if named else None,
         "labelLimit": 280,
-        "ticks": packed,
+        "ticks": False,
+        "grid": count > _MOST_UNRULED,
+        "gridColor": "#c8c8c8" if packed else "#e4e4e4",
     }
     if packed:
-        guide["values"] = [rows[round(place)] for place in np.linspace(0, len(rows) - 1, 30)]
+        guide["values"] = [rows[round(place)] for place in np.linspace(0, len(rows) - 1, _PACKED_LABELS)]
+        for record in records:
+            record["named"] = record["estimate"] if record["row"] in guide["values"] else None
     scale = {"type": "band", "domain": rows, "paddingInner": 0.3 * dodged, "paddingOuter": 0.15 * dodged}
     shared: dict[str, Any] = {
         "y": {"field": "row", "type": "nominal", "scale": scale, "axis": {**guide, "domain": False, "labelPadding": 6}},
         "tooltip": {"field": "tip", "type": "nominal"},
     }
+    if own_rows:
+        del scale["domain"]
+        shared["y"]["sort"] = {"field": "rank", "op": "min"}
+        for record in records:
+            record["rank"] = rows.index(record["row"])
     if layout.colour:
         shared["color"] = charts.colour("colour", estimates.title(layout.colour), colours)
     if dodged:
@@ -204,7 +226,7 @@ def _layers(estimates: Estimates, layout: Layout, records: list[Record]) -> tupl
     measure = estimates.constant("estimand") or "Estimate"
 
     def x(field: str) -> dict[str, Any]:
-        return charts.quantity(field, measure, nice=False, padding=10)
+        return charts.quantity(field, measure, percent, nice=False, padding=10)
 
     def points(field: str, **style: Any) -> Any:
         style = {"filled": True, "opacity": 1, "size": size, "color": COLOURS[0], **style}
@@ -219,6 +241,8 @@ def _layers(estimates: Estimates, layout: Layout, records: list[Record]) -> tupl
         intervals.encode(x=x("low"), x2={"field": "high"}, **shared),
         points("estimate"),
     ]
+    if packed:
+        layers.append(points("named", size=36, stroke="black", strokeWidth=1))
     arrows = (("open_low", "triangle-left"), ("open_high", "triangle-right"))
     layers += [points(field, shape=shape, size=max(1.3 * size, 30)) for field, shape in arrows if present(field)]
     if present("failed"):
@@ -239,7 +263,9 @@ def _captions(estimates: Estimates, layout: Layout, records: list[Record]) -> li
     cut = any(record["open_low"] is not None or record["open_high"] is not None for record in records)
     return [
         estimates.shared(name for name in (*estimates.groups, *ESTIMATOR) if name not in (*layout.axis, ROW)),
-        f"{rows:,} rows, of which 30 are named." if rows > _MOST_LABELS else "",
+        f"{rows:,} rows, of which {_PACKED_LABELS} are named. A line leads from each name to its ringed point."
+        if rows > _MOST_LABELS
+        else "",
         "A filled point has an adjusted p-value below 0.05." if "p_adjusted" in estimates.columns else "",
         "Shrunk estimates have no test, and their intervals cover on average." if estimates.shrunk.any() else "",
         "An arrow marks an interval that is unbounded or runs off the chart." if cut else "",

@@ -16,7 +16,7 @@ _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}"},
-    **{"−": "$-$", "∞": r"$\infty$", "—": r"\textemdash{}", "√": r"$\surd$"},
+    **{"−": "$-$", "∞": r"$\infty$", "—": r"\textemdash{}", "√": r"$\surd$", "\N{MULTIPLICATION SIGN}": r"$\times$"},
 }
 
 
@@ -46,26 +46,28 @@ def count_text(count: float) -> str:
 def number_formats(estimates: Estimates, digits: int | None = None) -> list[Callable[[float], str]]:
     """Each row's format. Rows in the same units share their decimals: three figures of a typical standard error.
 
-    Where none of them has a standard error, the estimates stand in.
+    Where none of them has a standard error, the estimates stand in. A lift is a percentage.
     """
     units = np.char.add(estimates.joined(["outcome", "term", "coefficient"]), estimates.scales)
     errors, sizes = estimates.numbers("std_error"), np.abs(estimates.numbers("estimate"))
-    formats = {}
+    formats, lifts = {}, np.array(estimates.lifts)
     for unit in distinct(units):
         own = (sizes if np.isnan(errors[units == unit]).all() else errors)[units == unit]
-        own = own[(own > 0) & np.isfinite(own)]
+        percent = bool(lifts[units == unit].all())
+        own = own[(own > 0) & np.isfinite(own)] * (100 if percent else 1)
         typical, least = (np.median(own), own.min()) if len(own) else (1.0, 1.0)
         decimals = max(2 - math.floor(math.log10(typical)), -math.floor(math.log10(least)), 0)
         extreme = digits is None and (decimals > 7 or typical > 1e11)
-        formats[unit] = _format(".2e" if extreme else f",.{decimals if digits is None else digits}f")
+        formats[unit] = _format(".2e" if extreme else f",.{decimals if digits is None else digits}f", percent)
     return [formats[unit] for unit in units]
 
 
-def _format(spec: str) -> Callable[[float], str]:
+def _format(spec: str, percent: bool) -> Callable[[float], str]:
     def show(value: float) -> str:
         if math.isnan(value):
             return ""
-        digits = "∞" if math.isinf(value) else format(abs(value), spec)
-        return "−" + digits if value < 0 and digits.strip("0.") else digits
+        digits = "∞" if math.isinf(value) else format(abs(value) * (100 if percent else 1), spec)
+        sign = "−" if value < 0 and digits.strip("0.") else ""
+        return sign + digits + ("%" if percent and math.isfinite(value) else "")
 
     return show

@@ -32,6 +32,7 @@ class Column(NamedTuple):
 class Grid(NamedTuple):
     columns: list[Column]
     notes: list[str]
+    rules: list[int]  # the rows that have a line above them
 
 
 def arrange(
@@ -57,7 +58,7 @@ def arrange(
     by_column, by_row = _one_each(column_of, counts), _one_each(row_of, counts)
     if set(down) & set(estimates.groups):  # beneath groups of one size, that size would read as the total
         by_column = None
-    marks = dict(zip(distinct(filter(None, estimates.notes)), ascii_lowercase[:_MOST_NOTES], strict=False))
+    marks = note_marks(estimates)
     stacks, robust = _stacks(estimates, beneath, digits, starred, marks)
     if by_column is None and by_row is None:
         stacks = [[*stack, Cell(count and f"N = {count}")] for stack, count in zip(stacks, counts, strict=True)]
@@ -86,11 +87,12 @@ def arrange(
         cells = [stacks[found[column]] if column in found else [] for column in order]
         size = [[Cell(by_row[row])]] if sizes and by_row else []
         add([*([Cell(text)] for text in row[1:] or ("",)), *cells, *size])
+    foot = len(columns[0].cells)
     for name, totals in (("Observations", by_column), ("Equal effects (p)", equal)):
         if totals and any(totals.values()):
             cells = [[Cell(totals[each])] for each in order]
             add([[Cell(name)], *[[]] * (len(labels) - 1), *cells, *[[]] * len(sizes)])
-    return Grid(columns, _notes(estimates, [*across, *down], beneath, starred, robust, marks))
+    return Grid(columns, _notes(estimates, [*across, *down], beneath, starred, robust, marks), [foot])
 
 
 def _across(estimates: Estimates) -> list[Hashable]:
@@ -117,7 +119,7 @@ def _stacks(
 ) -> tuple[list[list[Cell]], bool]:
     """The lines of each estimate's cell, and whether any has a weak-instrument interval beside its standard error."""
     estimate, error, low, high = map(estimates.numbers, ("estimate", "std_error", "conf_low", "conf_high"))
-    weak, bare, shrunk = estimates.weak, estimates.bare, estimates.shrunk
+    weak, bare, shrunk, reference = estimates.weak, estimates.bare, estimates.shrunk, estimates.reference
     p_values, notes, stacks = estimates.p_values, estimates.notes, []
     for i, show in enumerate(number_formats(estimates, digits)):
         mark = marks.get(notes[i], "+") if notes[i] else ""
@@ -128,6 +130,8 @@ def _stacks(
             stack.append(Cell(f"[{show(low[i])}, {show(high[i])}]"))
         if bare[i]:
             stack.append(Cell("(—)" if beneath == "std_error" else "[—]"))
+        if reference[i]:
+            stack.append(Cell("(reference)"))
         stacks.append(stack)
     return stacks, bool(weak.any())
 
@@ -135,12 +139,7 @@ def _stacks(
 def _notes(
     estimates: Estimates, shown: list[Hashable], beneath: str, starred: bool, robust: bool, marks: dict[str, str]
 ) -> list[str]:
-    constants = [
-        f"{'Treatment' if key == 'term' else estimates.title([key])}: {text}."
-        for key in estimates.keys
-        if key not in shown and (text := estimates.constant(key))
-    ]
-    key = []
+    shared, key = estimates.shared(name for name in estimates.keys if name not in shown), []
     if beneath == "std_error":
         key += ["Standard errors in parentheses.", "Weak-instrument intervals in brackets." if robust else ""]
     elif "conf_low" in estimates.columns:
@@ -152,7 +151,16 @@ def _notes(
     if starred and not np.isnan(estimates.p_values).all():
         key.append(", ".join(f"{'*' * count} p < {cutoff}" for count, cutoff in enumerate(STARS, 1)))
         key[-1] += ", adjusted for multiple testing." if "p_adjusted" in estimates.columns else "."
-    notes = [" ".join(constants), " ".join(filter(None, key)), *(f"{mark}: {note}" for note, mark in marks.items())]
+    return list(filter(None, [shared, " ".join(filter(None, key)), *footnotes(estimates, marks)]))
+
+
+def note_marks(estimates: Estimates) -> dict[str, str]:
+    """A letter for each of the first few notes."""
+    return dict(zip(distinct(filter(None, estimates.notes)), ascii_lowercase[:_MOST_NOTES], strict=False))
+
+
+def footnotes(estimates: Estimates, marks: dict[str, str]) -> list[str]:
+    notes = [f"{mark}: {note}" for note, mark in marks.items()]
     if unmarked := len(set(filter(None, estimates.notes)) - set(marks)):
         notes.append(f"+: One of {unmarked:,} further notes. See the note column of the result.")
-    return list(filter(None, notes))
+    return notes

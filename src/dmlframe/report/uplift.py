@@ -92,7 +92,6 @@ def _assemble(
     estimates: Estimates, along: str, layers: list[Any], records: list[Record], name: str, captions: list[str]
 ) -> Chart:
     groups = [key for key in estimates.groups if key in _keys(estimates, along)]
-    effect = charts.effect_title(estimates)
     captions = [estimates.shared([*groups, *ESTIMATOR, "estimand"]), *captions]
     independent = "y" if estimates.varying(["outcome", "term"]) else ""
-    return charts.assemble(layers, records, f"{name}: {effect[0].lower()}{effect[1:]}", captions, None, independent)
+    return charts.assemble(layers, records, charts.titled(name, estimates), captions, None, independent)

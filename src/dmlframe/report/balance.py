@@ -72,8 +72,8 @@ def _sizes(balance: Balance) -> str:
 
 
 def _layers(controls: list[str], measure: str) -> list[Any]:
-    axis = {"title": None, "labelLimit": 220, "ticks": False, "domain": False, "labelPadding": 6, "labelOverlap": False}
-    axis |= {"grid": True, "gridColor": "#eeeeee"}
+    axis: dict[str, Any] = {"title": None, "labelLimit": 220, "ticks": False, "domain": False, "labelPadding": 6}
+    axis |= {"labelOverlap": False, "grid": True, "gridColor": "#eeeeee"}
     y = {"field": "control", "type": "nominal", "scale": {"domain": charts.safe(distinct(controls))}, "axis": axis}
     colour = charts.colour("stage", None, list(_STAGES.values()))
     colour["legend"]["values"] = [_STAGES[each] for each in _BOTH]

@@ -47,7 +47,6 @@ def fit_ordinary_groups(source: Source, groups: Groups, job: Job[Estimate]) -> d
     labels, progress = {"term": roles.d[0], "contrast": None}, Progress(len(source), plan.progress)
 
     def fit(chosen: Ints) -> list[Estimate]:
-        progress.tick(int(sizes[chosen].sum()))
         rows = sizes[chosen]
         present = np.arange(rows.max()) < rows[:, None]
         places = order[starts[chosen, None] + np.arange(rows.max()) * present]
@@ -70,9 +69,14 @@ def fit_ordinary_groups(source: Source, groups: Groups, job: Job[Estimate]) -> d
             if not math.isnan(numbers[1])
         ]
 
+    def counted(chosen: Ints) -> list[Estimate]:
+        found = fit(chosen)
+        progress.tick(int(sizes[chosen].sum()))
+        return found
+
     with closing(progress), single_threaded_blas():
         chunks = _chunks(sizes, len(roles.x), plan.folds)
-        return {row.group: row for rows in Workers(plan.threads).map(fit, chunks) for row in rows}
+        return {row.group: row for rows in Workers(plan.threads).map(counted, chunks) for row in rows}
 
 
 def _chunks(sizes: Ints, width: int, folds: int) -> list[Ints]:

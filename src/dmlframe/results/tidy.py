@@ -155,7 +155,7 @@ def _inverted(row: Estimate, level: float) -> tuple[float, float, float] | None:
 def _interval_kind(row: Estimate) -> str | None:
     if row.weak or row.unbounded:
         return "anderson_rubin"
-    if row.joint_level and row.labels.keys() & {"per", "dose"}:  # their charts say that the band is joint
+    if row.joint_level and row.labels.keys() & {"per", "dose", "quantile"}:  # their charts say that the band is joint
         return "joint"
     if row.wild:
         return "wild"

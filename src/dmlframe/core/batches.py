@@ -117,7 +117,6 @@ class Batch:
     given_folds: Codes  # (columns, rows)
     propensity: Floats | None  # (columns, rows)
     positions: Ints  # in the frame; in a stream they mean nothing
-    extra: Any = None  # further columns that a later question asked the source for
     start: int = 0  # rows in earlier batches, when the sample is resident
     running: Floats | None = None  # the running variable of a discontinuity
     counts: Floats | None = None  # under `frequencies`, how many equal rows each stands for; `weights` holds that too

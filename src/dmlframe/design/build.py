@@ -231,7 +231,6 @@ class _Recipe(NamedTuple):
             folds,
             raw.numbers[[schema.numbers[name] for name in roles.propensity]] if roles.propensity else None,
             raw.positions,
-            raw.extra,
             raw.start,
             raw.numbers[schema.numbers[roles.running[0]]] if roles.running else None,
             raw.numbers[schema.numbers[roles.frequencies[0]]] if roles.frequencies else None,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -113,14 +112,12 @@ class Raw:
     nulls: Ints  # missing values of each field, among the rows dropped
     dropped: int = 0
     ragged: Ints | None = None  # for each outcome, rows dropped that another outcome could have used
-    extra: Any = None  # a Polars frame of further columns
     start: int = 0
     copies: Ints | None = None  # under `frequencies`, each row's number among those made from one of the frame's
 
     def keep(self, rows: Ints) -> Raw:
         arrays = {name: getattr(self, name).take(rows, axis=-1) for name in ("numbers", "codes", "hashes", "positions")}
-        extra, copies = (None if each is None else each[rows] for each in (self.extra, self.copies))
-        return replace(self, **arrays, extra=extra, copies=copies)
+        return replace(self, **arrays, copies=None if self.copies is None else self.copies[rows])
 
 
 def gather(
@@ -128,7 +125,6 @@ def gather(
     columns: Sequence[np.ndarray],
     rows: slice | Ints,
     positions: Ints,
-    extra: Any = None,
     workers: Workers = SERIAL,
 ) -> Raw:
     """Copy `rows` of the columns (one for each of `schema.fields`) and keep the complete ones."""
@@ -137,7 +133,7 @@ def gather(
     hashes = np.empty((len(schema.hashes), n), np.uint64)
     pairs = list(zip((*numbers, *codes, *hashes), columns, strict=True))
     workers.map(lambda pair: np.copyto(pair[0], pair[1][rows], "unsafe"), pairs)
-    raw = Raw(numbers, codes, hashes, positions, np.zeros(len(columns), np.int64), extra=extra)
+    raw = Raw(numbers, codes, hashes, positions, np.zeros(len(columns), np.int64))
     if schema.pair is not None:
         raw = raw.keep(np.flatnonzero(_in_pair(schema, raw, *schema.pair)))
         numbers, codes, hashes = raw.numbers, raw.codes, raw.hashes

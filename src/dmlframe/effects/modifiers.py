@@ -77,9 +77,6 @@ class Modifiers:
         """A fixed sample of the rows, in no order."""
         return scramble(np.arange(self.block.numbers.shape[1], dtype=np.uint64), 0).argsort()[:most]
 
-    def spread(self, name: Name) -> Spread:
-        return self.spreads[name]
-
     def ends(self, place: int) -> tuple[float, float, bool]:
         """The least and the greatest value of one of the layout's numbers, and whether it takes no other."""
         name = self.layout.sources[place]

@@ -242,6 +242,6 @@ def _mattering(fits: Sequence[Fit], on: Sequence[Name]) -> set[Name]:
 
 def _watch(place: int, column: Input, fits: Sequence[Fit], matters: bool) -> Watch:
     fitted = {fit.group: fit.modifiers for fit in fits if column.name in fit.modifiers.layout.sources}
-    rows, missing, rare, low, high = np.array([each.spread(column.name) for each in fitted.values()]).T
+    rows, missing, rare, low, high = np.array([each.spreads[column.name] for each in fitted.values()]).T
     counts = (int(each.sum()) for each in (rows, missing, rare))
     return Watch(place, matters, *counts, *rounded_out(float(low.min()), float(high.max())))  # type: ignore[call-arg]

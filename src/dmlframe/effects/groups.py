@@ -18,14 +18,14 @@ from dmlframe.core.workers import SERIAL
 from dmlframe.design.columns import label_field
 from dmlframe.design.limits import FEWEST_ROWS
 from dmlframe.design.roles import Columns, Name
-from dmlframe.effects import joint_tests, shrinkage
+from dmlframe.effects import shrinkage
 from dmlframe.effects.columns import further_columns
 from dmlframe.effects.fitted_rows import Further, Rows, cluster_ids, resident_rows
 from dmlframe.effects.levels import Divided, solve_levels
 from dmlframe.effects.questions import answer_each, applicable, check_not_wild, warn_of
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import absorbed_note
-from dmlframe.inference import multiple
+from dmlframe.inference import joint_tests, multiple
 from dmlframe.planning.plan import Plan, check_report
 from dmlframe.planning.requests import Request
 from dmlframe.results.tidy import report, tested_together

@@ -13,12 +13,11 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError, InapplicableError
 from dmlframe.core.samples import BATCH_ROWS, Sample
-from dmlframe.effects import joint_tests
 from dmlframe.effects.basis import Basis, basis_of
 from dmlframe.effects.fitted_rows import Rows
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.scored import Scored
-from dmlframe.inference import weak
+from dmlframe.inference import joint_tests, weak
 from dmlframe.inference.sandwich import Influence
 from dmlframe.inference.scores import Solution, Terms, root_of
 from dmlframe.inference.summary import over_repeats

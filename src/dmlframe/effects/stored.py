@@ -14,10 +14,10 @@ from scipy import special
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Block
 from dmlframe.design.roles import Name
-from dmlframe.effects import joint_tests
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.projection import Projection
+from dmlframe.inference import joint_tests
 from dmlframe.inference.summary import over_repeats
 from dmlframe.results.values import Results
 from dmlframe.saving import export

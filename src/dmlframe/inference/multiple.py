@@ -37,7 +37,7 @@ def draws_from_influence(influences: Sequence[Keyed], seed: int) -> Floats:
     Such draws are normal with the influences' correlation, so they are taken from it and cost nothing in the rows.
     Estimates that share no unit are independent.
     """
-    matrix = _by_unit(influences)
+    matrix = by_unit(influences)
     family = _linked(matrix)
     draws = _normals(len(influences), seed)
     order = family.argsort(kind="stable")
@@ -53,8 +53,8 @@ def draws_from_influence(influences: Sequence[Keyed], seed: int) -> Floats:
     return draws
 
 
-def _by_unit(influences: Sequence[Keyed]) -> Any:
-    """A sparse (estimates, units) matrix."""
+def by_unit(influences: Sequence[Keyed]) -> Any:
+    """The influences as one sparse (estimates, units) matrix."""
     from scipy import sparse
 
     units = distinct(np.concatenate([keyed.ids for keyed in influences]))

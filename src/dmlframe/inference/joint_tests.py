@@ -46,14 +46,9 @@ def p_equal(estimates: Floats, std_errors: Floats, dofs: Floats, correlation: Fl
 
 def correlation_of(influences: Sequence[Keyed]) -> Floats | None:
     """The correlation of estimates, from what each cluster adds to each. None if they share no cluster."""
-    from scipy import sparse
-
-    ids = np.concatenate([keyed.ids for keyed in influences])
-    units, place = np.unique(ids, return_inverse=True)
-    if len(units) == len(ids):
+    matrix = multiple.by_unit(influences)
+    if matrix.nnz == matrix.shape[1]:
         return None
-    starts = np.cumsum([0, *(len(keyed.ids) for keyed in influences)])
-    matrix = sparse.csr_array((np.concatenate([keyed.sums[0] for keyed in influences]), place, starts))
     products = (matrix @ matrix.T).toarray()
     size = np.sqrt(np.maximum(products.diagonal(), 1e-300))
     return products / np.outer(size, size)

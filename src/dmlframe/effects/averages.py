@@ -34,8 +34,7 @@ def average(
     def predicted(row: Estimate, evidence: Evidence) -> float:
         if isinstance(model := fitted[row], str):
             return np.nan
-        block, own = model.modifiers.block, evidence.coefficient
-        effects = model.predict(block) if isinstance(model, MetaLearner) else model.at(model.basis.values(block))[0]
+        effects, own = model.predict(model.modifiers.block), evidence.coefficient
         scored = Scored.each(evidence)[0]
         pulls = scored.repeat.solution.root.loadings(scored.batch)[own] * scored.terms.regressors[own]
         return float(np.average(effects.clip(-limits[row], limits[row]), weights=scored.batch.weights * pulls))

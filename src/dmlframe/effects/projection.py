@@ -43,9 +43,11 @@ class Projection:
 
     def at(self, points: Floats) -> tuple[Floats, Floats]:
         """The effect and its standard error at each column of `points`, values of the basis, or `averaged` ones."""
-        covariances = self._covariances(points)
-        variances = np.array([((covariance @ points) * points).sum(axis=0) for covariance in covariances])
-        return over_repeats(self.estimates @ points[: len(self.basis.names)], np.sqrt(np.maximum(variances, 0)))
+        return effects_at(points, self.estimates, self._covariances(points))
+
+    def predict(self, block: Block) -> Floats:
+        """The effect of some rows."""
+        return self.at(self.basis.values(block))[0]
 
     def averaged(self, points: Floats, over: Sequence[Hashable]) -> Floats:
         """`points`, averaged over some columns. The basis is additive and centred, so their terms become zero.
@@ -82,6 +84,12 @@ class Projection:
             units = "clusters" if self.row.evidence.census.whole.clusters else "rows carry the weight"
             note = f"Too few {units} to test {len(self.basis.names) - 1} coefficients at once."
         return self.row.finding({"statistic": statistic, "p_value": p_value}, self.row.n_obs, note)
+
+
+def effects_at(points: Floats, estimates: Floats, covariances: Floats) -> tuple[Floats, Floats]:
+    """The effect and its standard error at each column of `points`, from each repeat's coefficients and covariance."""
+    variances = np.array([joint_tests.variances_at(points, covariance) for covariance in covariances])
+    return over_repeats(estimates @ points[: estimates.shape[1]], np.sqrt(np.maximum(variances, 0)))
 
 
 def project(

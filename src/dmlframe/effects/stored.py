@@ -16,9 +16,8 @@ from dmlframe.core.batches import Block
 from dmlframe.design.roles import Name
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import Modifiers
-from dmlframe.effects.projection import Projection
+from dmlframe.effects.projection import Projection, effects_at
 from dmlframe.inference import joint_tests
-from dmlframe.inference.summary import over_repeats
 from dmlframe.results.values import Results
 from dmlframe.saving import export
 from dmlframe.saving.drift import Watch, rounded_out
@@ -32,7 +31,6 @@ from dmlframe.sources.memory import MemorySource
 
 _NOTICEABLE = 0.02  # the share of the predictions' variance that a column must move in order to matter
 _TRIED = 400  # rows on which that is measured
-_FEW_POINTS = 500  # past which `band_level` covers every possible row
 _VALUES = 250_000  # of a basis, at once
 
 
@@ -90,25 +88,21 @@ class Projected(Effect):
         return (self.program(values[:, start : start + size]) for start in range(0, values.shape[1], size))
 
     def predict(self, values: Floats) -> tuple[Floats, Floats]:
-        effect, error = np.hstack([at(self.estimates, self.covariances, each) for each in self._points(values)])
+        parts = [effects_at(points, self.estimates, self.covariances) for points in self._points(values)]
+        effect, error = np.hstack(parts)
         return effect, error
 
     def with_points(self, known: Floats, values: Floats) -> Floats:
         """The distinct values of the basis, with those of more rows, until there are too many to matter."""
-        for points in self._points(values) if known.shape[1] <= _FEW_POINTS else ():
-            known = np.unique(np.hstack([known, points]), axis=1)[:, : _FEW_POINTS + 1]
+        for points in self._points(values) if known.shape[1] <= joint_tests.MOST_POINTS else ():
+            known = np.unique(np.hstack([known, points]), axis=1)[:, : joint_tests.MOST_POINTS + 1]
         return known
 
     def band_level(self, points: Floats | None, level: float, seed: int) -> float:
         """Without `points`, it is Scheffé's, which covers every row there could be."""
         if points is None:
-            return float(1 - 2 * special.ndtr(-np.sqrt(special.chdtri(self.estimates.shape[1], 1 - level))))
+            return joint_tests.scheffe_level(self.estimates.shape[1], level)
         return joint_tests.band_level(points, self.covariances.mean(axis=0), level, seed)
-
-
-def at(estimates: Floats, covariances: Floats, points: Floats) -> Floats:
-    variances = np.array([((covariance @ points) * points).sum(axis=0) for covariance in covariances])
-    return np.array(over_repeats(estimates @ points, np.sqrt(np.maximum(variances, 0))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,11 +169,7 @@ class Fit(NamedTuple):
 def fit_of(model: Projection | MetaLearner, stem: str, limit: float) -> Fit:
     if isinstance(model, MetaLearner):
         return Fit(model.row.group, stem, model.modifiers, lambda own: _learned(model, own, limit), model.predict)
-
-    def on_block(block: Block) -> Floats:
-        return model.at(model.basis.values(block))[0]
-
-    return Fit(model.row.group, stem, model.modifiers, lambda own: _projected(model, own, limit), on_block)
+    return Fit(model.row.group, stem, model.modifiers, lambda own: _projected(model, own, limit), model.predict)
 
 
 def _learned(model: MetaLearner, columns: Columns, limit: float) -> Learned:

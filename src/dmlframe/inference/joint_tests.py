@@ -12,7 +12,7 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.samples import Keyed
 from dmlframe.inference import multiple
 
-_MOST_POINTS = 500
+MOST_POINTS = 500  # past which a band is Scheffé's
 
 
 def wald(estimates: Floats, covariance: Floats, dof: float) -> tuple[float, float]:
@@ -57,8 +57,18 @@ def correlation_of(influences: Sequence[Keyed]) -> Floats | None:
 def band_level(points: Floats, covariance: Floats, level: float, seed: int) -> float:
     """The level at which the intervals of every column of `points` · coefficients all cover together."""
     points = np.unique(points, axis=1)
-    if points.shape[1] > _MOST_POINTS:  # Scheffé's band covers every point there could be
-        return float(1 - 2 * special.ndtr(-np.sqrt(special.chdtri(len(points), 1 - level))))
-    sizes = np.sqrt(np.maximum(((covariance @ points) * points).sum(axis=0), 1e-300))
+    if points.shape[1] > MOST_POINTS:
+        return scheffe_level(len(points), level)
+    sizes = np.sqrt(np.maximum(variances_at(points, covariance), 1e-300))
     coefficients = np.sqrt(covariance.diagonal())[:, None] * multiple.draws_from_covariance(covariance, seed)
     return multiple.joint_level((points / sizes).T @ coefficients, level)
+
+
+def scheffe_level(coefficients: int, level: float) -> float:
+    """The level at which the intervals of every possible combination of so many coefficients cover together."""
+    return float(1 - 2 * special.ndtr(-np.sqrt(special.chdtri(coefficients, 1 - level))))
+
+
+def variances_at(points: Floats, covariance: Floats) -> Floats:
+    """The variance of each column of `points` · coefficients."""
+    return ((covariance @ points) * points).sum(axis=0)

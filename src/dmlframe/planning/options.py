@@ -103,7 +103,21 @@ class ResidualOptions(LearningOptions):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FitOptions(ResidualOptions):
+class PropensityOptions(LearningOptions):
+    """What the verbs that weight by a propensity take besides.
+
+    Args:
+        propensity: A known chance of treatment (in a fit with `z`, of the instrument): a number, a column,
+            `"constant"`, or a dict with a number or a column for each arm.
+        clip: Estimated propensities are kept within `clip` and `1 - clip`.
+    """
+
+    propensity: float | Columns | Mapping[Any, float | Columns] = None
+    clip: float = 0.01
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FitOptions(PropensityOptions, ResidualOptions):
     """What `fit` and `analyze` take besides.
 
     Args:
@@ -111,10 +125,7 @@ class FitOptions(ResidualOptions):
             `dmlframe.estimands`, or a list of them.
         method: `unadjusted`, `ols`, `partialling_out`, `double_selection`, `debiased_lasso`, `dml1` or `dml2`; a
             list; or `"all"`.
-        propensity: A known chance of treatment (with `z`, of the instrument): a number, a column, `"constant"`, or a
-            dict with a number or a column for each arm.
         frequencies: A column of counts: each row stands for that many equal rows.
-        clip: Estimated propensities are kept within `clip` and `1 - clip`.
         vcov: `auto` allows for dependent folds, few effective rows or clusters, and rare events. `HC0` to `HC3` are
             the textbook's. `wild` is the wild cluster bootstrap, for few clusters.
         level: The intervals' level.
@@ -123,16 +134,14 @@ class FitOptions(ResidualOptions):
 
     estimand: EstimandName | Estimand | Sequence[EstimandName | Estimand] = "coef"
     method: Method | Literal["all"] | Sequence[Method] = "dml2"
-    propensity: float | Columns | Mapping[Any, float | Columns] = None
     frequencies: Columns = None
-    clip: float = 0.01
     vcov: Vcov = "auto"
     level: float = 0.95
     adjust: Adjust | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class EffectOptions(LearningOptions):
+class EffectOptions(PropensityOptions):
     """What `with_effects` takes besides.
 
     Args:
@@ -140,15 +149,11 @@ class EffectOptions(LearningOptions):
         learner_effect: The learner of the effect itself.
         estimand: `ate` is the DR-learner, and the default for a treatment with arms. `coef` is the R-learner, and the
             default for a continuous treatment or with `absorb`.
-        propensity: As in `fit`.
-        clip: As in `fit`.
     """
 
     on: Columns = None
     learner_effect: Any = "auto"
     estimand: Literal["coef", "ate"] | Estimand | None = None
-    propensity: float | Columns | Mapping[Any, float | Columns] = FitOptions.propensity
-    clip: float = FitOptions.clip
 
 
 def takes(

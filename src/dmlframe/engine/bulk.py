@@ -28,7 +28,7 @@ from dmlframe.results.values import Estimate
 from dmlframe.scheduling.jobs import Job
 from dmlframe.scheduling.progress import Progress
 from dmlframe.sources.base import Groups, Source
-from dmlframe.sources.memory import MemorySource
+from dmlframe.sources.memory import MemoryGroups, MemorySource
 
 _FEWEST_GROUPS, _MOST_ROWS, _MOST_CONTROLS = 8, 2000, 32  # on more rows, some steps would look at only a sample
 _VALUES, _MOST_TOGETHER = 300_000, 256  # values and groups at a time, which then stay in the cache
@@ -42,7 +42,8 @@ def fit_ordinary_groups(source: Source, groups: Groups, job: Job[Estimate]) -> d
     if len(groups.sizes) < _FEWEST_GROUPS or not isinstance(source, MemorySource) or not _is_plain(plan, job.schemas):
         return {}
     (request,), roles, sizes = plan.requests, schema.roles, np.array(groups.sizes)
-    order, starts, _ = source.partition(groups.by)
+    assert isinstance(groups, MemoryGroups) and groups.order is not None
+    order, starts = groups.order, groups.bounds
     columns = [source.read(field) for field in schema.fields]
     labels, progress = {"term": roles.d[0], "contrast": None}, Progress(len(source), plan.progress)
 

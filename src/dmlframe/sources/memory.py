@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -25,6 +25,14 @@ from dmlframe.design.roles import Name
 from dmlframe.sources.base import Groups, Kind, Source, Values, left_out
 
 _WORTH_SPLITTING = 250_000  # values in a group
+
+
+@dataclass(frozen=True)
+class MemoryGroups(Groups):
+    """The groups of a frame in memory, with the place of each one's rows."""
+
+    order: Ints | None  # the frame's rows in group order; None without `by`
+    bounds: Ints  # where each group starts and ends among them
 
 
 class MemorySource(Source):
@@ -131,9 +139,8 @@ class MemorySource(Source):
             )
 
         first_rows = bounds[:1] if order is None else order[bounds[:-1]]
-        return Groups(
-            by, Values({name: self.take(name, first_rows) for name in by}), np.diff(bounds).tolist(), has_null, sample
-        )
+        keys = Values({name: self.take(name, first_rows) for name in by})
+        return MemoryGroups(by, keys, np.diff(bounds).tolist(), has_null, sample, order, bounds)
 
     def check_has(self, names: Iterable[Name]) -> None:
         """Refuse new rows that lack a column which the fit used, or computed one from."""

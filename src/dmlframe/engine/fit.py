@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from dmlframe.core.errors import DMLError, InapplicableError, unknown, warn
+from dmlframe.core.errors import DMLError, InapplicableError, warn
 from dmlframe.design.computed import inputs_of
 from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.roles import Name
@@ -62,8 +62,7 @@ def fit_other_rows(results: Results, source: Source) -> Results:
     plan, names = results.plan, {*source.names, *source.index_names}
     lacking = [role for role in ("folds", "key") if not names.issuperset(inputs_of(getattr(plan.roles, role)))]
     roles = replace(plan.roles, **dict.fromkeys(lacking, ()))
-    if absent := [name for name in inputs_of(roles.used) if name not in names]:
-        raise unknown("column, which the fit used:", absent[0], source.names)
+    source.check_has(roles.used)
     folds = FitOptions.folds if "folds" in lacking else plan.folds
     return fit(source, replace(plan, roles=roles, folds=folds, progress=False), keep=True)  # type: ignore[arg-type]
 

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.errors import DMLError, check_free, listed, unknown
+from dmlframe.core.errors import DMLError, check_free, listed
 from dmlframe.core.workers import Workers, single_threaded_blas
 from dmlframe.design.computed import Computed, inputs_of, is_rowwise
 from dmlframe.design.roles import Name
@@ -111,10 +111,7 @@ class Answer:
 
 def check_columns(scorer: Scorer, source: Source, fitted: Source | None = None) -> None:
     """Refuse a frame that the model cannot read. Only the `fitted` rows can repeat a column made from them all."""
-    names = [each.name for each in scorer.wanted]
-    for name in inputs_of(names):
-        if name not in source.index_names and name not in source.names:
-            raise unknown("column, which the fit used:", name, source.names)
+    source.check_has(each.name for each in scorer.wanted)
     for each in scorer.wanted:
         if not is_rowwise([name := each.name]) and not (
             isinstance(source, MemorySource)

@@ -11,10 +11,11 @@ from typing import Any, Self
 import narwhals.stable.v2 as nw
 import polars as pl
 
-from dmlframe.core.errors import DMLError
+from dmlframe.core.errors import DMLError, unknown
 from dmlframe.core.samples import Sample
 from dmlframe.core.workers import Workers
 from dmlframe.design.columns import Column, as_declared
+from dmlframe.design.computed import inputs_of
 from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.selection import resolve
@@ -105,6 +106,12 @@ class Source(ABC):
     @abstractmethod
     def narrowed(self, names: Iterable[Name]) -> Source:
         """A source that can be pickled, with copies of these columns and nothing else. A lazy one keeps no rows."""
+
+    def check_has(self, names: Iterable[Name]) -> None:
+        """Refuse new rows that lack a column which the fit used, or computed one from."""
+        for name in inputs_of(names):
+            if name not in self.index_names and name not in self.names:
+                raise unknown("column, which the fit used:", name, self.names)
 
     def check_complete(self, wanted: str) -> None:
         if self.is_narrowed:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -14,11 +14,11 @@ import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.batches import Block
-from dmlframe.core.errors import DMLError, unknown
+from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import BATCH_ROWS, Resident
 from dmlframe.core.workers import SERIAL, Workers
 from dmlframe.design.columns import Column, Field, blank_to_null, is_text, unnamed
-from dmlframe.design.computed import Computed, Recipe, inputs_of
+from dmlframe.design.computed import Computed, Recipe
 from dmlframe.design.encoding import Encoding
 from dmlframe.design.raw import Raw, Schema, drop_singletons, gather
 from dmlframe.design.roles import Name
@@ -141,12 +141,6 @@ class MemorySource(Source):
         first_rows = bounds[:1] if order is None else order[bounds[:-1]]
         keys = Values({name: self.take(name, first_rows) for name in by})
         return MemoryGroups(by, keys, np.diff(bounds).tolist(), has_null, sample, order, bounds)
-
-    def check_has(self, names: Iterable[Name]) -> None:
-        """Refuse new rows that lack a column which the fit used, or computed one from."""
-        for name in inputs_of(names):
-            if name not in self.index_names and name not in self.names:
-                raise unknown("column, which the fit used:", name, self.names)
 
     def replay(self, schema: Schema, encoding: Encoding, rows: Ints | None = None) -> Block:
         """These rows' controls, encoded as an earlier frame's were. Missing and unseen values count as average."""

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import polars as pl
 
 from dmlframe.core.arrays import Ints
@@ -24,7 +23,6 @@ from dmlframe.design.schemas import schema_of
 from dmlframe.effects.fitted_rows import Further, Rows
 from dmlframe.kernels.hashing import scramble
 from dmlframe.results.values import Estimate, Evidence, Results
-from dmlframe.sources.conversion import to_polars
 from dmlframe.sources.group_index import joint_hash
 from dmlframe.sources.memory import MemorySource
 from dmlframe.sources.stream import StreamSource
@@ -171,11 +169,7 @@ def matched(results: Results, rows: Sequence[Estimate], source: MemorySource) ->
     if not by or not height:
         yield from (np.arange(height) for _ in rows)
         return
-    keys = results.groups.keys
-    hashes = joint_hash(source.values(by))
-    wanted = joint_hash(
-        [to_polars(keys[name], name) if isinstance(keys[name], pd.Series) else keys[name] for name in by]
-    )
+    hashes, wanted = joint_hash(source.values(by)), joint_hash([results.groups.key_series(name) for name in by])
     order = hashes.argsort(kind="stable")
     ordered = hashes[order]
     for row in rows:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import polars as pl
 from scipy import special
 
@@ -26,7 +25,6 @@ from dmlframe.saving.inputs import Input, Key, holds
 from dmlframe.saving.kinds import Stored, require
 from dmlframe.saving.scoring import Answer, Part, Predictor, Scorer
 from dmlframe.saving.steps import Median
-from dmlframe.sources.conversion import to_polars
 from dmlframe.sources.memory import MemorySource
 
 _NOTICEABLE = 0.02  # the share of the predictions' variance that a column must move in order to matter
@@ -197,12 +195,8 @@ def scorer_of(results: Results, on: Sequence[Name], stems: Sequence[str], fits: 
 
 
 def keys_of(results: Results, groups: Sequence[int]) -> tuple[Key, ...]:
-    keys = []
-    for name in results.groups.by:
-        values = results.groups.keys[name]
-        series = to_polars(values, name) if isinstance(values, pd.Series) else values
-        keys.append(Key.of(name, series.gather(pl.Series(groups, dtype=pl.Int64))))
-    return tuple(keys)
+    places = pl.Series(groups, dtype=pl.Int64)
+    return tuple(Key.of(name, results.groups.key_series(name).gather(places)) for name in results.groups.by)
 
 
 def _input(results: Results, name: Name, fitted: Sequence[Modifiers]) -> Input:

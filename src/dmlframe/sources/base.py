@@ -19,6 +19,7 @@ from dmlframe.design.computed import inputs_of
 from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.selection import resolve
+from dmlframe.sources.conversion import to_polars
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,11 @@ class Groups:
     sizes: Sequence[int]
     has_null: Sequence[bool]
     sample: Callable[[int, Schema, Workers], Sample[Raw]]
+
+    def key_series(self, name: Name) -> pl.Series:
+        """One column of the keys in Polars, whatever the frame's library."""
+        values = self.keys[name]
+        return values if isinstance(values, pl.Series) else to_polars(values, name)
 
     def detached(self) -> Groups:
         """The keys and sizes without the way to the rows, which can be pickled."""

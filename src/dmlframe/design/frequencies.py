@@ -8,7 +8,6 @@ and every fold gets the same share of a row's pieces.
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import accumulate
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.errors import DMLError
 from dmlframe.core.machine import usable_memory
 from dmlframe.core.samples import Resident, Sample
-from dmlframe.design.raw import Raw, Schema
+from dmlframe.design.raw import Raw, Schema, with_starts
 
 _MOST_COPIED = 200_000  # rows
 _PIECES = 10  # a row is cut into a multiple of this many, so that 2, 5 or 10 folds share it evenly
@@ -55,10 +54,7 @@ def expanded(table: Sample[Raw], schema: Schema) -> Sample[Raw]:
         return made
 
     sample = table.map(expand)
-    if not isinstance(sample, Resident):
-        return sample
-    starts = accumulate((len(raw.positions) for raw in sample.batches), initial=0)
-    return Resident([replace(raw, start=at) for raw, at in zip(sample.batches, starts, strict=False)], sample.workers)
+    return Resident(with_starts(sample.batches), sample.workers) if isinstance(sample, Resident) else sample
 
 
 def _pieces(counts: Floats, size: float) -> Ints:

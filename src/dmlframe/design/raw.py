@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -146,6 +147,12 @@ def gather(
         if not weights.all():
             raw = raw.keep(np.flatnonzero(weights))
     return raw
+
+
+def with_starts(raws: Sequence[Raw]) -> list[Raw]:
+    """The batches, each with the count of the rows before it as its `start`."""
+    starts = accumulate((len(raw.positions) for raw in raws), initial=0)
+    return [raw if raw.start == at else replace(raw, start=at) for raw, at in zip(raws, starts, strict=False)]
 
 
 def _in_pair(schema: Schema, raw: Raw, name: Name, arm: int) -> Mask:

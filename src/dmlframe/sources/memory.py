@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from dmlframe.core.workers import SERIAL, Workers
 from dmlframe.design.columns import Column, Field, blank_to_null, is_text, unnamed
 from dmlframe.design.computed import Computed, Recipe
 from dmlframe.design.encoding import Encoding
-from dmlframe.design.raw import Raw, Schema, drop_singletons, gather
+from dmlframe.design.raw import Raw, Schema, drop_singletons, gather, with_starts
 from dmlframe.design.roles import Name
 from dmlframe.sources.base import Groups, Kind, Source, Values, left_out
 
@@ -133,10 +133,7 @@ class MemorySource(Source):
             raws = workers.map(batch, list(pairwise(start + size * i // count for i in range(count + 1))))
             if schema.roles.absorb:
                 raws = [drop_singletons(schema, raws[0])]
-            starts = accumulate((len(raw.positions) for raw in raws), initial=0)
-            return Resident(
-                [replace(raw, start=at) if at else raw for raw, at in zip(raws, starts, strict=False)], workers
-            )
+            return Resident(with_starts(raws), workers)
 
         first_rows = bounds[:1] if order is None else order[bounds[:-1]]
         keys = Values({name: self.take(name, first_rows) for name in by})

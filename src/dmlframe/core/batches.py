@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.core.samples import Keyed, merge
@@ -176,6 +177,15 @@ class Features:
     block: Callable[[Batch], Block]
     always: frozenset[Hashable] = frozenset()  # sources that are never penalised
     order: tuple[Hashable, ...] = ()  # sources as the caller listed them
+
+    @staticmethod
+    def of_numbers(
+        sources: Sequence[Hashable], centres: ArrayLike, values: Callable[[Batch], ArrayLike], penalised: bool = True
+    ) -> Features:
+        """Features that are one number for each source. `values` gives them as (sources, rows)."""
+        layout = Layout(tuple(map(str, sources)), tuple(sources), (), np.array(centres, float))
+        always = frozenset(() if penalised else sources)
+        return Features(layout, lambda batch: Block.of(np.asarray(values(batch))), always)
 
     @cached_property
     def unpenalised(self) -> Mask:

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special
 
 from dmlframe.core.arrays import Floats
-from dmlframe.core.batches import Arm, Batch, Block, Features, Layout, Target
+from dmlframe.core.batches import Arm, Batch, Features, Target
 from dmlframe.design.absorb import Effects, Within
 from dmlframe.design.build import Treatment
 from dmlframe.equations.base import Context
@@ -136,9 +136,9 @@ def _with_shares(within: Within, part: Treatment) -> Features:
     batch, effects = within.plain.batch, within.effects
     shares = effects.means(np.array([target.values(batch) for target in part.targets]))
     sizes = np.bincount(place := effects.places[effects.finest])[place]
-    block = Block.of(np.concatenate([shares, special.logit((shares * sizes + 0.5) / (sizes + 1))]).round(9))
+    values = np.concatenate([shares, special.logit((shares * sizes + 0.5) / (sizes + 1))]).round(9)
     names = tuple(f"{target.name}[{kind}]" for kind in ("share", "log odds") for target in part.targets)
-    return within.levels().beside(Features(Layout(names, names, (), block.numbers.mean(axis=1)), lambda batch: block))
+    return within.levels().beside(Features.of_numbers(names, values.mean(axis=1), lambda batch: values))
 
 
 def _level_effects(strata: Effects, part: Treatment, target: Target, context: Context) -> Floats:

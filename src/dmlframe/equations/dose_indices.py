@@ -5,7 +5,7 @@ These few indices stand for all the controls. So no learner is ever asked for a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -45,10 +45,10 @@ def each_treatment(context: Context, estimand: str) -> list[tuple[Context, Axis]
         controls, axis = design.controls if within is None else within.levels(), Axis.of(design, target)
         for other in (each for rest in design.treatments if rest is not part for each in rest.targets):
             _check_apart(design, axis, other, estimand)
-            controls = controls.beside(_columns([other.name], [other.centre], other.versions))
+            controls = controls.beside(Features.of_numbers([other.name], [other.centre], other.versions))
         if within is not None:  # a level's mean dose stands for what sets the doses there (Mundlak 1978)
             means = within.effects.means(target.versions(design.batch))
-            controls = controls.beside(_columns([f"{part.name}[mean]"], [means.mean()], lambda batch: means))
+            controls = controls.beside(Features.of_numbers([f"{part.name}[mean]"], [means.mean()], lambda batch: means))
         plain = replace(design, controls=controls, treatments=(part,))
         return replace(context, design=plain, within=None), axis
 
@@ -69,11 +69,6 @@ def _check_apart(design: Design, axis: Axis, other: Target, estimand: str) -> No
             f"{other.name!r} follows from {axis.target.name!r}, so one cannot move while the other stays fixed. "
             f"estimand={estimand!r} finds the curve itself: pass only one of them in d=."
         )
-
-
-def _columns(sources: Sequence[Hashable], centres: Sequence[float], values: Callable[[Batch], Floats]) -> Features:
-    layout = Layout(tuple(map(str, sources)), tuple(sources), (), np.array(centres, float))
-    return Features(layout, lambda batch: Block.of(values(batch)))
 
 
 @dataclass(frozen=True, eq=False)

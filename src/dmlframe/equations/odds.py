@@ -15,7 +15,7 @@ import numpy as np
 from scipy import special
 
 from dmlframe.core.arrays import Floats
-from dmlframe.core.batches import Batch, Block, Features, Layout, Target
+from dmlframe.core.batches import Batch, Block, Features, Target
 from dmlframe.core.errors import InapplicableError
 from dmlframe.equations.base import Context, treatment_targets
 from dmlframe.equations.propensity import assignment
@@ -70,9 +70,8 @@ class Doses(NamedTuple):
 
     def beside(self, controls: Features) -> Features:
         """The controls and then the treatments, which no lasso may shrink: the controls would take up their effect."""
-        sources = tuple(each.name for each in self.targets)
-        layout = Layout(tuple(map(str, sources)), sources, (), self.means[:, 0])
-        return controls.beside(Features(layout, lambda batch: Block.of(self.values(batch)), frozenset(sources)))
+        names = [each.name for each in self.targets]
+        return controls.beside(Features.of_numbers(names, self.means[:, 0], self.values, penalised=False))
 
 
 @dataclass(frozen=True, eq=False)

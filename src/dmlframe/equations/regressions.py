@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Mask
-from dmlframe.core.batches import Batch, Block, Features, Layout, Target
+from dmlframe.core.batches import Batch, Features, Layout, Target
 from dmlframe.core.moments import check_memory, slopes_from, totals
 from dmlframe.equations.base import Context, Equation, labels_of, treatment_targets
 from dmlframe.equations.baseline import remainder_of, restored
@@ -24,7 +24,7 @@ from dmlframe.learners.task import Fitted
 # A control that is picked for fitting the outcome's noise has a t² near 4, so it hides three more rows' error than
 # the final regression counts.
 _SEARCH_COST = 3
-_NO_CONTROLS = Features(Layout((), (), (), np.empty(0)), lambda batch: Block.of(np.empty((0, batch.size))))
+_NO_CONTROLS = Features.of_numbers((), (), lambda batch: np.empty((0, batch.size)))
 
 
 def _whole(context: Context) -> Context:
@@ -93,11 +93,8 @@ def debiased_lasso(context: Context) -> list[Equation]:
     context = _whole(context)
     design, targets = context.design, treatment_targets(context.design)
     scales = np.array([[target.scale] for target in targets])
-    names = tuple(str(target.name) for target in targets)
-    layout = Layout(
-        names, tuple(target.name for target in targets), (), np.array([target.centre for target in targets])
-    )
-    treatments = Features(layout, lambda batch: Block.of(np.array([target.values(batch) for target in targets])))
+    names, centres = [target.name for target in targets], [target.centre for target in targets]
+    treatments = Features.of_numbers(names, centres, lambda batch: [target.values(batch) for target in targets])
     features = context.work.once(("debiased", design.controls), lambda: treatments.beside(design.controls))
     nodewise = [_linear_fit(context, "d", target, design.controls) for target in targets]
 
@@ -107,7 +104,7 @@ def debiased_lasso(context: Context) -> list[Equation]:
         slopes = lasso.coefs[0, 1 : 1 + len(targets)] * outcome.scale
 
         def terms(batch: Batch) -> Terms:
-            centred = treatments.block(batch).numbers - layout.centre[:, None]
+            centred = treatments.block(batch).numbers - treatments.layout.centre[:, None]
             return Terms(lasso.residual(batch) + slopes @ centred, centred * scales, residuals(nodewise, batch))
 
         return Equation(

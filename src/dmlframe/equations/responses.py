@@ -8,7 +8,7 @@ estimand that needs only this mean can go on as if nothing were missing.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ import numpy as np
 from scipy import special
 
 from dmlframe.core.arrays import Floats, Mask
-from dmlframe.core.batches import Arm, Batch, Block, Features, Layout, Target
+from dmlframe.core.batches import Arm, Batch, Features, Target
 from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.equations.arms import arms_of
@@ -160,17 +160,12 @@ def _observed_arms(context: Context, outcome: Target) -> tuple[list[Arm], float]
     return [within(*pair) for pair in zip(arms, counts[1:], strict=True)], mass
 
 
-def _unpenalised(names: Sequence[Hashable], centres: Sequence[float], values: RowValues) -> Features:
-    layout = Layout(tuple(map(str, names)), tuple(names), (), np.array(centres))
-    return Features(layout, lambda batch: Block.of(np.array(values(batch))), frozenset(names))
-
-
 def _with_causes(context: Context) -> Features:
     """The controls, with the treatments and their instruments: all that a missing outcome may depend on."""
     design, targets = context.design, treatment_targets(context.design)
     names, centres = [each.name for each in targets], [each.centre for each in targets]
     causes = design.controls.beside(
-        _unpenalised(names, centres, lambda batch: [each.values(batch) for each in targets])
+        Features.of_numbers(names, centres, lambda batch: [each.values(batch) for each in targets], penalised=False)
     )
     return causes.beside(design.excluded) if design.schema.roles.z else causes
 
@@ -183,7 +178,7 @@ def _with_chance(context: Context, chances: RowValues) -> Features:
         chance = chances(batch).clip(1e-6, 1 - 1e-6)
         return [chance, np.exp(-(special.ndtri(chance) ** 2) / 2) / math.sqrt(2 * math.pi) / chance][: len(names)]
 
-    return context.design.controls.beside(_unpenalised(names, [0.5] * len(names), values))
+    return context.design.controls.beside(Features.of_numbers(names, [0.5] * len(names), values, penalised=False))
 
 
 def _check_strength(context: Context, without: Fitted, response: Fitted) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dmlframe.core.arrays import Codes, Floats
-from dmlframe.core.batches import Arm, Batch, Block, Features, Layout, Target
+from dmlframe.core.batches import Arm, Batch, Block, Features, Target
 from dmlframe.learners.adaptive import AdaptiveSplines
 from dmlframe.learners.auto import SAMPLE, Auto, has_curves
 from dmlframe.learners.stack import stack
@@ -88,10 +88,10 @@ class Pooled:
     def _dummies(self) -> Features:
         names = tuple(f"[{arm.label}]" for arm in self.arms[1:])
 
-        def block(batch: Batch) -> Block:
-            return Block.of(np.array([arm.mask(batch) for arm in self.arms[1:]], float))
+        def dummies(batch: Batch) -> Floats:
+            return np.array([arm.mask(batch) for arm in self.arms[1:]], float)
 
-        return Features(Layout(names, names, (), np.zeros(len(names))), block)
+        return Features.of_numbers(names, np.zeros(len(names)), dummies)
 
 
 class _InArm(Fitted):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from dmlframe.learners.panel import Panel
 from dmlframe.learners.steadiness import steadied
 from dmlframe.learners.task import CrossFitter, Fitted, Member, Task, Workspace
 
+T = TypeVar("T")
 RowValues = Callable[[Batch], Any]  # arrays whose last axis is the batch's rows
 
 
@@ -81,7 +83,8 @@ class Context:
             return first
         return steadied(first, lambda split: replace(task, folds=refold(split)).fit(fitter), self.fewest_splits)
 
-    def together(self, jobs: Sequence[Callable[[], Fitted]]) -> list[Fitted]:
+    def together(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """Run jobs side by side: on threads in memory, and sharing their passes on a stream."""
         return self.work.sample.each(lambda job: job(), jobs)
 
     def unsplit(self, learner: Learner | None = None) -> Context:
@@ -147,6 +150,11 @@ class Nuisance(NamedTuple):
         chosen = fit.kept, fit.members, fit.splits, fit.notes, task.rows if fit.judged else 0
         arm = task.arm.label if task.arm else None
         return Nuisance(task.target.name, arm, sums, *chosen, task.features.layout, task.features.order)
+
+    @staticmethod
+    def measured(fit: Fitted) -> Nuisance:
+        """The summary of a fit, from a pass of its own over the rows."""
+        return Nuisance.of(fit, fit.task.sample.reduce(partial(Nuisance.sums_of, fit)))
 
     @property
     def rmse(self) -> float:

@@ -114,7 +114,7 @@ def _regress(
 
 
 def _residuals(fits: Sequence[Fitted], batch: Batch) -> Floats:
-    return np.array([fit.task.observed(batch) - fit.held_out(batch) for fit in fits])
+    return np.array([fit.unscaled_residual(batch) for fit in fits])
 
 
 def _inverse(matrix: Floats) -> Floats:

@@ -57,7 +57,7 @@ def cells_of(context: Context, long: Long, comparison: Comparison) -> list[Cell]
     if not rows.learns:
         return [rows.cell(place, None) for place in range(len(comparison.cells))]
     jobs: list[Callable[[], Any]] = [lambda: rows.contrast, *(partial(rows.models, each) for each in rows.outcomes)]
-    _, *models = rows.local.work.sample.each(lambda job: job(), jobs)
+    _, *models = rows.local.together(jobs)
     cells = [rows.adjusted(place, fits) for place, fits in enumerate(models)]
     rows.local.work.forget()
     return cells
@@ -161,7 +161,7 @@ class _Means(CellRows):
         return cell._replace(shift=shift, alerts=(f"Cohort of {title}: {alert}",) if alert else ())
 
     def _summary(self, fit: Fitted) -> Nuisance:
-        summary = Nuisance.of(fit, Nuisance.sums_of(fit, self.batch))
+        summary = Nuisance.measured(fit)
         return summary if fit.task.rows >= _JUDGED else summary._replace(learned_from=0)
 
     def _beyond_reach(self) -> float:

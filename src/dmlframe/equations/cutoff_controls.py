@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from scipy import special
@@ -74,7 +73,7 @@ class Adjustment:
         slope, centre = self._slope(errors, predicted), seen.mean()
         # Far rows only help to choose the bandwidths, and a learner's extrapolation to them could be wild.
         shifts = [slope * (each.clip(seen.min(), seen.max()) - centre) for each in predicted]
-        summary = Nuisance.of(fit, context.work.sample.reduce(partial(Nuisance.sums_of, fit)))
+        summary = Nuisance.measured(fit)
         return [own - shift for own, shift in zip(values, shifts, strict=True)], [summary]
 
     def _learnable(self) -> bool:

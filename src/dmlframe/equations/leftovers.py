@@ -48,7 +48,7 @@ def error_correlations(context: Context, outcome: Fitted, treatments: Sequence[F
     fits = [outcome, *treatments]
 
     def values(batch: Batch) -> Floats:
-        residuals = [fit.task.observed(batch) - fit.held_out(batch) for fit in fits]
+        residuals = [fit.unscaled_residual(batch) for fit in fits]
         return np.array([*residuals, *_predictions(fits, batch)])
 
     return _correlations(context, values, len(treatments), holds_effects=True)

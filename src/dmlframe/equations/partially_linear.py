@@ -11,7 +11,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch, Target
-from dmlframe.equations.base import Context, Equation, labels_of
+from dmlframe.equations.base import Context, Equation, labels_of, treatment_targets
 from dmlframe.equations.baseline import outcome_fit
 from dmlframe.equations.instruments import FirstStage, first_stage, residuals
 from dmlframe.equations.leftovers import error_correlations
@@ -37,7 +37,7 @@ def partially_linear(
         done = context.together([partial(outcome_fit, context, each, stage.treatments) for each in design.outcomes])
     else:
         jobs: list[Any] = [partial(context.fit, "y", outcome) for outcome in design.outcomes]
-        found: list[Any] = context.work.sample.each(lambda job: job(), [*jobs, partial(_treatment_stage, context)])
+        found: list[Any] = context.together([*jobs, partial(_treatment_stage, context)])
         *done, stage = found
 
     def equation(outcome: Fitted) -> Equation:
@@ -75,7 +75,7 @@ def _iv_type(context: Context, plain: Equation) -> Equation:
     """The score (Y − θD − ĝ(X))v, where ĝ is cross-fitted to Y − θ₀D and θ₀ solves the first score."""
     first = root_of(plain.score, context.work.sample.reduce(plain.score.sums)).estimate
     outcome = plain.outcome
-    targets = [target for part in context.design.treatments for target in part.targets]
+    targets = treatment_targets(context.design)
 
     # A continuous D is centred, so that its origin does not matter.
     def centred(batch: Batch) -> Floats:

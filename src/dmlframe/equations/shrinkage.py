@@ -41,7 +41,7 @@ def unshrunk(outcome: Fitted, treatments: Sequence[Fitted]) -> Fitted:
     features, whole = task.features, task.whole()
 
     def summarise(batch: Batch) -> tuple[Floats, Floats]:
-        residuals = np.array([fit.task.observed(batch) - fit.held_out(batch) for fit in fits])
+        residuals = np.array([fit.unscaled_residual(batch) for fit in fits])
         weighted = residuals * batch.weights
         return weighted @ residuals.T, _column_sums(features.layout, features.block(batch), weighted)[columns]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import InapplicableError
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.design.roles import Roles
-from dmlframe.equations.base import Context, Equation, Nuisance, Own, labels_of
+from dmlframe.equations.base import Context, Equation, Nuisance, Own, labels_of, refused
 from dmlframe.equations.conditional_logit import within_levels
 from dmlframe.equations.events import shortfall_of_events, values_of
 from dmlframe.equations.leftovers import arm_correlations
@@ -53,13 +52,10 @@ def _attempt(context: Context, outcome: Target) -> Equation:
     except InapplicableError as error:
         labels, cause = labels_of(context), str(error)
 
-    def refuse(nuisances: Mapping[str, Sequence[Nuisance]]) -> None:
-        raise InapplicableError(cause)
-
     def nothing(batch: Batch) -> Terms:
         return Terms(np.zeros(batch.size), *np.zeros((2, len(labels), batch.size)))
 
-    return Equation(outcome, labels, Score(nothing), context.folds, screen=refuse)
+    return refused(Equation(outcome, labels, Score(nothing), context.folds), cause)
 
 
 def _equation(whole: Context, outcome: Target) -> Equation:
@@ -70,7 +66,8 @@ def _equation(whole: Context, outcome: Target) -> Equation:
     withheld, odds = shortfall_of_events(context, outcome), learn_odds(context, outcome)
     fits = {"y": [odds.outcome], "d": list(odds.treatments)}
     # Each fit is judged with the weights that it was learned with.
-    chance, *centres = context.work.sample.sharing_passes(*(partial(_judged, fit) for fit in fits["y"] + fits["d"]))
+    jobs = (partial(Nuisance.measured, fit) for fit in fits["y"] + fits["d"])
+    chance, *centres = context.work.sample.sharing_passes(*jobs)
     nuisances = {"y": [chance], "d": centres}
     model = fit_logistic(odds, recalibrates=context.score == "auto")
     model = model if within is None else within_levels(model, within)
@@ -99,10 +96,6 @@ def _equation(whole: Context, outcome: Target) -> Equation:
     )
     check_variation(context, equation, nuisances)
     return equation
-
-
-def _judged(fit: Fitted) -> Nuisance:
-    return Nuisance.of(fit, fit.task.sample.reduce(partial(Nuisance.sums_of, fit)))
 
 
 def _leftovers(context: Context, model: Logistic, chance: Nuisance) -> list[float]:

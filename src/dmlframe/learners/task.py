@@ -288,9 +288,13 @@ class Fitted(ABC):
         """The held-out predictions in the target's own units."""
         return self.task.target.offset + self.task.target.scale * self.held_out(batch)
 
+    def unscaled_residual(self, batch: Batch) -> Floats:
+        """What the held-out predictions leave, in the units that the learner saw."""
+        return self.task.observed(batch) - self.held_out(batch)
+
     def residual(self, batch: Batch) -> Floats:
-        """In the target's own units."""
-        residual = self.task.observed(batch) - self.held_out(batch)
+        """What the held-out predictions leave, in the target's own units."""
+        residual = self.unscaled_residual(batch)
         return residual if self.task.target.scale == 1 else residual * self.task.target.scale
 
 

@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, pseudo_inverse
 from dmlframe.core.batches import Batch
 from dmlframe.equations.contrasts import Contrast, Weights
 from dmlframe.learners.task import Fitted
@@ -61,6 +61,5 @@ def imbalance(values: Floats, weights: Floats, wanted: Floats) -> tuple[Floats, 
 
 def factors(values: Floats, products: Floats, missing: Floats) -> Floats:
     """The least change in the weights, by chi-squared distance, that balances them (Deville and Särndal 1992)."""
-    size = np.sqrt(np.maximum(products.diagonal(), 1e-300))
-    slopes = np.linalg.pinv(products / np.outer(size, size), 1e-8, hermitian=True) @ (missing / size) / size
+    slopes = pseudo_inverse(products) @ missing
     return (1 + slopes @ values).clip(_LEAST, _MOST)

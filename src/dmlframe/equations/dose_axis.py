@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.arrays import Floats, Ints, Mask, powers_of
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import InapplicableError
 from dmlframe.design.build import Design
@@ -191,9 +191,7 @@ class Axis:
 
 def powers(scale: Scale, doses: Floats, degree: int, derivative: bool) -> Floats:
     """The scaled dose to the powers 0 to `degree`, or their derivatives in the dose."""
-    values, out = scale(doses), np.ones((degree + 1, len(doses)))
-    for power in range(degree):
-        np.multiply(out[power], values, out=out[power + 1])
+    out = powers_of(scale(doses), degree)
     return np.arange(degree + 1)[:, None] * np.roll(out, 1, axis=0) * scale.slope(doses) if derivative else out
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, pseudo_inverse
 from dmlframe.core.batches import Batch
 from dmlframe.equations.base import Context, RowValues
 from dmlframe.equations.contrasts import Contrast
@@ -48,8 +48,7 @@ def adjusted(context: Context, contrast: Contrast, fits: Sequence[Fitted]) -> tu
         return (regressors * weights) @ regressors.T, (regressors * weights) @ left
 
     products, crossed = context.work.sample.reduce(summarise)
-    size = np.sqrt(np.maximum(products.diagonal(), 1e-300))
-    inverse = np.linalg.pinv(products / np.outer(size, size), 1e-8, hermitian=True) / np.outer(size, size)
+    inverse = pseudo_inverse(products)
     slopes = (inverse @ crossed)[2:]
     centre = products[:2, 2:].sum(axis=0) / products[:2, :2].sum()
 

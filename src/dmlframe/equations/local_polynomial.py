@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints, powers_of
 
 _NEIGHBOURS = 3
 _MOST_LEVERAGE = 0.9  # of a cluster. The sum over its rows overstates it, and can pass 1
@@ -45,7 +45,7 @@ class Side:
 
     def fit(self, bandwidth: float, order: int) -> Polynomial:
         rows = self.count(bandwidth)
-        powers = _powers(self.distance[:rows] / bandwidth, order)
+        powers = powers_of(self.distance[:rows] / bandwidth, order)
         weighted = powers * (self.weights[:rows] * (1 - powers[1]))
         products = weighted @ powers.T
         size = np.sqrt(np.outer(products.diagonal(), products.diagonal()))
@@ -85,13 +85,6 @@ def _neighbourhoods(values: Floats, edges: Ints) -> Ints:
         low = low - (short & (low > 0) & (inward <= outward * (1 + 1e-8)))
         high = high + (short & (high < len(values)) & (outward <= inward * (1 + 1e-8)))
     return np.array([edges[low], edges[high]])
-
-
-def _powers(values: Floats, order: int) -> Floats:
-    powers = np.ones((order + 1, len(values)))
-    for power in range(order):
-        np.multiply(powers[power], values, out=powers[power + 1])
-    return powers
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, as_correlations
 from dmlframe.core.samples import Keyed
 from dmlframe.inference import multiple
 
@@ -49,9 +49,7 @@ def correlation_of(influences: Sequence[Keyed]) -> Floats | None:
     matrix = multiple.by_unit(influences)
     if matrix.nnz == matrix.shape[1]:
         return None
-    products = (matrix @ matrix.T).toarray()
-    size = np.sqrt(np.maximum(products.diagonal(), 1e-300))
-    return products / np.outer(size, size)
+    return as_correlations((matrix @ matrix.T).toarray())[0]
 
 
 def band_level(points: Floats, covariance: Floats, level: float, seed: int) -> float:

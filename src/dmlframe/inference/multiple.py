@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from dmlframe.core.arrays import Codes, Floats, distinct
+from dmlframe.core.arrays import Codes, Floats, as_correlations, distinct
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed
 
@@ -94,8 +94,7 @@ def _exact_margins(draws: Floats) -> Floats:
 
 def _root(covariance: Floats) -> Floats:
     """The symmetric root of the correlation, which unlike Cholesky's exists for duplicates too."""
-    size = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))
-    values, vectors = np.linalg.eigh(covariance / np.outer(size, size))
+    values, vectors = np.linalg.eigh(as_correlations(covariance)[0])
     return (vectors * np.sqrt(np.where(values > 1e-10, values, 0))) @ vectors.T
 
 

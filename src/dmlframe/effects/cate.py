@@ -35,7 +35,8 @@ from dmlframe.effects.questions import (
     level_of,
     warn_of,
 )
-from dmlframe.effects.stored import Effects, Fit, fit_of, scorer_of
+from dmlframe.effects.scorers import Fit, scorer_of
+from dmlframe.effects.stored import Effects, fit_of
 from dmlframe.effects.stored_forest import ForestEffects, fit_of_forest
 from dmlframe.estimands import ATE, Coef, Estimand
 from dmlframe.estimands.base import Question

@@ -19,7 +19,7 @@ from dmlframe.effects.policy_inputs import Costs
 from dmlframe.effects.policy_ranking import Cutoff, RankingRule
 from dmlframe.effects.policy_stored import GivenRule, TreeRule, forks_of
 from dmlframe.effects.questions import in_memory
-from dmlframe.effects.stored import Fit, keys_of, scorer_of
+from dmlframe.effects.scorers import Fit, keys_of, scorer_of
 from dmlframe.results.values import Estimate, Results
 from dmlframe.saving.inputs import Input, holds
 from dmlframe.saving.programs import Program

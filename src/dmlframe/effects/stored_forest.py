@@ -9,7 +9,8 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.effects.causal_forest import ForestLearner, combined
-from dmlframe.effects.stored import Effect, Effects, Fit
+from dmlframe.effects.scorers import Fit
+from dmlframe.effects.stored import Effect, Effects
 from dmlframe.kernels.trees import CHILD
 from dmlframe.learners.honest_forest import HonestForest, Local
 from dmlframe.saving import export

@@ -18,7 +18,7 @@ another predictor, as for a threshold on an effect. It gets its encoded columns 
 `export.encoded` starts, and `trees.Trees` serves for checked node arrays. `effects/stored.py` has two examples.
 
 To add a kind of model, such as a policy, write a `Stored` class that holds a `Scorer`, as `effects.stored.Effects`
-does, and name it in `dmlframe/loading.py`. `effects.stored.scorer_of` makes the scorer from a fit's predictors.
+does, and name it in `dmlframe/loading.py`. `effects.scorers.scorer_of` makes the scorer from a fit's predictors.
 The public class then calls `files.save`, `files.pickled` and `scoring.extended`, as `Cate` does.
 
 Released kinds never change: their names, fields and meanings are format 1. A new meaning is a new kind.

@@ -35,9 +35,9 @@ from dmlframe.effects.questions import (
     level_of,
     warn_of,
 )
-from dmlframe.effects.scorers import Fit, scorer_of
-from dmlframe.effects.stored import Effects, fit_of
-from dmlframe.effects.stored_forest import ForestEffects, fit_of_forest
+from dmlframe.effects.scorers import scorer_of
+from dmlframe.effects.stored import Effects
+from dmlframe.effects.stored_forest import ForestEffects
 from dmlframe.estimands import ATE, Coef, Estimand
 from dmlframe.estimands.base import Question
 from dmlframe.inference.summary import t_columns
@@ -74,7 +74,7 @@ class Cate(Generic[Frame]):
     _rows: Sequence[Estimate] = ()
     _models: Sequence[Model] = ()
     _limits: Mapping[Estimate, float] = field(default_factory=dict)  # on the size of each row's effects
-    _is_forest: bool = False
+    _stored_as: type[Effects] = Effects  # which decides the columns of `predict`, even if every fit failed
     _fit_again: uplift.FitAgain | None = None  # on other rows, which takes the engine
 
     @classmethod
@@ -96,12 +96,10 @@ class Cate(Generic[Frame]):
             return results
         stems = column_stems(self._rows, "effect")
         pairs = ((model, stem) for model, stem in zip(self._models, stems, strict=True) if not isinstance(model, str))
-        kind = ForestEffects if self._is_forest else Effects
-        stored: Callable[..., Fit] = fit_of_forest if self._is_forest else fit_of
         with single_threaded_blas():
-            fits = [stored(model, stem, self._limits[model.row]) for model, stem in pairs]
+            fits = [self._stored_as.fit_of(model, stem, self._limits[model.row]) for model, stem in pairs]
             scorer = scorer_of(results, self.on, stems, fits)
-        return kind(scorer, self.has_bands, float(results.plan.level), int(results.plan.seed), repr(self))
+        return self._stored_as(scorer, self.has_bands, float(results.plan.level), int(results.plan.seed), repr(self))
 
     def __repr__(self) -> str:
         if isinstance(self._source, Effects):
@@ -265,7 +263,8 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
     results = replace(results, asked=(*names, *(curves.axis(names, name) for name in names)))
     if learner is not None:
         rows, learners = learned(results, names, chosen := as_effect_learner(learner))
-        return Cate(names, False, results, rows, learners, limits_of(results, rows), isinstance(chosen, CausalForest))
+        stored_as = ForestEffects if isinstance(chosen, CausalForest) else Effects
+        return Cate(names, False, results, rows, learners, limits_of(results, rows), stored_as)
     rows, further = applicable(results, "projection", unadjusted), beside_modifiers(results, names)
     results, encode = replace(results, source=further.source), encoder(results, names, further)
     options = knots or (5 if basis == "spline" else None), results.plan.bytes_allowed

@@ -145,11 +145,11 @@ class Effects(Stored):
                 points[model] = model.with_points(known, values[:, rows])
         return {model: model.band_level(known, level, self.seed) for model, known in points.items()}
 
-
-def fit_of(model: Projection | MetaLearner, stem: str, limit: float) -> Fit:
-    if isinstance(model, MetaLearner):
-        return Fit(model.row.group, stem, model.modifiers, lambda own: _learned(model, own, limit), model.predict)
-    return Fit(model.row.group, stem, model.modifiers, lambda own: _projected(model, own, limit), model.predict)
+    @staticmethod
+    def fit_of(model: Any, stem: str, limit: float) -> Fit:
+        """One fitted model of this kind of CATE, ready to be written into a scorer."""
+        write = _learned if isinstance(model, MetaLearner) else _projected
+        return Fit(model.row.group, stem, model.modifiers, lambda columns: write(model, columns, limit), model.predict)
 
 
 def _learned(model: MetaLearner, columns: Columns, limit: float) -> Learned:

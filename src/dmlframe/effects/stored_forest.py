@@ -95,17 +95,18 @@ class ForestEffects(Effects):
     def has_intervals(self) -> bool:
         return True
 
+    @staticmethod
+    def fit_of(model: ForestLearner, stem: str, limit: float) -> Fit:
+        return Fit(model.row.group, stem, model.modifiers, lambda own: _corrected(model, own, limit), model.predict)
 
-def fit_of_forest(model: ForestLearner, stem: str, limit: float) -> Fit:
-    def predictor(columns: Columns) -> Corrected:
-        outputs = [place for fit in model.fits for place in export.each_fold(columns, fit, model.learner.label)]
-        folds, forests = len(outputs) // len(model.fits), []
-        for forest in model.forests:
-            trees = Trees.of_grove(columns.numbers + columns.codes, forest.bins, forest.grove)
-            outputs += [place for place in trees.of if place not in outputs]
-            trees = replace(trees, of=tuple(map(outputs.index, trees.of)))
-            strengths = forest.strengths[forest.grove.nodes[:, CHILD] == 0]
-            forests.append(Bags(trees, strengths, forest.bag, forest.unit, forest.signal))
-        return Corrected(columns.builder.program(outputs), limit, tuple(forests), folds, model.jackknife, model.dof)
 
-    return Fit(model.row.group, stem, model.modifiers, predictor, model.predict)
+def _corrected(model: ForestLearner, columns: Columns, limit: float) -> Corrected:
+    outputs = [place for fit in model.fits for place in export.each_fold(columns, fit, model.learner.label)]
+    folds, forests = len(outputs) // len(model.fits), []
+    for forest in model.forests:
+        trees = Trees.of_grove(columns.numbers + columns.codes, forest.bins, forest.grove)
+        outputs += [place for place in trees.of if place not in outputs]
+        trees = replace(trees, of=tuple(map(outputs.index, trees.of)))
+        strengths = forest.strengths[forest.grove.nodes[:, CHILD] == 0]
+        forests.append(Bags(trees, strengths, forest.bag, forest.unit, forest.signal))
+    return Corrected(columns.builder.program(outputs), limit, tuple(forests), folds, model.jackknife, model.dof)

@@ -13,8 +13,8 @@ from dmlframe.columns.residuals import residual_columns
 from dmlframe.core.errors import DMLError, check_free, one_of
 from dmlframe.core.workers import threads_for
 from dmlframe.design.roles import Columns
-from dmlframe.effects.cate import default_estimand, held_out_columns
 from dmlframe.effects.columns import further_columns
+from dmlframe.effects.with_effects import default_estimand, held_out_columns
 from dmlframe.engine import fit as engine
 from dmlframe.learners.names import as_effect_learner
 from dmlframe.planning.options import Adjust, EffectOptions, FitOptions, ResidualOptions, Vcov, takes

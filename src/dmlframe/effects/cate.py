@@ -11,10 +11,8 @@ import numpy as np
 import polars as pl
 from scipy import special
 
-from dmlframe.core.arrays import Floats
 from dmlframe.core.errors import DMLError, check_number, one_of
 from dmlframe.core.workers import single_threaded_blas, threads_for
-from dmlframe.design.columns import is_text
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import calibration, causal_forest, curves, importance, meta_learners, uplift
 from dmlframe.effects.averages import average
@@ -38,19 +36,17 @@ from dmlframe.effects.questions import (
 from dmlframe.effects.scorers import scorer_of
 from dmlframe.effects.stored import Effects
 from dmlframe.effects.stored_forest import ForestEffects
-from dmlframe.estimands import ATE, Coef, Estimand
 from dmlframe.estimands.base import Question
 from dmlframe.inference.summary import t_columns
 from dmlframe.learners.base import Learner
 from dmlframe.learners.causal_forest import CausalForest
 from dmlframe.learners.names import as_effect_learner
-from dmlframe.planning.plan import Plan, check_report
+from dmlframe.planning.plan import check_report
 from dmlframe.results.tidy import counts, floats, frame, text
 from dmlframe.results.values import Estimate, Evidence, Results
 from dmlframe.saving import files
 from dmlframe.saving.scoring import check_columns, extended
 from dmlframe.sources import open_source
-from dmlframe.sources.memory import MemorySource, blank_to_null
 
 Frame = TypeVar("Frame")
 Other = TypeVar("Other")
@@ -294,25 +290,3 @@ def learned(
     models = answer_each(results, rows, work)
     warn_of([model.note for model in models if not isinstance(model, str)])
     return rows, models
-
-
-def held_out_columns(results: Results, on: tuple[Name, ...], learner: Learner | CausalForest) -> dict[str, pl.Series]:
-    """Each fitted row's effect by the models that did not train on it, at a level that all folds share."""
-    rows, models = learned(results, on, learner)
-    stems, height = column_stems(rows, "effect"), in_memory(results, "with_effects").height
-    columns: dict[str, Floats] = {stem: np.full(height, np.nan) for stem in dict.fromkeys(stems)}
-    for stem, model, limit in zip(stems, models, limits_of(results, rows).values(), strict=True):
-        if not isinstance(model, str):
-            columns[stem][model.repeats[0].batch.positions] = model.levelled().clip(-limit, limit)
-    return {name: floats(name, values) for name, values in columns.items()}
-
-
-def default_estimand(source: MemorySource, plan: Plan) -> Estimand:
-    """What `with_effects` learns from: average effects for a treatment with arms, and otherwise the coefficient."""
-
-    def has_arms(name: Name) -> bool:
-        series = source.series(name)
-        return is_text(series.dtype) or blank_to_null(series).drop_nulls().n_unique() == 2
-
-    named = plan.reference is not None and len(plan.roles.d) == 1
-    return ATE() if not plan.roles.absorb and (named or all(map(has_arms, plan.roles.d))) else Coef()

@@ -54,7 +54,7 @@ Model = Projection | MetaLearner | str  # or the cause that there is none
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Cate(Generic[Frame]):
+class Cate(files.PicklesAsFile, Generic[Frame]):
     """What `Analysis.cate` returns: a model of the effect for each row of the result.
 
     One that was loaded or unpickled holds no rows, so it can only `predict` and `save`.
@@ -101,16 +101,6 @@ class Cate(Generic[Frame]):
         if isinstance(self._source, Effects):
             return self._source.summary
         return describe(self._source, self.on, self._models, column_stems(self._rows, "effect"), self._limits)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return files.pickled(type(self)._opened, self._stored)
-
-    def __copy__(self) -> Self:
-        """It never changes, and a copy by way of `__reduce__` would lose the fit."""
-        return self
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self
 
     def save(self, path: files.Location) -> None:
         """Write a model file for `dmlframe.load`. It holds no rows and no code.

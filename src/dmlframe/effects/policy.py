@@ -49,7 +49,7 @@ _RULES = {"n_obs": pl.Int64, "note": pl.String, "share": pl.Float64, "rule": pl.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Policy(Generic[Frame]):
+class Policy(files.PicklesAsFile, Generic[Frame]):
     """What `Analysis.policy` returns: a rule for each group, method and outcome.
 
     Attributes:
@@ -78,16 +78,6 @@ class Policy(Generic[Frame]):
 
     def __repr__(self) -> str:
         return self._stored.summary
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return files.pickled(type(self)._opened, self._stored)
-
-    def __copy__(self) -> Self:
-        """It never changes, and a copy by way of `__reduce__` would lose the fit."""
-        return self
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self
 
     def tidy(self, level: float | None = None) -> Frame:
         """What the rule gains for each row, net of cost, `versus` treating none and treating all.

@@ -5,7 +5,7 @@ A fresh model predicts by first making its stored form, so it and a loaded one r
 | File | Holds |
 |---|---|
 | `kinds` | `Stored`, the base of everything in a file, and its conversion to and from plain data |
-| `files` | the container: `save`, `read`, and `pickled` for `__reduce__` |
+| `files` | the container: `save`, `read`, and the base class `PicklesAsFile` |
 | `steps`, `trees` | the general kinds of arithmetic, each of which gives one number a row |
 | `programs` | `Program`, a list of steps, and the `Builder` that writes one |
 | `export` | the encoding of `on` and every built-in learner, as steps |
@@ -19,7 +19,7 @@ another predictor, as for a threshold on an effect. It gets its encoded columns 
 
 To add a kind of model, such as a policy, write a `Stored` class that holds a `Scorer`, as `effects.stored.Effects`
 does, and name it in `dmlframe/loading.py`. `effects.scorers.scorer_of` makes the scorer from a fit's predictors.
-The public class then calls `files.save`, `files.pickled` and `scoring.extended`, as `Cate` does.
+The public class then extends `files.PicklesAsFile`, and calls `files.save` and `scoring.extended`, as `Cate` does.
 
 Released kinds never change: their names, fields and meanings are format 1. A new meaning is a new kind.
 """

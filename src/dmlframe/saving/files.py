@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import cloudpickle
 
@@ -63,10 +63,27 @@ def read(path: Location) -> Stored:
         raise DMLError(f"The model file {str(path)!r} cannot be read: {error.strerror}.") from error
 
 
-def pickled(opener: Callable[[Any], Any], model: Stored) -> tuple[Any, ...]:
-    """For `__reduce__`: the file's content, and by value what no file can hold. It comes back as `opener(model)`."""
-    content, attached = _packed(model)
-    return _unpickled, (opener, content, cloudpickle.dumps(attached))
+class PicklesAsFile:
+    """A public model whose pickle holds only its stored form. It never changes, so a copy of it is the model itself."""
+
+    _stored: Any
+
+    @classmethod
+    def _opened(cls, stored: Any) -> Self:
+        """The model that a file or a pickle held."""
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The file's content, and by value what no file can hold."""
+        content, attached = _packed(self._stored)
+        return _unpickled, (type(self)._opened, content, cloudpickle.dumps(attached))
+
+    def __copy__(self) -> Self:
+        """A copy by way of `__reduce__` would lose the fit."""
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
 
 def _unpickled(opener: Callable[[Any], Any], content: bytes, attached: bytes) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 from dmlframe.core.errors import DMLError
 from dmlframe.effects.policy import Policy
-from dmlframe.effects.policy_stored import Rules
-from dmlframe.effects.stored import Effects
+from dmlframe.effects.policy_stored import StoredPolicy
+from dmlframe.effects.stored import StoredCate
 from dmlframe.report.curve import Cate
 from dmlframe.saving import files
 
@@ -19,8 +19,8 @@ def load(path: files.Location) -> Any:
         path: A local file.
     """
     stored = files.read(path)
-    if isinstance(stored, Effects):
+    if isinstance(stored, StoredCate):
         return Cate._opened(stored)
-    if isinstance(stored, Rules):
+    if isinstance(stored, StoredPolicy):
         return Policy._opened(stored)
     raise DMLError(f"{str(path)!r} holds a {stored.kind!r}, which is only a part of a model. Save the model again.")

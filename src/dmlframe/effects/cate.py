@@ -34,8 +34,8 @@ from dmlframe.effects.questions import (
     warn_of,
 )
 from dmlframe.effects.scorers import scorer_of
-from dmlframe.effects.stored import Effects
-from dmlframe.effects.stored_forest import ForestEffects
+from dmlframe.effects.stored import StoredCate
+from dmlframe.effects.stored_forest import StoredForestCate
 from dmlframe.estimands.base import Question
 from dmlframe.inference.summary import t_columns
 from dmlframe.learners.base import Learner
@@ -66,20 +66,20 @@ class Cate(files.PicklesAsFile, Generic[Frame]):
 
     on: tuple[Name, ...]
     has_bands: bool
-    _source: Results | Effects  # the fit, or for a loaded model its stored form
+    _source: Results | StoredCate  # the fit, or for a loaded model its stored form
     _rows: Sequence[Estimate] = ()
     _models: Sequence[Model] = ()
     _limits: Mapping[Estimate, float] = field(default_factory=dict)  # on the size of each row's effects
-    _stored_as: type[Effects] = Effects  # which decides the columns of `predict`, even if every fit failed
+    _stored_as: type[StoredCate] = StoredCate  # which decides the columns of `predict`, even if every fit failed
     _fit_again: uplift.FitAgain | None = None  # on other rows, which takes the engine
 
     @classmethod
-    def _opened(cls, stored: Effects) -> Self:
+    def _opened(cls, stored: StoredCate) -> Self:
         return cls(tuple(each.name for each in stored.scorer.inputs), stored.has_bands, stored)
 
     def _fit(self, question: str) -> Results:
         """The fit, which every question but `predict` needs."""
-        if isinstance(self._source, Effects):
+        if isinstance(self._source, StoredCate):
             raise DMLError(
                 f"{question}() needs the fitted rows, and a model that was saved or pickled holds none: it can only "
                 "predict. Ask before saving, or pickle the Analysis, which keeps its rows."
@@ -87,18 +87,18 @@ class Cate(files.PicklesAsFile, Generic[Frame]):
         return self._source
 
     @cached_property
-    def _stored(self) -> Effects:
-        if isinstance(results := self._source, Effects):
+    def _stored(self) -> StoredCate:
+        if isinstance(results := self._source, StoredCate):
             return results
         stems = column_stems(self._rows, "effect")
         pairs = ((model, stem) for model, stem in zip(self._models, stems, strict=True) if not isinstance(model, str))
         with single_threaded_blas():
-            fits = [self._stored_as.fit_of(model, stem, self._limits[model.row]) for model, stem in pairs]
+            fits = [self._stored_as.to_store(model, stem, self._limits[model.row]) for model, stem in pairs]
             scorer = scorer_of(results, self.on, stems, fits)
         return self._stored_as(scorer, self.has_bands, float(results.plan.level), int(results.plan.seed), repr(self))
 
     def __repr__(self) -> str:
-        if isinstance(self._source, Effects):
+        if isinstance(self._source, StoredCate):
             return self._source.summary
         return describe(self._source, self.on, self._models, column_stems(self._rows, "effect"), self._limits)
 
@@ -125,7 +125,7 @@ class Cate(files.PicklesAsFile, Generic[Frame]):
             n_jobs: The threads for a frame in memory. By default the fit's, or for a loaded model all usable cores.
         """
         source, stored = open_source(frame), self._stored
-        fit = None if isinstance(self._source, Effects) else self._source
+        fit = None if isinstance(self._source, StoredCate) else self._source
         check_report(level := stored.level if level is None else level, None)
         if joint and not self.has_bands:
             which = "intervals that hold for all rows at once" if stored.has_intervals else "intervals"
@@ -249,7 +249,7 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
     results = replace(results, asked=(*names, *(curves.axis(names, name) for name in names)))
     if learner is not None:
         rows, learners = learned(results, names, chosen := as_effect_learner(learner))
-        stored_as = ForestEffects if isinstance(chosen, CausalForest) else Effects
+        stored_as = StoredForestCate if isinstance(chosen, CausalForest) else StoredCate
         return Cate(names, False, results, rows, learners, limits_of(results, rows), stored_as)
     rows, further = applicable(results, "projection", unadjusted), beside_modifiers(results, names)
     results, encode = replace(results, source=further.source), encoder(results, names, further)

@@ -44,9 +44,9 @@ def combined(starts: Sequence[Floats], locals_: Sequence[Local], jackknife: floa
     for start, local in zip(starts, locals_, strict=True):
         added = correction(local, jackknife)
         # Trees smooth, so where they find that the start was wrong, about as much again may be left.
-        doubt = jackknife * start.var(axis=0) + added**2 if jackknife else 0.0
+        of_start = jackknife * start.var(axis=0) + added**2 if jackknife else 0.0
         effects.append(start.mean(axis=0) + added)
-        errors.append(np.sqrt(local.variance + doubt))
+        errors.append(np.sqrt(local.variance + of_start))
     return over_repeats(np.array(effects), np.array(errors))
 
 

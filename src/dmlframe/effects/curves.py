@@ -17,7 +17,7 @@ from dmlframe.design.computed import inputs_of, is_rowwise
 from dmlframe.design.roles import Name, among
 from dmlframe.effects.causal_forest import ForestLearner
 from dmlframe.effects.curve_rows import ENDS, curve_rows
-from dmlframe.effects.fitted_rows import Further
+from dmlframe.effects.fitted_rows import FurtherColumns
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import beside_modifiers
 from dmlframe.effects.projection import Projection
@@ -95,7 +95,7 @@ def curve(
 
 
 def _candidates(
-    further: Further, rows: Sequence[Estimate], field: Field, points: int
+    further: FurtherColumns, rows: Sequence[Estimate], field: Field, points: int
 ) -> tuple[MemorySource, list[Ints]]:
     """A frame, and for each fit the rows of it among which the points lie: all its own, or a few of a stream's."""
     pairs = [(row, row.evidence) for row in rows if row.evidence is not None]

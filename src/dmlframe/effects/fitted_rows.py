@@ -121,7 +121,7 @@ def whole_frame(results: Results) -> Source:
     return StreamSource(source.backend, Use(Roles(), results.plan.threads, results.plan.bytes_allowed))
 
 
-class Further:
+class FurtherColumns:
     """Reads some further columns beside the rows of any of a result's estimates."""
 
     source: MemorySource | StreamSource  # has those columns, and the fit's own

@@ -20,7 +20,7 @@ from dmlframe.design.limits import FEWEST_ROWS
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import shrinkage
 from dmlframe.effects.columns import further_columns
-from dmlframe.effects.fitted_rows import Further, Rows, cluster_ids, resident_rows
+from dmlframe.effects.fitted_rows import FurtherColumns, Rows, cluster_ids, resident_rows
 from dmlframe.effects.levels import Divided, solve_levels
 from dmlframe.effects.questions import answer_each, applicable, check_not_wild, warn_of
 from dmlframe.effects.scored import Scored
@@ -56,7 +56,7 @@ def group_effects(
     # Arms are compared afresh in each level, but a regression's residuals are those of all the rows.
     rows = applicable(results, "subsets", lambda each: None if each.estimand.treatment == "arms" else unadjusted(each))
     names = further_columns(results, column, "column")
-    further = Further(results, names)
+    further = FurtherColumns(results, names)
     source, examples, codes, codes_of = _levels_of(results, further.source, names)
 
     def work(row: Estimate, evidence: Evidence) -> list[Estimate]:

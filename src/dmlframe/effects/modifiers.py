@@ -20,7 +20,7 @@ from dmlframe.design.profile import Profile, profile
 from dmlframe.design.raw import Raw, Schema, gather
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.schemas import schema_of
-from dmlframe.effects.fitted_rows import Further, Rows
+from dmlframe.effects.fitted_rows import FurtherColumns, Rows
 from dmlframe.kernels.hashing import scramble
 from dmlframe.results.values import Estimate, Evidence, Results
 from dmlframe.sources.group_index import joint_hash
@@ -87,13 +87,13 @@ def _gathered(schema: Schema, source: MemorySource, positions: Ints) -> Raw:
     return gather(schema, [source.read(field) for field in schema.fields], positions, positions)
 
 
-def beside_modifiers(results: Results, on: Sequence[Name]) -> Further:
+def beside_modifiers(results: Results, on: Sequence[Name]) -> FurtherColumns:
     """A reader of the columns that `on` is encoded from."""
-    return Further(results, list(dict.fromkeys([*on, *results.plan.roles.y])))
+    return FurtherColumns(results, list(dict.fromkeys([*on, *results.plan.roles.y])))
 
 
 def encoder(
-    results: Results, on: tuple[Name, ...], further: Further | None = None
+    results: Results, on: tuple[Name, ...], further: FurtherColumns | None = None
 ) -> Callable[[Estimate, Evidence], Modifiers]:
     """A function that encodes `on` for a fit's rows. A missing value gets an indicator, and drops no row."""
     further = further or beside_modifiers(results, on)

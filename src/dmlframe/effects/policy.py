@@ -23,9 +23,9 @@ from dmlframe.effects.modifiers import column_stems, encoder
 from dmlframe.effects.policy_choices import Choice, Problem
 from dmlframe.effects.policy_conditions import groups_of
 from dmlframe.effects.policy_expression import expression_of
-from dmlframe.effects.policy_scorers import Made, Rankings
+from dmlframe.effects.policy_scorers import GroupChoice, Rankings
 from dmlframe.effects.policy_sql import DIALECTS, DialectName, sql_of
-from dmlframe.effects.policy_stored import GivenRule, Rules, unit_of
+from dmlframe.effects.policy_stored import GivenRule, StoredPolicy, unit_of
 from dmlframe.effects.questions import (
     answer,
     answer_each,
@@ -57,13 +57,13 @@ class Policy(files.PicklesAsFile, Generic[Frame]):
     """
 
     on: tuple[Name, ...]
-    _stored: Rules
+    _stored: StoredPolicy
     _results: Results | None = None  # a loaded policy has none
     _rows: Sequence[Estimate] = ()
     _choices: Sequence[Choice | str] = ()
 
     @classmethod
-    def _opened(cls, stored: Rules) -> Self:
+    def _opened(cls, stored: StoredPolicy) -> Self:
         names = [each.name for each in stored.scorer.inputs]
         is_given = any(isinstance(part.predictor, GivenRule) for part in stored.scorer.parts)
         return cls(tuple(inputs_of(names) if is_given else names), stored)
@@ -183,7 +183,7 @@ def policy(
     choices = answer_each(results, rows := list(contrasts), work)
     stems = column_stems(rows, "treat")
     triples = zip(rows, stems, choices, strict=True)
-    made = [Made(row.group, stem, choice) for row, stem, choice in triples if not isinstance(choice, str)]
+    made = [GroupChoice(row.group, stem, choice) for row, stem, choice in triples if not isinstance(choice, str)]
     warn_of([each.choice.warning for each in made])
     if rankings is not None:
         scorer, names = rankings.with_rules(stems, made), tuple(each.name for each in rankings.scorer.inputs)
@@ -192,7 +192,7 @@ def policy(
     else:
         scorer = policy_scorers.of_trees(results, names, stems, made)
     units = tuple(unit_of(source.series(each.name).dtype) for each in scorer.wanted)
-    return Policy(names, Rules(scorer, several, units, _summary(choices, names)), results, rows, choices)
+    return Policy(names, StoredPolicy(scorer, several, units, _summary(choices, names)), results, rows, choices)
 
 
 def _check_options(on: Any, budget: float | None, rule: Any, depth: int, min_share: float, minimize: bool) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from dmlframe.core.errors import DMLError, listed, one_of
 from dmlframe.design.computed import Computed
-from dmlframe.effects.policy_stored import Fork, GivenRule, Membership, Rules, Threshold, TreeRule
+from dmlframe.effects.policy_stored import Fork, GivenRule, Membership, StoredPolicy, Threshold, TreeRule
 from dmlframe.saving.inputs import Key, Wanted
 
 Value: TypeAlias = str | bool | int | float | date | datetime | time | timedelta
@@ -63,7 +63,7 @@ class Group(NamedTuple):
     rule: Case | str | bool
 
 
-def groups_of(rules: Rules, column: str | None) -> tuple[str, list[Group]]:
+def groups_of(rules: StoredPolicy, column: str | None) -> tuple[str, list[Group]]:
     """The name of one of the columns that `predict` adds, and each group's rule for it."""
     scorer, groups = rules.scorer, []
     if column is None and len(scorer.stems) > 1:
@@ -97,7 +97,7 @@ def _name(column: Wanted) -> str:
     return column.name
 
 
-def _case(branch: Fork | int, rules: Rules, actions: Sequence[str | bool]) -> Case | str | bool:
+def _case(branch: Fork | int, rules: StoredPolicy, actions: Sequence[str | bool]) -> Case | str | bool:
     if not isinstance(branch, Fork):
         return actions[branch]
     column, unit = rules.scorer.inputs[branch.input], rules.units[branch.input]

@@ -19,14 +19,14 @@ from dmlframe.effects.policy_inputs import Costs
 from dmlframe.effects.policy_ranking import Cutoff, RankingRule
 from dmlframe.effects.policy_stored import GivenRule, TreeRule, forks_of
 from dmlframe.effects.questions import in_memory
-from dmlframe.effects.scorers import Fit, keys_of, scorer_of
+from dmlframe.effects.scorers import ModelToStore, keys_of, scorer_of
 from dmlframe.results.values import Estimate, Results
 from dmlframe.saving.inputs import Input, holds
 from dmlframe.saving.programs import Program
 from dmlframe.saving.scoring import Part, Scorer
 
 
-class Made(NamedTuple):
+class GroupChoice(NamedTuple):
     """A fit that has a rule."""
 
     group: int
@@ -34,13 +34,13 @@ class Made(NamedTuple):
     choice: Choice
 
 
-def of_trees(results: Results, on: Sequence[Name], stems: Sequence[str], made: Sequence[Made]) -> Scorer:
-    def fit(group: int, stem: str, choice: Choice) -> Fit:
+def of_trees(results: Results, on: Sequence[Name], stems: Sequence[str], made: Sequence[GroupChoice]) -> Scorer:
+    def fit(group: int, stem: str, choice: Choice) -> ModelToStore:
         tree, modifiers = choice.tree, choice.modifiers
         assert tree is not None and modifiers is not None
         cut = {modifiers.layout.sources[each.column] for path, *_ in tree.leaves(modifiers.block) for each, _ in path}
         program = Program(len(on), (), tuple(place for place, name in enumerate(on) if name in cut))
-        return Fit(group, stem, modifiers, lambda _: TreeRule(program, choice.arms, 0), tree.arms)  # type: ignore[arg-type]
+        return ModelToStore(group, stem, modifiers, lambda _: TreeRule(program, choice.arms, 0), tree.arms)  # type: ignore[arg-type]
 
     # A fork names labels by their places among those of all the groups, which the scorer must list first.
     scorer, parts = scorer_of(results, on, stems, [fit(*each) for each in made]), []
@@ -51,7 +51,7 @@ def of_trees(results: Results, on: Sequence[Name], stems: Sequence[str], made: S
     return replace(scorer, parts=tuple(parts))
 
 
-def of_given(results: Results, rule: Name, stems: Sequence[str], made: Sequence[Made]) -> Scorer:
+def of_given(results: Results, rule: Name, stems: Sequence[str], made: Sequence[GroupChoice]) -> Scorer:
     dtype = in_memory(results, "policy").series(rule).dtype
     spellings = dict.fromkeys([*(arm for each in made for arm in each.choice.arms), "False", "True", "0", "1"])
     column = Input(rule, holds(dtype) or "numbers", tuple(spellings) if holds(dtype) == "labels" else ())
@@ -60,7 +60,7 @@ def of_given(results: Results, rule: Name, stems: Sequence[str], made: Sequence[
 
 
 def _with_rules(
-    results: Results, scorer: Scorer, stems: Sequence[str], made: Sequence[Made], rules: Sequence[Any]
+    results: Results, scorer: Scorer, stems: Sequence[str], made: Sequence[GroupChoice], rules: Sequence[Any]
 ) -> Scorer:
     groups = {group: place for place, group in enumerate(dict.fromkeys(each.group for each in made))}
     parts = tuple(Part(groups[each.group], each.stem, rule) for each, rule in zip(made, rules, strict=True))
@@ -105,5 +105,5 @@ class Rankings:
         values = uplift.values_at(self.scorer, in_memory(self.results, "policy"), problem.repeats[0].batch.positions)
         return policy_choices.ranked(problem, rule, values, np.swapaxes(forward, 0, 1))
 
-    def with_rules(self, stems: Sequence[str], made: Sequence[Made]) -> Scorer:
+    def with_rules(self, stems: Sequence[str], made: Sequence[GroupChoice]) -> Scorer:
         return _with_rules(self.results, self.scorer, stems, made, [each.choice.ranking for each in made])

@@ -149,8 +149,8 @@ class GivenRule(Rule):
 
 
 @dataclass(frozen=True, eq=False)
-class Rules(Stored):
-    """A stored policy."""
+class StoredPolicy(Stored):
+    """A policy as a model file holds it."""
 
     kind = "policy"
 

@@ -23,7 +23,7 @@ _NOTICEABLE = 0.02  # the share of the predictions' variance that a column must 
 _TRIED = 400  # rows on which that is measured
 
 
-class Fit(NamedTuple):
+class ModelToStore(NamedTuple):
     """One fitted model, on its way into a scorer."""
 
     group: int
@@ -33,7 +33,7 @@ class Fit(NamedTuple):
     on_block: Callable[[Block], Floats]  # its prediction, by which to tell the columns that matter
 
 
-def scorer_of(results: Results, on: Sequence[Name], stems: Sequence[str], fits: Sequence[Fit]) -> Scorer:
+def scorer_of(results: Results, on: Sequence[Name], stems: Sequence[str], fits: Sequence[ModelToStore]) -> Scorer:
     """It keeps only the labels that some model was fitted on, and the keys of the groups that have one."""
     inputs = tuple(_input(results, name, [fit.modifiers for fit in fits]) for name in on)
     groups = {group: place for place, group in enumerate(dict.fromkeys(fit.group for fit in fits))}
@@ -60,7 +60,7 @@ def _input(results: Results, name: Name, fitted: Sequence[Modifiers]) -> Input:
     return Input(name, holds(dtype) or "numbers", tuple(labels))
 
 
-def _mattering(fits: Sequence[Fit], on: Sequence[Name]) -> set[Name]:
+def _mattering(fits: Sequence[ModelToStore], on: Sequence[Name]) -> set[Name]:
     """The columns whose values, taken from other rows, would change some model's predictions noticeably."""
     found: set[Name] = set()
     for fit in fits:
@@ -76,7 +76,7 @@ def _mattering(fits: Sequence[Fit], on: Sequence[Name]) -> set[Name]:
     return found
 
 
-def _watch(place: int, column: Input, fits: Sequence[Fit], matters: bool) -> Watch:
+def _watch(place: int, column: Input, fits: Sequence[ModelToStore], matters: bool) -> Watch:
     fitted = {fit.group: fit.modifiers for fit in fits if column.name in fit.modifiers.layout.sources}
     rows, missing, rare, low, high = np.array([each.spreads[column.name] for each in fitted.values()]).T
     counts = (int(each.sum()) for each in (rows, missing, rare))

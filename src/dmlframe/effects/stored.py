@@ -12,7 +12,7 @@ from scipy import special
 from dmlframe.core.arrays import Floats
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.projection import Projection, effects_at
-from dmlframe.effects.scorers import Fit
+from dmlframe.effects.scorers import ModelToStore
 from dmlframe.inference import joint_tests
 from dmlframe.saving import export
 from dmlframe.saving.export import Columns
@@ -96,8 +96,8 @@ class Projected(Effect):
 
 
 @dataclass(frozen=True, eq=False)
-class Effects(Stored):
-    """A stored CATE."""
+class StoredCate(Stored):
+    """A CATE as a model file holds it."""
 
     kind = "cate"
 
@@ -146,10 +146,12 @@ class Effects(Stored):
         return {model: model.band_level(known, level, self.seed) for model, known in points.items()}
 
     @staticmethod
-    def fit_of(model: Any, stem: str, limit: float) -> Fit:
+    def to_store(model: Any, stem: str, limit: float) -> ModelToStore:
         """One fitted model of this kind of CATE, ready to be written into a scorer."""
         write = _learned if isinstance(model, MetaLearner) else _projected
-        return Fit(model.row.group, stem, model.modifiers, lambda columns: write(model, columns, limit), model.predict)
+        return ModelToStore(
+            model.row.group, stem, model.modifiers, lambda columns: write(model, columns, limit), model.predict
+        )
 
 
 def _learned(model: MetaLearner, columns: Columns, limit: float) -> Learned:

@@ -9,8 +9,8 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.effects.causal_forest import ForestLearner, combined
-from dmlframe.effects.scorers import Fit
-from dmlframe.effects.stored import Effect, Effects
+from dmlframe.effects.scorers import ModelToStore
+from dmlframe.effects.stored import Effect, StoredCate
 from dmlframe.kernels.trees import CHILD
 from dmlframe.learners.honest_forest import HonestForest, Local
 from dmlframe.saving import export
@@ -82,7 +82,7 @@ class Corrected(Effect):
 
 
 @dataclass(frozen=True, eq=False)
-class ForestEffects(Effects):
+class StoredForestCate(StoredCate):
     """A stored CATE with intervals for each row, but no bands."""
 
     kind = "forest_cate"
@@ -96,8 +96,10 @@ class ForestEffects(Effects):
         return True
 
     @staticmethod
-    def fit_of(model: ForestLearner, stem: str, limit: float) -> Fit:
-        return Fit(model.row.group, stem, model.modifiers, lambda own: _corrected(model, own, limit), model.predict)
+    def to_store(model: ForestLearner, stem: str, limit: float) -> ModelToStore:
+        return ModelToStore(
+            model.row.group, stem, model.modifiers, lambda own: _corrected(model, own, limit), model.predict
+        )
 
 
 def _corrected(model: ForestLearner, columns: Columns, limit: float) -> Corrected:

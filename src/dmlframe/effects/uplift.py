@@ -17,7 +17,7 @@ from dmlframe.effects.modifiers import matched
 from dmlframe.effects.projection import Projection
 from dmlframe.effects.questions import answer, answer_each, applicable, findings_of, in_memory, warn_of
 from dmlframe.effects.scored import Scored
-from dmlframe.effects.stored import Effect, Effects
+from dmlframe.effects.stored import Effect, StoredCate
 from dmlframe.effects.support import absorbed_note
 from dmlframe.planning.requests import Request
 from dmlframe.results.values import Estimate, Evidence, Results
@@ -30,7 +30,7 @@ Models: TypeAlias = Mapping[Estimate, Projection | MetaLearner | str]
 FitAgain: TypeAlias = Callable[[Results, MemorySource], Results]
 
 
-def parts_of(models: Models, stored: Effects) -> dict[Estimate, Part]:
+def parts_of(models: Models, stored: StoredCate) -> dict[Estimate, Part]:
     """The stored form of each model that there is."""
     fitted = [row for row, model in models.items() if not isinstance(model, str)]
     return dict(zip(fitted, stored.scorer.parts, strict=True))
@@ -53,7 +53,7 @@ def qini_out_of_fold(results: Results, models: Models, points: int, level: float
 
 
 def qini_on_new_rows(
-    results: Results, models: Models, stored: Effects, frame: Any, fit_again: FitAgain, points: int, level: float
+    results: Results, models: Models, stored: StoredCate, frame: Any, fit_again: FitAgain, points: int, level: float
 ) -> Any:
     """The new rows get nuisances of their own, so that nothing in their signals comes from what the model saw."""
     source, parts, models = open_memory(frame), parts_of(models, stored), _suited(results, models, points)

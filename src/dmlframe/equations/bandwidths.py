@@ -37,14 +37,14 @@ def optimal(sides: Sequence[Side], outcomes: Sequence[Floats]) -> tuple[float, f
     pilot = rule_of_thumb(sides)
 
     def best(order: int, derivative: int, wider: Sequence[float], regularisation: float) -> float:
-        variance = bias = doubt = 0.0
+        variance = bias = penalty = 0.0
         for sign, side, values, reach in zip((-((-1) ** derivative), 1), sides, outcomes, wider, strict=True):
             near, far = side.fit(pilot, order), side.fit(reach, order + 1)
             factor = near.omitted(derivative) * (pilot / reach) ** (order + 1)
             variance += near.variance(values, derivative)
             bias += sign * factor * far.coefficients(values)[-1]
-            doubt += regularisation and regularisation * factor**2 * far.variance(values, order + 1)
-        cost = 2 * (order + 1 - derivative) * (bias**2 + doubt)
+            penalty += regularisation and regularisation * factor**2 * far.variance(values, order + 1)
+        cost = 2 * (order + 1 - derivative) * (bias**2 + penalty)
         if not variance or not cost:  # the outcome does not vary here, so there is nothing to trade off
             return pilot
         return float(pilot * ((2 * derivative + 1) * variance / cost) ** (1 / (2 * order + 3)))

@@ -25,7 +25,7 @@ _NO_ACCIDENT = 2.5  # standard errors
 _COMPARED = 30  # the fewest rows of each side with which those at the cutoff are compared
 
 
-def plain(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """NumPy's dates and durations as Python's."""
     if isinstance(value, (np.datetime64, np.timedelta64)):
         return value.astype(f"{value.dtype.kind}8[us]").item()
@@ -33,7 +33,7 @@ def plain(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Axis:
+class RunningVariable:
     """The running variable. Times are counted in days."""
 
     name: Name
@@ -74,7 +74,7 @@ class Axis:
 
 @dataclass(frozen=True, eq=False)
 class Cutoff:
-    axis: Axis
+    axis: RunningVariable
     place: float
     sides: tuple[Side, Side]  # below and above
     remarks: tuple[str, ...]
@@ -84,7 +84,7 @@ class Cutoff:
         """Divide the rows, whose treatments are `doses`."""
         design = context.design
         (name,) = design.schema.roles.running
-        axis = Axis(name, design.schema.values[name].dtype or pl.Float64())
+        axis = RunningVariable(name, design.schema.values[name].dtype or pl.Float64())
         place, running = axis.place(cutoff), np.asarray(design.joined(attrgetter("running")), float)
         order = running.argsort()
         running, doses = running[order], doses[order]

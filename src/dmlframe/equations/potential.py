@@ -18,7 +18,7 @@ from dmlframe.inference.sandwich import Influence, Meat, Sandwich
 from dmlframe.learners.task import Fitted
 
 
-class Cell(NamedTuple):
+class TreatmentCell(NamedTuple):
     """The rows that have one treatment, within one arm of what was assigned. Arrays are over all the rows."""
 
     side: int  # of the contrast
@@ -41,7 +41,7 @@ class Potential:
     context: Context
     treated: Arm
     learnable: bool  # whether enough rows have the treatment for every fold to train on
-    cells: Sequence[Cell]
+    cells: Sequence[TreatmentCell]
     scale: Floats  # how many rows each stands for; the mean is one
     weights: Floats  # the caller's, which sum to one here
 
@@ -54,13 +54,13 @@ class Potential:
         treated, inverse = arms_of(treatment)[place], design.joined(lambda batch: contrast.weights(batch).arms)
         has, chances = design.joined(treated.mask), design.joined(contrast.pair)
 
-        def cell(own: int) -> Cell:
+        def cell(own: int) -> TreatmentCell:
             arm, share = arms_of(arms.part)[pair[own]], 1.0
             if uptakes:
                 taking = design.joined(uptakes[own].held_out)
                 share = taking if side else 1 - taking
             sign, members = 1.0 if own == side else -1.0, has & design.joined(arm.mask)
-            return Cell(own, sign, arm, chances[own], inverse[own] / (weights @ inverse[own]), members, share)
+            return TreatmentCell(own, sign, arm, chances[own], inverse[own] / (weights @ inverse[own]), members, share)
 
         cells = [each for each in map(cell, (0, 1) if uptakes else (side,)) if each.members.any()]
         scale = design.joined(lambda batch: contrast.weights(batch).scale * contrast.weights(batch).focus)

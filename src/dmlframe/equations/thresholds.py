@@ -16,7 +16,7 @@ from scipy import special
 
 from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Target
-from dmlframe.equations.potential import Cell, Potential
+from dmlframe.equations.potential import Potential, TreatmentCell
 from dmlframe.learners.auto import Auto
 from dmlframe.learners.many_targets import Problem, fold_coefficients, held_out
 from dmlframe.learners.penalised import Linear
@@ -67,7 +67,7 @@ class Localised:
         found = [self._learned(cell, values * cell.members) for cell in self.potential.cells]
         return Models(*zip(*found, strict=True))
 
-    def _learned(self, cell: Cell, values: Floats | Mask) -> tuple[Floats, list[Fitted | None]]:
+    def _learned(self, cell: TreatmentCell, values: Floats | Mask) -> tuple[Floats, list[Fitted | None]]:
         context, weights = self.potential.context, self.potential.weights
         design, rows = context.design, context.design.joined(cell.arm.mask)
         width, events = design.controls.layout.width, np.count_nonzero(values, axis=1)
@@ -172,7 +172,7 @@ class _LocationScale(Localised):
         best = mixture_of_two(products) @ fits if losses.all() else fits[losses.argmin()]
         return np.array([best, (fits[0] - fits[1]) * losses.min() / max(losses.max(), 1e-300)])
 
-    def _chances(self, cell: Cell, thresholds: Floats) -> Floats:
+    def _chances(self, cell: TreatmentCell, thresholds: Floats) -> Floats:
         """Of lying at or below each threshold, for a row in the cell. The columns span (t − location) / spread."""
         _, _, location, spread, _ = self.shape
         columns = np.array([location / spread, 1 / spread, location, _log_odds(cell)])
@@ -180,7 +180,7 @@ class _LocationScale(Localised):
         return self._regressed(columns, self.observed <= thresholds[:, None], cell.members, _PRIOR)[0]
 
 
-def _log_odds(cell: Cell) -> Floats:
+def _log_odds(cell: TreatmentCell) -> Floats:
     """Of being in the cell's arm, less their mean there."""
     odds = special.logit(cell.chance.clip(1e-4, 1 - 1e-4))
     return odds - odds[cell.members].mean()

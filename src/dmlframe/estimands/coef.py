@@ -15,7 +15,7 @@ from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.roles import Roles
 from dmlframe.equations import regressions
 from dmlframe.equations.base import Context, Equation, Nuisance
-from dmlframe.equations.doses import curvature_checks
+from dmlframe.equations.curvature import curvature_checks
 from dmlframe.equations.instruments import residuals
 from dmlframe.equations.partially_linear import partially_linear
 from dmlframe.estimands.base import Estimand

@@ -17,7 +17,7 @@ from dmlframe.core.errors import DMLError, InapplicableError
 from dmlframe.design.roles import Roles
 from dmlframe.equations import bandwidths
 from dmlframe.equations.base import Check, Context, Equation, Nuisance, Own
-from dmlframe.equations.cutoff import Cutoff, plain
+from dmlframe.equations.cutoff import Cutoff, as_python
 from dmlframe.equations.cutoff_controls import Adjustment
 from dmlframe.equations.jump import Jump, Ratio
 from dmlframe.equations.local_polynomial import Limit
@@ -49,7 +49,7 @@ class RD(Estimand):
     roles, streams, randomised = ("running",), False, True
 
     def __post_init__(self) -> None:
-        cutoff, bandwidth = plain(self.cutoff), plain(self.bandwidth)
+        cutoff, bandwidth = as_python(self.cutoff), as_python(self.bandwidth)
         if not (_is_finite(cutoff) or (isinstance(cutoff, (dt.date, dt.time, dt.timedelta)) and cutoff == cutoff)):
             raise DMLError(f"cutoff= must be one number, date or time, not {self.cutoff!r}.")
         length = bandwidth.total_seconds() if isinstance(bandwidth, dt.timedelta) else bandwidth

@@ -17,7 +17,7 @@ a `kind` and a `check`. Its fields are all that is written, and `kinds` says whi
 another predictor, as for a threshold on an effect. It gets its encoded columns from a `Program`, which
 `export.encoded` starts, and `trees.Trees` serves for checked node arrays. `effects/stored.py` has two examples.
 
-To add a kind of model, such as a policy, write a `Stored` class that holds a `Scorer`, as `effects.stored.Effects`
+To add a kind of model, such as a policy, write a `Stored` class that holds a `Scorer`, as `stored.StoredCate`
 does, and name it in `dmlframe/loading.py`. `effects.scorers.scorer_of` makes the scorer from a fit's predictors.
 The public class then extends `files.PicklesAsFile`, and calls `files.save` and `scoring.extended`, as `Cate` does.
 

@@ -77,7 +77,7 @@ def rounded_out(low: float, high: float) -> tuple[float, float]:
     return math.floor(low / unit) * unit, math.ceil(high / unit) * unit
 
 
-class Lookout:
+class DriftCounter:
     """Counts over the rows that have been read so far, and warns once of each column."""
 
     def __init__(self, inputs: Sequence[Input], watches: Sequence[Watch]) -> None:

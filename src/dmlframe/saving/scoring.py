@@ -15,7 +15,7 @@ from dmlframe.core.errors import DMLError, check_free, listed
 from dmlframe.core.workers import Workers, single_threaded_blas
 from dmlframe.design.computed import Computed, inputs_of, is_rowwise
 from dmlframe.design.roles import Name
-from dmlframe.saving.drift import Lookout, Watch
+from dmlframe.saving.drift import DriftCounter, Watch
 from dmlframe.saving.inputs import Input, Key, Wanted
 from dmlframe.saving.kinds import Stored, require
 from dmlframe.saving.programs import Program
@@ -132,27 +132,27 @@ def extended(scorer: Scorer, source: MemorySource | StreamSource, answer: Answer
     if len(set(titles)) < len(titles):
         raise DMLError(f"The columns of {listed(scorer.stems)} would share a name. Rename a label.")
     check_free(titles, source.names)
-    lookout = Lookout(scorer.inputs, scorer.watches)
+    drift = DriftCounter(scorer.inputs, scorer.watches)
     if isinstance(source, MemorySource):
         with single_threaded_blas():
-            columns = _columns(scorer, answer, lookout, source, Workers(threads), whole=True)
+            columns = _columns(scorer, answer, drift, source, Workers(threads), whole=True)
         return source.with_columns(dict(zip(titles, columns, strict=True)))
     source.kind.check_distinct(titles, source.names)
     names = inputs_of(each.name for each in scorer.wanted)
     types: Mapping[str, pl.DataType] = dict.fromkeys(titles, answer.series(np.empty(0)).dtype)
-    make = partial(_of_batch, scorer, answer, lookout, names, titles)
+    make = partial(_of_batch, scorer, answer, drift, names, titles)
     return source.kind.returned(source.backend.extend(names, make, types))
 
 
 def _of_batch(
-    scorer: Scorer, answer: Answer, lookout: Lookout, names: list[Name], titles: list[str], batch: pl.DataFrame
+    scorer: Scorer, answer: Answer, drift: DriftCounter, names: list[Name], titles: list[str], batch: pl.DataFrame
 ) -> pl.DataFrame:
     source = Held({name: batch.get_column(str(name)) for name in names})
-    return named(_columns(scorer, answer, lookout, source, Workers(1), whole=False), titles)
+    return named(_columns(scorer, answer, drift, source, Workers(1), whole=False), titles)
 
 
 def _columns(
-    scorer: Scorer, answer: Answer, lookout: Lookout, source: MemorySource, workers: Workers, whole: bool
+    scorer: Scorer, answer: Answer, drift: DriftCounter, source: MemorySource, workers: Workers, whole: bool
 ) -> list[pl.Series]:
     out = {stem: [np.full(len(source), np.nan) for _ in answer.ends] for stem in scorer.stems}
 
@@ -162,8 +162,8 @@ def _columns(
         for part, rows in scorer.split(columns):
             for column, numbers in zip(out[part.stem], answer.numbers(part.predictor, values[:, rows]), strict=True):
                 column[start : start + values.shape[1]][rows] = numbers
-        return lookout.count(values)
+        return drift.count(values)
 
     if counts := workers.map(fill, list(enumerate(scorer.batches(source)))):
-        lookout.report(np.sum(counts, axis=0), whole)
+        drift.report(np.sum(counts, axis=0), whole)
     return [answer.series(column) for columns in out.values() for column in columns]

@@ -74,6 +74,8 @@ Piece = Line | Indicators | Spline
 
 @dataclass(frozen=True, eq=False)
 class Basis:
+    """The terms of one projection, centred and scaled on the fitted rows."""
+
     names: tuple[str, ...]
     sources: tuple[Hashable, ...]  # the frame's column behind each name, and None for the constant
     pieces: tuple[Piece, ...]

@@ -32,6 +32,7 @@ class Forward:
 
 
 def forward_of(plan: Plan, model: MetaLearner | Projection) -> MetaLearner | Forward:
+    """The model with `forward`: each fold's effects, as predicted from the folds before it alone."""
     if not isinstance(model, Projection):
         return model
     evidence = model.row.evidence

@@ -237,6 +237,7 @@ class Cate(files.PicklesAsFile, Generic[Frame]):
 
 
 def cate(results: Results, on: Columns, basis: str | None, knots: int | None, learner: Any) -> Cate[Any]:
+    """The model of `Analysis.cate`: a projection, or with `learner` a flexible fit."""
     if learner is not None:
         in_memory(results, "cate with learner=")
     names = further_columns(results, on, "on")
@@ -266,6 +267,7 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
 def learned(
     results: Results, on: tuple[Name, ...], learner: Learner | CausalForest
 ) -> tuple[list[Estimate], list[MetaLearner | str]]:
+    """The rows whose effects can be learned, each with its model or the cause that it has none."""
     plan, is_forest = results.plan, isinstance(learner, CausalForest)
     # With instruments no row has a signal of its own, and a forest solves the score nearby, as a projection does.
     question: Question = "projection" if plan.roles.z and is_forest else "signal"

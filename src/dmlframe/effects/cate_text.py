@@ -23,6 +23,7 @@ def describe(
     stems: Sequence[str],
     limits: Mapping[Estimate, float],
 ) -> str:
+    """The text that a `Cate` prints."""
     fitted = [(model, stem) for model, stem in zip(models, stems, strict=True) if not isinstance(model, str)]
     if not fitted:
         return f"Cate on {listed(on)}, with no model: every fit failed."

@@ -52,7 +52,7 @@ def combined(starts: Sequence[Floats], locals_: Sequence[Local], jackknife: floa
 
 @dataclass(frozen=True, eq=False)
 class ForestLearner(MetaLearner):
-    """Its `learner`, `fits` and `held_out` are those of the start."""
+    """A fitted causal forest. Its `learner`, `fits` and `held_out` are of the start, which the trees correct."""
 
     settings: CausalForest
     forests: Sequence[HonestForest]  # for each repeat

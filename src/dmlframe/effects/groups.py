@@ -38,6 +38,7 @@ _CUT_IT = "Cut it into a few bins first, or use cate(on=...)."
 
 
 def unadjusted(request: Request) -> str | None:
+    """The objection to asking `method='unadjusted'` how effects vary, or None for any other method."""
     if request.method == "unadjusted":
         return (
             "method='unadjusted' takes nothing out of y and d, so it cannot say how effects vary. Use by=, or 'dml2'."

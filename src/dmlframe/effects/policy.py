@@ -149,6 +149,7 @@ def policy(
     min_share: float,
     minimize: bool,
 ) -> Policy[Any]:
+    """The rule of `Analysis.policy`: a tree, a CATE's ranking, or the caller's own."""
     source = in_memory(results, "policy")
     _check_options(on, budget, rule, depth, min_share, minimize)
     check_not_wild(results, "policy")

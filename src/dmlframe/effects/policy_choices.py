@@ -87,6 +87,7 @@ class Choice:
 
 
 def given(problem: Problem, rule: pl.Series) -> Choice:
+    """The value of the caller's own rule."""
     chosen = policy_inputs.arms_given(rule.gather(problem.repeats[0].batch.positions), problem.arms)
     if missing := int((chosen < 0).sum()):
         raise DMLError(f"rule= is null for {missing:,} of the fitted rows. Say what they get, with fill_null.")
@@ -95,6 +96,7 @@ def given(problem: Problem, rule: pl.Series) -> Choice:
 
 
 def learned(problem: Problem, modifiers: Modifiers, source: MemorySource, depth: int, min_share: float) -> Choice:
+    """A tree grown on all the rows, and valued on each fold by a tree of the folds before it."""
     block, every, budget = modifiers.block, np.arange(len(problem.weights)), problem.budget
 
     def grow(rewards: Floats, rows: Ints, budget: float | None) -> policy_tree.Node:

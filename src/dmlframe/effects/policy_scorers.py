@@ -35,6 +35,8 @@ class GroupChoice(NamedTuple):
 
 
 def of_trees(results: Results, on: Sequence[Name], stems: Sequence[str], made: Sequence[GroupChoice]) -> Scorer:
+    """The scorer of learned trees."""
+
     def fit(group: int, stem: str, choice: Choice) -> ModelToStore:
         tree, modifiers = choice.tree, choice.modifiers
         assert tree is not None and modifiers is not None
@@ -52,6 +54,7 @@ def of_trees(results: Results, on: Sequence[Name], stems: Sequence[str], made: S
 
 
 def of_given(results: Results, rule: Name, stems: Sequence[str], made: Sequence[GroupChoice]) -> Scorer:
+    """The scorer of the caller's own rule."""
     dtype = in_memory(results, "policy").series(rule).dtype
     spellings = dict.fromkeys([*(arm for each in made for arm in each.choice.arms), "False", "True", "0", "1"])
     column = Input(rule, holds(dtype) or "numbers", tuple(spellings) if holds(dtype) == "labels" else ())

@@ -79,6 +79,8 @@ def search_of(
 
 @dataclass(frozen=True, eq=False)
 class Search:
+    """Binned columns and weighted rewards, on which trees are grown and compared."""
+
     block: Block
     totals: Floats  # each arm's weighted reward, and then the weight
     bins: Ints

@@ -28,6 +28,8 @@ _ROWS_FOR_EACH = 10  # coefficient
 
 @dataclass(frozen=True, eq=False)
 class Projection:
+    """One estimate's effect, as a linear function of a basis."""
+
     row: Estimate
     modifiers: Modifiers
     basis: Basis

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 
 def in_memory(results: Results, question: str) -> MemorySource:
+    """The fit's frame, or an error if the question needs one in memory and it is lazy."""
     # A lazy frame that was collected for the fit has only the columns that the fit used.
     if not isinstance(results.source, MemorySource) or isinstance(results.source, Collected):
         raise DMLError(
@@ -29,6 +30,7 @@ def in_memory(results: Results, question: str) -> MemorySource:
 
 
 def level_of(results: Results, level: float | None) -> float:
+    """The level that was asked for, checked, or else the fit's."""
     level = results.plan.level if level is None else level
     check_report(level, None)
     return level

@@ -34,6 +34,8 @@ def others_among(repeat: Repeat, rows: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Scored:
+    """Some rows with their score in one repeat, and all that it takes to solve it on them alone."""
+
     repeat: Repeat
     batch: Batch
     terms: Terms

@@ -39,13 +39,13 @@ class Effect(Predictor):
 
     @property
     def degrees(self) -> float:
-        """Of freedom, for its intervals."""
+        """The degrees of freedom of its intervals."""
         return np.inf
 
 
 @dataclass(frozen=True, eq=False)
 class Learned(Effect):
-    """The program gives the effect."""
+    """A stored learner, whose program gives the effect itself."""
 
     kind = "learned"
 
@@ -55,7 +55,7 @@ class Learned(Effect):
 
 @dataclass(frozen=True, eq=False)
 class Projected(Effect):
-    """The program gives a basis, for which each repeat has coefficients and their covariance."""
+    """A stored projection: a program for its basis, and each repeat's coefficients and their covariance."""
 
     kind = "projected"
 
@@ -89,7 +89,7 @@ class Projected(Effect):
         return known
 
     def band_level(self, points: Floats | None, level: float, seed: int) -> float:
-        """Without `points`, it is Scheffé's, which covers every row there could be."""
+        """The level at which the intervals at all `points` cover together, or without them those of any row."""
         if points is None:
             return joint_tests.scheffe_level(self.estimates.shape[1], level)
         return joint_tests.band_level(points, self.covariances.mean(axis=0), level, seed)

@@ -52,7 +52,7 @@ class Bags(Stored):
 
 @dataclass(frozen=True, eq=False)
 class Corrected(Effect):
-    """The program gives each repeat's start from each of so many `folds`, and then the columns that trees read."""
+    """A stored causal forest. Its program gives each repeat's start in each fold, and then what the trees read."""
 
     kind = "corrected"
 

@@ -42,6 +42,7 @@ def values_at(scorer: Scorer, source: MemorySource, rows: Ints) -> Floats:
 
 
 def qini_out_of_fold(results: Results, models: Models, points: int, level: float) -> Any:
+    """The Qini curve on the fitted rows, each fold ranked by a model of the folds before it."""
     in_memory(results, "qini")
 
     def work(model: Projection | MetaLearner, evidence: Evidence) -> list[Estimate]:

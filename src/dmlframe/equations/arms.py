@@ -27,6 +27,7 @@ _STEADY = 80  # effective rows in an arm, below which one split leaves too much 
 
 
 def arms_of(part: Treatment) -> list[Arm]:
+    """A treatment's arms, with the reference first."""
     tests = [
         (part.targets[0], 0) if part.untreated is None else (part.untreated, 1),
         *((target, 1) for target in part.targets),

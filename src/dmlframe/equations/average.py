@@ -41,6 +41,7 @@ def potential_outcome(fit: Fitted, contrast: Contrast, side: int, batch: Batch) 
 
 
 def effect(fits: Sequence[Fitted], contrast: Contrast, batch: Batch) -> Floats:
+    """The doubly robust signal for the difference between a contrast's two arms."""
     return potential_outcome(fits[1], contrast, 1, batch) - potential_outcome(fits[0], contrast, 0, batch)
 
 

@@ -88,6 +88,7 @@ class Context:
         return self.work.sample.each(lambda job: job(), jobs)
 
     def unsplit(self, learner: Learner | None = None) -> Context:
+        """The context with no folds, and optionally with one learner for every role."""
         learners = self.learners if learner is None else Learners(learner, learner, learner)
         return replace(self, folds=self.folds.whole, learners=learners)
 
@@ -183,7 +184,7 @@ class Check(NamedTuple):
 
 
 class Own(NamedTuple):
-    """What an equation says for itself, where it rests on only some of the design's rows."""
+    """An equation's own row count, notes and corrections, in place of those that its design would give."""
 
     rows: int | None = None  # in place of the design's count
     withheld: str | None = None  # why it has no interval

@@ -27,6 +27,8 @@ _FEWEST_TO_TRAIN = 4  # rows in every training set
 
 @dataclass(frozen=True, eq=False)
 class CellRows:
+    """The rows of one comparison, with the folds, propensity and outcome models that are learned on them."""
+
     context: Context
     long: Long
     comparison: Comparison

@@ -31,7 +31,7 @@ _JUDGED = 200  # rows; among many smaller cells, some learner will predict badly
 
 
 class Cell(NamedTuple):
-    """The arrays have a value for each cluster."""
+    """The effect on one cohort in one period. The arrays have a value for each cluster."""
 
     outcome: Name
     cohort: int

@@ -41,6 +41,8 @@ class Comparison(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Comparisons(ABC):
+    """Picks the rows that each cohort is compared on. Panels and repeated cross-sections each have a subclass."""
+
     design: Design
     long: Long
     never: bool  # whether only the never treated are compared with

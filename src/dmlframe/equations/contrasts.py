@@ -30,6 +30,8 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Contrast:
+    """One arm against the reference arm, with the weights that make each stand for the same rows."""
+
     propensity: Propensity
     arm: int
     treated_only: bool  # whether the effect is about that arm's rows, and not about everybody

@@ -74,6 +74,8 @@ class RunningVariable:
 
 @dataclass(frozen=True, eq=False)
 class Cutoff:
+    """A design's rows, divided into the two sides of the cutoff."""
+
     axis: RunningVariable
     place: float
     sides: tuple[Side, Side]  # below and above

@@ -33,6 +33,8 @@ _AT_ONCE = 32  # controls, which bounds the memory of that test
 
 @dataclass(frozen=True, eq=False)
 class Adjustment:
+    """Takes what the controls predict near the cutoff off an outcome or a treatment."""
+
     context: Context  # whose design has only the controls that may be used
     cutoff: Cutoff
     trends: list[Polynomial]  # of each side, on the rows that the learners see

@@ -62,7 +62,10 @@ class Scale:
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """A unit here is a row, or all the rows of one cluster that have the same dose."""
+    """The doses that one treatment takes, and the spline through them.
+
+    A unit here is a row, or all the rows of one cluster that have the same dose.
+    """
 
     target: Target
     points: Floats  # doses that many rows share, each of which gets a mean of its own

@@ -38,6 +38,7 @@ def residuals(fits: Sequence[Fitted], batch: Batch) -> Floats:
 
 
 def first_stage(context: Context) -> FirstStage:
+    """The treatments' models, and for each treatment one instrument made from those in `z`."""
     design, targets = context.design, treatment_targets(context.design)
     if design.instruments:
         fits = [fit for part in design.instruments for fit in assignment(context, "z", part, part.targets)]

@@ -25,7 +25,7 @@ _SHOCK_REACH, _FEWEST_DEPARTURES = 3, 20  # in bandwidths; and values
 
 
 class Jump(NamedTuple):
-    """Above the cutoff less below it."""
+    """One variable's limit above the cutoff, less its limit below it."""
 
     values: Sequence[Floats]  # on each side
     plain: float

@@ -57,7 +57,7 @@ def error_correlations(context: Context, outcome: Fitted, treatments: Sequence[F
 def arm_correlations(
     context: Context, outcomes: Sequence[Fitted], propensity: Fitted, noise: Callable[[Batch], Noise]
 ) -> list[float]:
-    """The same for an average effect, where the weights of the arms stand for the treatment's residual."""
+    """`error_correlations` for an average effect, where the arms' weights stand for the treatment's residual."""
     fits = [outcomes[0], propensity]
 
     def values(batch: Batch) -> Floats:

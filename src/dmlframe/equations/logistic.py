@@ -34,6 +34,8 @@ class _Sums(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Logistic:
+    """The last logistic regression, at some coefficients."""
+
     odds: Odds
     recalibrates: bool
     coefs: Floats  # θ in the units of `Doses`, and then the corrections

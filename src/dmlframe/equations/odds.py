@@ -76,6 +76,8 @@ class Doses(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Odds:
+    """The learned models of one outcome's log odds and of its treatments' centres."""
+
     doses: Doses
     outcome: Fitted  # P(Y = 1 | D, X)
     treatments: Sequence[Fitted]

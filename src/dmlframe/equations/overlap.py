@@ -48,7 +48,7 @@ def overlap_checks(
 def overlap_shift(
     design: Design, contrast: Contrast, effects: Floats, residual: Floats, std_error: float
 ) -> tuple[float, str | None]:
-    """The same verdict for an effect on the treated, from the arrays of a design in one batch."""
+    """The verdict of `overlap_checks` for an effect on the treated, from the arrays of a design in one batch."""
     reach = _reach(contrast, lambda batch: effects, lambda batch: residual, (0,), design.batch)
     return _judge(design, contrast, reach, 1.0, std_error)
 

@@ -18,7 +18,7 @@ _SURVEYS = "Units have several rows in a period, which are read as repeated cros
 
 
 def account(comparisons: Comparisons, outcome: Name, cells: Sequence[Cell]) -> tuple[Own, list[str]]:
-    """What every row of one outcome says, and the notes among that which call for a warning."""
+    """The row count and the remarks that all of one outcome's estimates share, and their warnings."""
     panel, missing = comparisons.long.panel, np.isnan(comparisons.outcome(outcome))
     units, alerts = _left_out(panel, comparisons.anticipation), []
     if not (estimated := sum(cell.period >= cell.cohort for cell in cells)):

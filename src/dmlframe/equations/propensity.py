@@ -26,6 +26,8 @@ _ROUNDING = 0.021  # by which known chances may miss 1, as three of 0.33 do
 
 @dataclass(frozen=True, eq=False)
 class Propensity:
+    """The chances of one treatment's or instrument's arms, and the bounds at which they are clipped."""
+
     part: Treatment
     fits: Sequence[Fitted]  # of the treated arm, or with several, of every arm in order
     clip: float

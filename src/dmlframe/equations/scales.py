@@ -19,7 +19,7 @@ _CLEAR = 3.0  # standard errors from zero, for a level that chance could make ne
 
 
 class Levels(NamedTuple):
-    """For each row. An arm's level is the weighted sum of its `totals` over that of its `sizes`."""
+    """Each row's part in two arms' levels. A level is the weighted sum of `totals` over that of `sizes`."""
 
     totals: Floats  # (2 arms, rows): signals for the outcome
     sizes: Floats  # (2 arms, rows): for the denominator, or else for being one of the rows that the effect is about
@@ -102,6 +102,8 @@ class Scale(NamedTuple):
 
 
 class Linearised(NamedTuple):
+    """A lift or a ratio at its estimate, with its slope in each arm's mean: the delta method."""
+
     value: float
     means: Floats
     slopes: Floats  # of the value in each arm's mean signal
@@ -137,7 +139,7 @@ def rescaled(context: Context, scale: Scale, outcome: Equation, denominator: Equ
 
 
 def unadjusted(context: Context, scale: Scale, part: Treatment, outcome: Target, arm: int) -> Equation:
-    """The same from the arms' plain means."""
+    """The equation on a scale, from the arms' plain means."""
     denominator = context.plain.denominator
 
     def members(batch: Batch) -> Mask:

@@ -77,7 +77,7 @@ def _linked(matrix: Any) -> Codes:
 
 
 def draws_from_covariance(covariance: Floats, seed: int) -> Floats:
-    """The same draws, for estimates whose covariance is already known."""
+    """The draws of `draws_from_influence`, for estimates whose covariance is already known."""
     return _exact_margins(_root(covariance) @ _normals(len(covariance), seed))
 
 

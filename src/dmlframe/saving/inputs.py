@@ -26,6 +26,8 @@ def holds(dtype: pl.DataType) -> str | None:
 
 @dataclass(frozen=True, eq=False)
 class Wanted(Stored):
+    """A column that a stored model needs from a frame, and the kind of values that it must hold."""
+
     name: Attached
     holds: str
 
@@ -65,7 +67,7 @@ class Input(Wanted):
         return pl.Enum(pl.Series(self.labels, dtype=pl.String))
 
     def read(self, series: pl.Series) -> Floats:
-        """`series` has been through `present`."""
+        """The column as numbers, from a series that has been through `present`."""
         if self.holds != "labels":
             if np.isinf(values := as_numbers(series).astype(float, copy=False)).any():
                 raise DMLError(f"Column {self.name!r} holds infinite values. Drop those rows or make them null.")

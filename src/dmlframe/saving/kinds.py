@@ -60,6 +60,8 @@ def _is_name(value: Any) -> bool:
 
 @dataclass
 class Writer:
+    """Turns stored things into plain data, and collects their arrays' bytes."""
+
     arrays: bytearray = field(default_factory=bytearray)
     attached: list[Any] = field(default_factory=list)
 
@@ -95,6 +97,8 @@ class Writer:
 
 @dataclass
 class Reader:
+    """Turns plain data back into stored things, checking each field's type."""
+
     arrays: bytes
     attached: list[Any]
 

@@ -21,7 +21,7 @@ _ROWS, _VALUES = 16_384, 4_000_000  # that are worked on at once, at most
 
 @dataclass(frozen=True, eq=False)
 class Program(Stored):
-    """The values are numbered: first the `width` inputs, and then what each step gives."""
+    """Steps that run in order. Values are numbered: first the `width` inputs, and then what each step gives."""
 
     kind = "program"
 

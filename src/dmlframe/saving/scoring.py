@@ -47,6 +47,8 @@ class Part(Stored):
 
 @dataclass(frozen=True, eq=False)
 class Scorer(Stored):
+    """The columns that a model reads, and the predictor for each group's rows."""
+
     kind = "scorer"
 
     inputs: tuple[Input, ...]

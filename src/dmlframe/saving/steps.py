@@ -18,7 +18,10 @@ _CACHED = 1 << 15  # values
 
 @dataclass(frozen=True, eq=False)
 class Step(Stored):
-    """Steps without arrays compare by value, so that the folds' models share those that they have in common."""
+    """One operation of a program.
+
+    Steps without arrays compare by value, so that the folds' models share those that they have in common.
+    """
 
     single: ClassVar[bool] = True  # whether it reads just one value
 

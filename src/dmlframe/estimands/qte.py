@@ -13,6 +13,7 @@ import numpy as np
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import DMLError, InapplicableError, check_flag
+from dmlframe.core.summing import TOGETHER, Summing
 from dmlframe.design.roles import Roles
 from dmlframe.equations import average
 from dmlframe.equations.arms import Arms, arms_of, uptakes_of
@@ -181,8 +182,8 @@ class _AtItsRoot(Score):
 
     estimate: float = 0.0
 
-    def sums(self, batch: Batch) -> Sums:
-        sums = super().sums(batch)
+    def sums(self, batch: Batch, over: Summing = TOGETHER) -> Sums:
+        sums = super().sums(batch, over)
         return sums._replace(moment=sums.jacobian[0] * self.estimate)
 
 

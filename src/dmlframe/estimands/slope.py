@@ -58,7 +58,7 @@ def _slopes(series: Series, batch: Batch) -> Floats:
 def _equation(context: Context, plain: Context, axis: Axis, outcome: Target) -> Equation:
     fit, rows, token = Regression.of(context, plain, axis, outcome, _MARGIN), plain.design.rows, object()
     totals, count = context.work.sample.reduce(
-        lambda batch: (_slopes(fit.series, batch) @ batch.weights, _counted(axis, batch) @ batch.stands_for)
+        lambda batch: (_slopes(fit.series, batch) @ batch.weights, float(_counted(axis, batch) @ batch.stands_for))
     )
     goal = totals[:, None] / rows
 

@@ -111,9 +111,9 @@ def bias_bound(row: Estimate, evidence: Evidence, variances: Sequence[Variances]
     j, roots = evidence.coefficient, [each.solution.root for each in evidence.repeats]
     sandwich = replace(evidence.repeats[0].sandwich, inflation=1.0)
 
-    def meat(batch: Batch, root: Root, scale: Variances) -> Any:
+    def meat(batch: Batch, root: Root, found: Variances) -> Any:
         own = root.influence(batch)
-        of_size = scale.size * (np.array([0.5 / scale.outcome, 0.5 / scale.representer]) @ scale.scores(batch) - 1)
+        of_size = found.size * (np.array([0.5 / found.outcome, 0.5 / found.representer]) @ found.scores(batch) - 1)
         loadings = np.array([own.loadings[j], np.full(batch.size, 1 / sandwich.rows)])
         return sandwich.meat(batch, Influence(loadings, np.array([own.residual[0], of_size]), own.leverage))
 

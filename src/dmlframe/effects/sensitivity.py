@@ -68,7 +68,7 @@ def sensitivity(
         if math.isnan(row.std_error):  # what cannot support an interval cannot support these limits
             value_conf, bounds[2:] = math.nan, np.nan
         same = (np.full(len(labels), each) for each in (value_conf, value, row.estimate))
-        poor = 2 * sum(scale.poor for scale in variances) >= len(variances)
+        poor = 2 * sum(each.poor for each in variances) >= len(variances)
         withheld = row.notes[0] if math.isnan(row.std_error) else None
         notes = [_note(withheld, poor, *each) for each in zip(*wanted[:2], factors, strict=True)]
         return np.array([on_y, on_d, np.full(len(labels), rho), shift, *same, *bounds]), notes

@@ -32,7 +32,7 @@ def _measured(fit: Fitted) -> float:
     task = fit.task
 
     def summarise(batch: Batch) -> tuple[Any, ...]:
-        parts = np.array([fit.disagreement(batch), task.observed(batch) - fit.held_out(batch)]) * task.weights(batch)
+        parts = np.array([fit.disagreement(batch), fit.unscaled_residual(batch)]) * task.weights(batch)
         return np.square(parts).sum(axis=1), batch.by_cluster(0, parts) if len(batch.clusters) else None
 
     squares, by_cluster = task.sample.reduce(summarise)

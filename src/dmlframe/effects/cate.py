@@ -28,7 +28,7 @@ from dmlframe.effects.questions import (
     answer_each,
     applicable,
     check_not_wild,
-    findings_of,
+    findings_of_models,
     in_memory,
     level_of,
     warn_of,
@@ -230,10 +230,7 @@ class Cate(files.PicklesAsFile, Generic[Frame]):
     def _each(self, work: Callable[[Any], list[Estimate]]) -> list[Estimate]:
         models = dict(zip(self._rows, self._models, strict=True))
 
-        def findings(row: Estimate, _: Evidence) -> list[Estimate] | str:
-            return model if isinstance(model := models[row], str) else work(model)
-
-        return findings_of(self._rows, answer_each(self._fit("This question"), self._rows, findings))
+        return findings_of_models(self._fit("This question"), models, lambda model, _: work(model))
 
 
 def cate(results: Results, on: Columns, basis: str | None, knots: int | None, learner: Any) -> Cate[Any]:

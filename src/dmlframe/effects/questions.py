@@ -88,6 +88,17 @@ def findings_of(rows: Sequence[Estimate], answers: Iterable[Sequence[Estimate] |
     return [each for row, own in pairs for each in ([row.finding({}, None, own)] if isinstance(own, str) else own)]
 
 
+def findings_of_models(
+    results: Results, models: Mapping[Estimate, T | str], work: Callable[[T, Evidence], list[Estimate]]
+) -> list[Estimate]:
+    """What `work` finds for each row's model. A row that has a cause in place of a model gets a blank finding."""
+
+    def findings(row: Estimate, evidence: Evidence) -> list[Estimate] | str:
+        return model if isinstance(model := models[row], str) else work(model, evidence)
+
+    return findings_of(rows := list(models), answer_each(results, rows, findings))
+
+
 def warn_of(notes: Sequence[str | None]) -> None:
     """Warn of the notes once, however many rows have one."""
     if found := [note for note in notes if note]:

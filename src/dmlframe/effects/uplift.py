@@ -15,7 +15,13 @@ from dmlframe.effects import calibration, meta_learners, qini
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import matched
 from dmlframe.effects.projection import Projection
-from dmlframe.effects.questions import answer, answer_each, applicable, findings_of, in_memory, warn_of
+from dmlframe.effects.questions import (
+    answer,
+    applicable,
+    findings_of_models,
+    in_memory,
+    warn_of,
+)
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.stored import Effect, StoredCate
 from dmlframe.effects.support import absorbed_note
@@ -102,10 +108,7 @@ def _table(
     own: Mapping[str, Any],
     level: float,
 ) -> Any:
-    def findings(row: Estimate, evidence: Evidence) -> list[Estimate] | str:
-        return model if isinstance(model := models[row], str) else work(model, evidence)
-
-    found = findings_of(rows := list(models), answer_each(results, rows, findings))
+    found = findings_of_models(results, models, work)
     warn_of([each.note for each in found if each.details and np.isnan(each.std_error)])
     return answer(results, found, own, level)
 

@@ -36,3 +36,10 @@ def pseudo_inverse(products: Floats) -> Floats:
     """The inverse of some columns' cross-products, without any direction in which they are all but collinear."""
     correlations, size = as_correlations(products)
     return np.linalg.pinv(correlations, 1e-8, hermitian=True) / np.outer(size, size)
+
+
+def one_each(values: np.ndarray, place: Ints) -> np.ndarray:
+    """The value of any one row in each place."""
+    out = np.empty(place.max() + 1, values.dtype)
+    out[place] = values
+    return out

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dmlframe.core.arrays import Hashes, Ints, Mask
+from dmlframe.core.arrays import Hashes, Ints, Mask, one_each
 from dmlframe.core.errors import DMLError, listed
 from dmlframe.design.columns import label_of
 from dmlframe.design.raw import Raw, Schema
@@ -49,13 +49,6 @@ def numbered(hashes: Hashes) -> tuple[Hashes, Ints]:
     places, found = pd.factorize(hashes)
     order = found.argsort()
     return found[order], order.argsort()[places]
-
-
-def one_each(values: np.ndarray, place: Ints) -> np.ndarray:
-    """The value of any one row in each place."""
-    out = np.empty(place.max() + 1, values.dtype)
-    out[place] = values
-    return out
 
 
 def varies(values: np.ndarray, place: Ints) -> bool:

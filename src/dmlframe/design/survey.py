@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.arrays import Floats, Ints, Mask, one_each
 from dmlframe.core.batches import Batch, Block
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Resident
@@ -86,9 +86,8 @@ def dense(values: np.ndarray) -> Ints:
 
 
 def constant_within(cells: Ints, values: np.ndarray) -> bool:
-    example = np.empty(cells.max() + 1, values.dtype)
-    example[cells] = values
-    return bool((example[cells] == values).all())
+    """Whether the rows of each cell all have one value."""
+    return bool((one_each(values, cells)[cells] == values).all())
 
 
 def _excerpt(design: Design, count: int) -> Batch:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Hashes, Ints, distinct
+from dmlframe.core.arrays import Floats, Hashes, Ints, distinct, one_each
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError, listed
 from dmlframe.core.samples import Keyed
@@ -137,8 +137,7 @@ def _cells_of(survey: Survey, part: Treatment, columns: Sequence[Tied], values: 
 
 def _monotone(cells: Ints, values: Ints) -> bool:
     """Whether values that are constant within cells only rise, or only fall, from each to the next."""
-    of_cell = np.empty(cells.max() + 1, np.int64)
-    of_cell[cells] = values
+    of_cell = one_each(values, cells)
     return bool((np.diff(of_cell) >= 0).all() or (np.diff(of_cell) <= 0).all())
 
 
@@ -157,8 +156,7 @@ def _no_accident(survey: Survey, cells: Ints, values: Ints) -> bool:
     for ids in survey.batch.clusters[-1:] if survey.design.schema.roles.serial else survey.batch.clusters[:1]:
         first = np.unique(dense(ids) * (cells.max() + 1) + cells, return_index=True)[1]
         cells, values = cells[first], values[first]
-    repeats, value = np.bincount(cells) - 1, np.empty(cells.max() + 1, np.int64)
-    value[cells] = values
+    repeats, value = np.bincount(cells) - 1, one_each(values, cells)
     if np.count_nonzero(repeats) < FEWEST_CLUSTERS:
         return False
     surprise = -repeats * np.log(np.bincount(values)[value] / len(values))

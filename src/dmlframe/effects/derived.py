@@ -12,7 +12,7 @@ from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.errors import DMLError
 from dmlframe.design.columns import is_number, is_text
 from dmlframe.design.roles import Name, Roles
-from dmlframe.design.survey import dense
+from dmlframe.design.survey import constant_within, dense
 from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource, blank_to_null
 from dmlframe.sources.stream import StreamSource
@@ -42,7 +42,7 @@ def check_not_derived(source: Source, roles: Roles, names: Sequence[Name], optio
     units = [_ranked(source, name, rows).codes for name in roles.absorb]
     for name in names:
         column = _ranked(source, name, rows)
-        adjusted = name in roles.x or any(_is_constant_within(column.codes, unit) for unit in units)
+        adjusted = name in roles.x or any(constant_within(unit + 1, column.codes) for unit in units)
         for target, values in targets.items():
             if _is_rescaled(column, values) or (not adjusted and _is_function(column, values)):
                 raise DMLError(_refusal(name, option, target, target in roles.d, values, name in roles.x))
@@ -92,12 +92,6 @@ def _ranked(source: MemorySource, name: Name, rows: Ints) -> _Ranked:
         return _Ranked(np.full(len(rows), -1), False)
     ranks = blank_to_null(series.cast(pl.String) if text else series).rank("dense")
     return _Ranked(ranks.cast(pl.Int64).fill_null(0).to_numpy() - 1, text)
-
-
-def _is_constant_within(codes: Ints, units: Ints) -> bool:
-    example = np.empty(units.max() + 2, np.int64)
-    example[units] = codes
-    return bool((example[units] == codes).all())
 
 
 def _shared(column: Ints, target: Ints) -> tuple[Ints, Ints] | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmlframe.core.arrays import Hashes, Ints
+from dmlframe.core.arrays import Hashes, Ints, one_each
 from dmlframe.core.batches import Batch, bare_batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Resident
@@ -14,7 +14,7 @@ from dmlframe.design import limits
 from dmlframe.design.build import Design, Long, Treatment, build
 from dmlframe.design.census import Census, Count
 from dmlframe.design.first_pass import FirstPass
-from dmlframe.design.panel import NEVER, Panel, numbered, one_each, panel_of, varies, without_stray_periods
+from dmlframe.design.panel import NEVER, Panel, numbered, panel_of, varies, without_stray_periods
 from dmlframe.design.raw import Raw
 from dmlframe.design.splitting import identify_rows
 from dmlframe.design.survey import Survey

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -138,6 +138,15 @@ class Batch:
         """Where its rows lie among a resident sample's."""
         return slice(self.start, self.start + self.size)
 
+    def take(self, rows: Ints) -> Batch:
+        """Some of the rows."""
+        return _remade([self], lambda arrays: arrays[0].take(rows, axis=-1))
+
+    @staticmethod
+    def join(batches: Sequence[Batch]) -> Batch:
+        """The rows of several batches, in one."""
+        return batches[0] if len(batches) == 1 else _remade(batches, lambda arrays: np.concatenate(arrays, axis=-1))
+
     def once(self, key: Hashable, make: Callable[[Batch], T]) -> T:
         """`make(self)`, remembered for as long as the batch lives."""
         if key not in self.memo:
@@ -160,6 +169,18 @@ class Batch:
         """Sums for the clusters of every cluster column, whose ids are kept apart."""
         parts = [self.by_cluster(way, values) for way in range(len(self.clusters))]
         return merge([Keyed(scramble(part.ids, way), part.sums) for way, part in enumerate(parts)])
+
+
+def _remade(batches: Sequence[Batch], change: Any) -> Batch:
+    """A batch whose every array is `change` of the batches' arrays."""
+
+    def remake(values: list[Any]) -> Any:
+        if isinstance(values[0], Block):
+            return Block(*(change([getattr(block, part.name) for block in values]) for part in fields(Block)))
+        return change(values) if isinstance(values[0], np.ndarray) else None
+
+    names = [part.name for part in fields(Batch) if part.name not in ("start", "memo")]
+    return Batch(**{name: remake([getattr(batch, name) for batch in batches]) for name in names})
 
 
 def bare_batch(weights: Floats, ids: Hashes, clusters: Hashes, positions: Ints, counts: Floats | None = None) -> Batch:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints, Mask, one_each
-from dmlframe.core.batches import Batch, Block
+from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Resident
 from dmlframe.core.workers import SERIAL
@@ -92,8 +92,10 @@ def constant_within(cells: Ints, values: np.ndarray) -> bool:
 
 def _excerpt(design: Design, count: int) -> Batch:
     if count >= design.rows:
-        return _joined(design.sample.reduce(lambda batch: [batch]))
-    return _joined(design.sample.reduce(lambda batch: [take(batch, np.flatnonzero(drawn(batch, count / design.rows)))]))
+        return Batch.join(design.sample.reduce(lambda batch: [batch]))
+    return Batch.join(
+        design.sample.reduce(lambda batch: [batch.take(np.flatnonzero(drawn(batch, count / design.rows)))])
+    )
 
 
 def drawn(batch: Batch, share: float) -> Mask:
@@ -101,31 +103,11 @@ def drawn(batch: Batch, share: float) -> Mask:
     return scramble(batch.ids, _SALT) <= np.uint64(min(share, 1) * (2**64 - 2**12))
 
 
-def take(batch: Batch, rows: Ints) -> Batch:
-    return _remade([batch], lambda arrays: arrays[0].take(rows, axis=-1))
-
-
-def _joined(batches: Sequence[Batch]) -> Batch:
-    return batches[0] if len(batches) == 1 else _remade(batches, lambda arrays: np.concatenate(arrays, axis=-1))
-
-
-def _remade(batches: Sequence[Batch], change: Any) -> Batch:
-    """A batch whose every array is `change` of the batches' arrays."""
-
-    def remake(values: list[Any]) -> Any:
-        if isinstance(values[0], Block):
-            return Block(*(change([getattr(block, part.name) for block in values]) for part in fields(Block)))
-        return change(values) if isinstance(values[0], np.ndarray) else None
-
-    names = [part.name for part in fields(Batch) if part.name not in ("start", "memo")]
-    return Batch(**{name: remake([getattr(batch, name) for batch in batches]) for name in names})
-
-
 def in_one_batch(design: Design, memory_limit: float, reason: str) -> Design:
     """The design with all its rows in memory together. A stream is collected, or refused for the `reason` given."""
     sample = design.sample
     if isinstance(sample, Resident):
-        return replace(design, sample=Resident([_joined(sample.batches)], sample.workers))
+        return replace(design, sample=Resident([Batch.join(sample.batches)], sample.workers))
     if 24.0 * design.rows * len(design.schema.fields) > memory_limit:
         raise DMLError(f"{reason} That needs the rows in memory, and they pass the limit. Raise memory_limit=.")
     batch = _excerpt(design, design.rows)

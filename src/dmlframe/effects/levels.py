@@ -20,7 +20,6 @@ from dmlframe.core.batches import Batch, bare_batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed, Sample, merge
 from dmlframe.core.summing import ByLevel, Division, Runs, split
-from dmlframe.design.survey import take
 from dmlframe.effects.fitted_rows import Rows
 from dmlframe.effects.scored import Scored, others_among, sandwich_among
 from dmlframe.effects.support import Counted, Support
@@ -67,7 +66,7 @@ class Divided(NamedTuple):
     @staticmethod
     def of(rows: Rows, repeats: Sequence[Scored], division: Division, levels: Sequence[Ints]) -> Divided:
         """`levels` has each row's level in each repeat, or one array for them all."""
-        cuts = [(runs, take(repeats[0].batch, runs.order)) for runs in map(division.runs, levels)]
+        cuts = [(runs, repeats[0].batch.take(runs.order)) for runs in map(division.runs, levels)]
         pairs = zip(repeats, cuts * (len(repeats) // len(cuts)), strict=True)
         return Divided(rows, [Part(scored.take(runs.order, batch), runs) for scored, (runs, batch) in pairs])
 

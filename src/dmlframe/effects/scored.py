@@ -13,7 +13,6 @@ from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import Folds, Split
 from dmlframe.core.samples import Resident
 from dmlframe.core.workers import SERIAL
-from dmlframe.design.survey import take
 from dmlframe.equations.scales import Levels, Scale, Sums
 from dmlframe.inference.sandwich import Sandwich
 from dmlframe.inference.scores import Noise, Score, Solution, Terms, solve
@@ -62,7 +61,7 @@ class Scored:
         """Some of the rows, whose `batch` may be at hand already."""
         return replace(
             self,
-            batch=batch or take(self.batch, rows),
+            batch=batch or self.batch.take(rows),
             terms=Terms(*(part.take(rows, axis=-1) for part in self.terms)),
             leverage=None if self.leverage is None else self.leverage[rows],
             block=self.block[rows],

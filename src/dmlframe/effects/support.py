@@ -12,7 +12,7 @@ from dmlframe.core.batches import Batch, Block
 from dmlframe.core.samples import Keyed, Sample
 from dmlframe.core.summing import Division, Extent, Runs
 from dmlframe.design.census import Census
-from dmlframe.design.survey import constant_within, take
+from dmlframe.design.survey import constant_within
 from dmlframe.effects.fitted_rows import Rows, cluster_ids, dose_names
 from dmlframe.results.values import Estimate, Evidence
 
@@ -30,13 +30,13 @@ class Counted(NamedTuple):
     @staticmethod
     def of(census: Census, rows: Rows, runs: Runs, batch: Batch | None = None) -> Counted:
         """`batch` is that of the rows in the order of the runs, if it is at hand."""
-        batch, doses = batch or take(rows.batch, runs.order), rows.doses.take(runs.order, axis=1)
+        batch, doses = batch or rows.batch.take(runs.order), rows.doses.take(runs.order, axis=1)
         clusters = tuple(runs.by_cluster(batch, way, doses[:0]) for way in range(len(batch.clusters)))
         extent = Extent(runs.reduced(np.minimum, doses, np.inf), runs.reduced(np.maximum, doses, -np.inf))
         kept = runs
         if rows.kept is not None:
             kept = runs.division.runs(np.where(rows.kept[runs.order], runs.codes, -1))
-            batch = take(batch, kept.order)
+            batch = batch.take(kept.order)
         return Counted(runs.sizes, clusters, extent, census.sums(batch, batch.targets, kept))
 
 

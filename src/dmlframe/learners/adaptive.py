@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +13,7 @@ from dmlframe.learners.linear_model import expit
 from dmlframe.learners.mixes import Mix, find_mixes, with_mixes
 from dmlframe.learners.rows import Predictor, RowModel, Rows, fit_rows
 from dmlframe.learners.stepwise import Search
-from dmlframe.learners.task import Task
+from dmlframe.learners.task import ByValue, Task
 from dmlframe.learners.terms import Surface, Table
 
 _WIDEST = 300  # variables
@@ -54,14 +53,10 @@ class Spline:
 
 
 @dataclass(frozen=True)
-class AdaptiveSplines:
+class AdaptiveSplines(ByValue):
     """Products of lines, hinges and steps, chosen stepwise in each training set of a sample of `most` rows."""
 
     most: int
-
-    @property
-    def identity(self) -> Hashable:
-        return self
 
     def cross_fit(self, task: Task) -> RowModel:
         def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from dmlframe.learners.adaptive import AdaptiveSplines, takes
@@ -17,7 +16,7 @@ from dmlframe.learners.plugin import PluginLasso
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.spline import GuardedSplineLasso
 from dmlframe.learners.stack import Blend, stack, with_held_out_rows
-from dmlframe.learners.task import CrossFitter, Fitted, Member, Task
+from dmlframe.learners.task import ByValue, CrossFitter, Fitted, Member, Task
 
 FEWEST_FOR_CURVES = 50
 FEWEST_FOR_TREES = 200
@@ -92,14 +91,7 @@ def _smooth_members(task: Task) -> dict[str, CrossFitter]:
 
 
 @dataclass(frozen=True)
-class _Member:
-    @property
-    def identity(self) -> Hashable:
-        return self
-
-
-@dataclass(frozen=True)
-class _Refitted(_Member):
+class _Refitted(ByValue):
     """A logistic fit on what the linear plug-in lasso keeps. Its own line would reach 0 and 1 on ordinary rows."""
 
     def cross_fit(self, task: Task) -> Fitted:
@@ -110,13 +102,13 @@ class _Refitted(_Member):
 
 
 @dataclass(frozen=True)
-class _Smooth(_Member):
+class _Smooth(ByValue):
     def cross_fit(self, task: Task) -> Fitted:
         return stack(task, _smooth_members(task))
 
 
 @dataclass(frozen=True)
-class _Trees(_Member):
+class _Trees(ByValue):
     """Boosting on a sample, tuned on the outer folds. Where it adds nothing, it is the stack of the others."""
 
     on_residuals: bool

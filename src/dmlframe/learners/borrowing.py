@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,14 +11,14 @@ from dmlframe.core.batches import Arm, Batch, Block, Features, Target
 from dmlframe.learners.adaptive import AdaptiveSplines
 from dmlframe.learners.auto import SAMPLE, Auto, has_curves
 from dmlframe.learners.stack import stack
-from dmlframe.learners.task import CrossFitter, Fitted, Sum, Task
+from dmlframe.learners.task import ByValue, CrossFitter, Fitted, Sum, Task
 
 _AMPLE = 5000  # rows in an arm that has no need to start from a larger arm's model
 _ENOUGH = 1000  # or so many, where the pooled splines already bring the other arms' curves
 
 
 @dataclass(frozen=True)
-class Borrowing:
+class Borrowing(ByValue):
     """A stack of the default learner on the arm alone, and of up to two ways to borrow.
 
     One is a single surface for all the arms, which finds a rare jump or a steep tail that one arm barely reaches. The
@@ -27,10 +26,6 @@ class Borrowing:
     """
 
     arms: tuple[Arm, ...]
-
-    @property
-    def identity(self) -> Hashable:
-        return self
 
     def cross_fit(self, task: Task) -> Fitted:
         own, lender = task.fit(Auto()), max(self.arms, key=lambda arm: arm.rows)
@@ -57,12 +52,8 @@ def pools(task: Task) -> bool:
 
 
 @dataclass(frozen=True)
-class _Shifted:
+class _Shifted(ByValue):
     lender: Arm
-
-    @property
-    def identity(self) -> Hashable:
-        return self
 
     def cross_fit(self, task: Task) -> Fitted:
         lent, target = replace(task, arm=self.lender).fit(Auto()), task.target
@@ -71,14 +62,10 @@ class _Shifted:
 
 
 @dataclass(frozen=True)
-class Pooled:
+class Pooled(ByValue):
     """Adaptive splines on all the rows, with the arm as one more control. Every arm's task shares the one fit."""
 
     arms: tuple[Arm, ...]
-
-    @property
-    def identity(self) -> Hashable:
-        return self
 
     def cross_fit(self, task: Task) -> Fitted:
         features = task.work.once(("with arms", task.features, self), lambda: task.features.beside(self._dummies()))

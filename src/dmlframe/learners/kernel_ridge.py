@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +10,7 @@ from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Block
 from dmlframe.learners.adaptive import FINE, AdaptiveSplines, Spline
 from dmlframe.learners.rows import Predictor, RowModel, Rows, fit_rows
-from dmlframe.learners.task import Fitted, Task
+from dmlframe.learners.task import ByValue, Fitted, Task
 from dmlframe.learners.terms import LINE, Factor, Table, Term
 
 _VARIABLES, _CENTRES, _ROWS = 4, 80, 8000  # at most
@@ -39,14 +38,10 @@ class Smoothed:
 
 
 @dataclass(frozen=True)
-class KernelRidge:
+class KernelRidge(ByValue):
     """Ridge regression on a Matérn kernel, tuned by marginal likelihood. With no curves, or many, it is the splines."""
 
     splines: AdaptiveSplines
-
-    @property
-    def identity(self) -> Hashable:
-        return self
 
     def cross_fit(self, task: Task) -> Fitted:
         splines = task.fit(self.splines)

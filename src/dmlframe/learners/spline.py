@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +21,7 @@ from dmlframe.learners.regression import Regression
 from dmlframe.learners.rows import Rows, check_rows, collect
 from dmlframe.learners.solver import Penalty
 from dmlframe.learners.stack import with_held_out_rows
-from dmlframe.learners.task import Fitted, Task
+from dmlframe.learners.task import ByValue, Fitted, Task
 
 _SAMPLE, _SAMPLE_VALUES = 20_000, 500_000  # the most rows, and values, that knots and screening look at
 _IN_PAIRS, _IN_TRIPLES = 150, 14  # up to so many bases, every product is screened
@@ -130,16 +130,12 @@ class SplineLasso(Learner):
 
 
 @dataclass(frozen=True)
-class GuardedSplineLasso:
+class GuardedSplineLasso(ByValue):
     """The spline lasso, with its powers and products held flat in a long tail unless they predict that tail.
 
     A cube fitted to a skewed column can miss one held-out row by more than all the others together. Yet a true square
     has to be followed to its last row, or it confounds. The held-out errors in the tail tell the two apart.
     """
-
-    @property
-    def identity(self) -> Hashable:
-        return self
 
     def cross_fit(self, task: Task) -> Fitted:
         free = task.fit(SplineLasso())

@@ -59,6 +59,14 @@ class CrossFitter(Protocol):
     def cross_fit(self, task: Task) -> Fitted: ...
 
 
+class ByValue:
+    """A base for a `CrossFitter` that is a frozen dataclass, so that equal ones share their fits."""
+
+    @property
+    def identity(self) -> Hashable:
+        return self
+
+
 @dataclass(eq=False)
 class Workspace:
     """One group's rows, and the work on them that is worth sharing between targets, methods and learners."""

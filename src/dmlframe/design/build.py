@@ -67,6 +67,8 @@ class Long(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Design:
+    """One group's sample, with its targets, controls and clusters."""
+
     schema: Schema
     sample: Sample[Batch]
     rows: int

@@ -20,7 +20,7 @@ _FEWEST_TO_LEARN = 5  # rows in an arm
 
 @dataclass(frozen=True, eq=False)
 class Count:
-    """Of all the rows, or of one arm."""
+    """The size of all the rows, or of one arm."""
 
     rows: int
     effective: float  # equal rows that would be as precise as these, with their weights
@@ -34,6 +34,8 @@ class Count:
 
 @dataclass(frozen=True, eq=False)
 class Census:
+    """The rows and clusters of a fit and of each of its arms."""
+
     whole: Count
     arms: Mapping[Name, Sequence[Count]]  # of each treatment and instrument that has them
     labels: Mapping[Name, tuple[str, ...]]  # of those arms

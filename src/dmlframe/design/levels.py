@@ -85,7 +85,7 @@ def find_levels(survey: Survey) -> Levels:
 
 
 def _is_thin(column: Tied, rows: int, clusters: list[Ints]) -> bool:
-    """A level that is made of whole clusters has only as many units as it has clusters."""
+    """Whether many rows are in levels too small to learn. A level made of whole clusters counts only those."""
     counts = np.bincount(column.codes)
     sizes: np.ndarray = counts * (rows / len(column.codes))
     for ids in clusters:

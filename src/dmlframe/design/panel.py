@@ -20,7 +20,7 @@ _STRAY = 0.1  # if a smaller share of the unit-periods have several rows, those 
 
 @dataclass(frozen=True, eq=False)
 class Panel:
-    """Periods are numbered from 0 in their order, however far apart they are."""
+    """Each row's unit and period. Periods are numbered from 0 in their order, however far apart they are."""
 
     periods: list[Any]  # as the time column holds them
     ids: Hashes  # of each unit

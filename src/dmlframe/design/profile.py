@@ -24,7 +24,7 @@ class _Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    """Arrays have an entry for each of `schema.numbers`."""
+    """One group's counts, ranges and means. Arrays have an entry for each of `schema.numbers`."""
 
     rows: int
     dropped: int

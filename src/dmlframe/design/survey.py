@@ -43,7 +43,7 @@ class Survey:
 
     @staticmethod
     def of(design: Design) -> Survey:
-        """8√n rows hold some 30 pairs from units of only two rows, however many rows there are."""
+        """A sample of 8√n rows, which holds some 30 pairs from units of only two rows, however large n is."""
         return Survey(design, _excerpt(design, max(_FEWEST, int(8 * design.rows**0.5))))
 
     def enlarged(self) -> Survey:
@@ -61,7 +61,7 @@ class Survey:
 
     @cached_property
     def tied(self) -> list[Tied]:
-        """Parts that were derived from a column, such as a flag or a weekday, are left out."""
+        """The controls whose values repeat, without the parts derived from them, such as a flag or a weekday."""
         layout, block = self.design.controls.layout, self.batch.controls
         levels = 1 + np.count_nonzero(self.ordered[:, 1:] != self.ordered[:, :-1], axis=1)
         sizes = np.concatenate([np.where(levels < self.batch.size - 4, levels, 0), layout.sizes])

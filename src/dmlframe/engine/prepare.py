@@ -35,6 +35,8 @@ from dmlframe.planning.requests import Request
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
+    """One group's design, with the workspace and the sandwich that all of its requests share."""
+
     plan: Plan
     design: Design
     within: Within | None

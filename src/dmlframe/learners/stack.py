@@ -72,7 +72,7 @@ class Best(Stack):
 
 
 def with_held_out_rows(task: Task) -> Task:
-    """A single model for all the rows still needs folds to compare its members on."""
+    """The task with folds, since even one model for all the rows needs them to compare its members on."""
     return (
         task
         if task.folds.count > 1

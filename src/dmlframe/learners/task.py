@@ -280,7 +280,7 @@ class Fitted(ABC):
         return self.predict(self.task.features.block(batch), self.task.folds.held_out(batch))
 
     def held_out_at(self, batch: Batch, block: Block) -> Floats:
-        """The same, had the rows these features in place of their own. The task must keep its models."""
+        """The held-out predictions, had the rows these features. The task must keep its models."""
         return self.predict(block, self.task.folds.held_out(batch))
 
     def disagreement(self, batch: Batch) -> Floats:

@@ -43,13 +43,13 @@ class Use:
 
     @property
     def most_rows(self) -> int:
-        """That may be in memory at once."""
+        """How many rows may be in memory at once."""
         return int(self.memory_limit / BYTES_A_VALUE / max(len(self.roles.used), 1))
 
 
 @dataclass(frozen=True)
 class StreamGroups(Groups):
-    """Without `by`, the one group's size is unknown and given as 1."""
+    """The groups of a lazy frame. Without `by`, the one group's size is unknown and given as 1."""
 
     source: StreamSource
     index: GroupIndex
@@ -135,7 +135,7 @@ class StreamSource(Source):
         return _MOST_NUMBERS if names[0] in roles.d else MOST_LEVELS
 
     def _distinct(self, names: tuple[Name, ...]) -> pl.DataFrame:
-        """With their counts. There are more than `_most` only if some were left out."""
+        """The distinct rows of some columns, with their counts. Past `_most`, some were left out."""
         if names not in self._found:
             sets = {each: self._most(each) for each in (names, *self._expected()) if each not in self._found}
             columns = list(dict.fromkeys(name for each in sets for name in each))

@@ -26,6 +26,7 @@ from dmlframe.effects.questions import (
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.stored import Effect, StoredCate
 from dmlframe.effects.support import absorbed_note
+from dmlframe.estimands import ATT
 from dmlframe.planning.requests import Request
 from dmlframe.results.values import Estimate, Evidence, Results
 from dmlframe.saving.drift import DriftCounter
@@ -123,7 +124,7 @@ def _suited(results: Results, models: Models, points: int) -> Models:
     check_number("points", points, 2, 200, whole=True)
 
     def objection(request: Request) -> str | None:
-        if results.plan.roles.z or (request.estimand.name == "att"):
+        if results.plan.roles.z or isinstance(request.estimand, ATT):
             return (
                 "A Qini curve adds up the effects on everyone in a share, and this fit gives those on the treated or "
                 "on compliers. Use estimand='ate', with any instrument as the treatment."

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.core.samples import Keyed, merge
@@ -117,7 +118,6 @@ class Batch:
     given_folds: Codes  # (columns, rows)
     propensity: Floats | None  # (columns, rows)
     positions: Ints  # in the frame; in a stream they mean nothing
-    extra: Any = None  # further columns that a later question asked the source for
     start: int = 0  # rows in earlier batches, when the sample is resident
     running: Floats | None = None  # the running variable of a discontinuity
     counts: Floats | None = None  # under `frequencies`, how many equal rows each stands for; `weights` holds that too
@@ -137,6 +137,15 @@ class Batch:
     def span(self) -> slice:
         """Where its rows lie among a resident sample's."""
         return slice(self.start, self.start + self.size)
+
+    def take(self, rows: Ints) -> Batch:
+        """Some of the rows."""
+        return _remade([self], lambda arrays: arrays[0].take(rows, axis=-1))
+
+    @staticmethod
+    def join(batches: Sequence[Batch]) -> Batch:
+        """The rows of several batches, in one."""
+        return batches[0] if len(batches) == 1 else _remade(batches, lambda arrays: np.concatenate(arrays, axis=-1))
 
     def once(self, key: Hashable, make: Callable[[Batch], T]) -> T:
         """`make(self)`, remembered for as long as the batch lives."""
@@ -162,6 +171,18 @@ class Batch:
         return merge([Keyed(scramble(part.ids, way), part.sums) for way, part in enumerate(parts)])
 
 
+def _remade(batches: Sequence[Batch], change: Any) -> Batch:
+    """A batch whose every array is `change` of the batches' arrays."""
+
+    def remake(values: list[Any]) -> Any:
+        if isinstance(values[0], Block):
+            return Block(*(change([getattr(block, part.name) for block in values]) for part in fields(Block)))
+        return change(values) if isinstance(values[0], np.ndarray) else None
+
+    names = [part.name for part in fields(Batch) if part.name not in ("start", "memo")]
+    return Batch(**{name: remake([getattr(batch, name) for batch in batches]) for name in names})
+
+
 def bare_batch(weights: Floats, ids: Hashes, clusters: Hashes, positions: Ints, counts: Floats | None = None) -> Batch:
     """Rows with only what variances and folds need."""
     nothing, empty = Block.of(np.empty((0, len(weights)))), np.empty((0, len(weights)))
@@ -177,6 +198,15 @@ class Features:
     block: Callable[[Batch], Block]
     always: frozenset[Hashable] = frozenset()  # sources that are never penalised
     order: tuple[Hashable, ...] = ()  # sources as the caller listed them
+
+    @staticmethod
+    def of_numbers(
+        sources: Sequence[Hashable], centres: ArrayLike, values: Callable[[Batch], ArrayLike], penalised: bool = True
+    ) -> Features:
+        """Features that are one number for each source. `values` gives them as (sources, rows)."""
+        layout = Layout(tuple(map(str, sources)), tuple(sources), (), np.array(centres, float))
+        always = frozenset(() if penalised else sources)
+        return Features(layout, lambda batch: Block.of(np.asarray(values(batch))), always)
 
     @cached_property
     def unpenalised(self) -> Mask:

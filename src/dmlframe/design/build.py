@@ -67,6 +67,8 @@ class Long(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Design:
+    """One group's sample, with its targets, controls and clusters."""
+
     schema: Schema
     sample: Sample[Batch]
     rows: int
@@ -231,7 +233,6 @@ class _Recipe(NamedTuple):
             folds,
             raw.numbers[[schema.numbers[name] for name in roles.propensity]] if roles.propensity else None,
             raw.positions,
-            raw.extra,
             raw.start,
             raw.numbers[schema.numbers[roles.running[0]]] if roles.running else None,
             raw.numbers[schema.numbers[roles.frequencies[0]]] if roles.frequencies else None,

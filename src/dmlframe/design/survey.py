@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints, Mask
-from dmlframe.core.batches import Batch, Block
+from dmlframe.core.arrays import Floats, Ints, Mask, one_each
+from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Resident
 from dmlframe.core.workers import SERIAL
@@ -43,7 +43,7 @@ class Survey:
 
     @staticmethod
     def of(design: Design) -> Survey:
-        """8√n rows hold some 30 pairs from units of only two rows, however many rows there are."""
+        """A sample of 8√n rows, which holds some 30 pairs from units of only two rows, however large n is."""
         return Survey(design, _excerpt(design, max(_FEWEST, int(8 * design.rows**0.5))))
 
     def enlarged(self) -> Survey:
@@ -61,7 +61,7 @@ class Survey:
 
     @cached_property
     def tied(self) -> list[Tied]:
-        """Parts that were derived from a column, such as a flag or a weekday, are left out."""
+        """The controls whose values repeat, without the parts derived from them, such as a flag or a weekday."""
         layout, block = self.design.controls.layout, self.batch.controls
         levels = 1 + np.count_nonzero(self.ordered[:, 1:] != self.ordered[:, :-1], axis=1)
         sizes = np.concatenate([np.where(levels < self.batch.size - 4, levels, 0), layout.sizes])
@@ -86,15 +86,16 @@ def dense(values: np.ndarray) -> Ints:
 
 
 def constant_within(cells: Ints, values: np.ndarray) -> bool:
-    example = np.empty(cells.max() + 1, values.dtype)
-    example[cells] = values
-    return bool((example[cells] == values).all())
+    """Whether the rows of each cell all have one value."""
+    return bool((one_each(values, cells)[cells] == values).all())
 
 
 def _excerpt(design: Design, count: int) -> Batch:
     if count >= design.rows:
-        return _joined(design.sample.reduce(lambda batch: [batch]))
-    return _joined(design.sample.reduce(lambda batch: [take(batch, np.flatnonzero(drawn(batch, count / design.rows)))]))
+        return Batch.join(design.sample.reduce(lambda batch: [batch]))
+    return Batch.join(
+        design.sample.reduce(lambda batch: [batch.take(np.flatnonzero(drawn(batch, count / design.rows)))])
+    )
 
 
 def drawn(batch: Batch, share: float) -> Mask:
@@ -102,31 +103,11 @@ def drawn(batch: Batch, share: float) -> Mask:
     return scramble(batch.ids, _SALT) <= np.uint64(min(share, 1) * (2**64 - 2**12))
 
 
-def take(batch: Batch, rows: Ints) -> Batch:
-    return _remade([batch], lambda arrays: arrays[0].take(rows, axis=-1))
-
-
-def _joined(batches: Sequence[Batch]) -> Batch:
-    return batches[0] if len(batches) == 1 else _remade(batches, lambda arrays: np.concatenate(arrays, axis=-1))
-
-
-def _remade(batches: Sequence[Batch], change: Any) -> Batch:
-    """A batch whose every array is `change` of the batches' arrays."""
-
-    def remake(values: list[Any]) -> Any:
-        if isinstance(values[0], Block):
-            return Block(*(change([getattr(block, part.name) for block in values]) for part in fields(Block)))
-        return change(values) if isinstance(values[0], np.ndarray) else None
-
-    names = [part.name for part in fields(Batch) if part.name not in ("start", "memo")]
-    return Batch(**{name: remake([getattr(batch, name) for batch in batches]) for name in names})
-
-
 def in_one_batch(design: Design, memory_limit: float, reason: str) -> Design:
     """The design with all its rows in memory together. A stream is collected, or refused for the `reason` given."""
     sample = design.sample
     if isinstance(sample, Resident):
-        return replace(design, sample=Resident([_joined(sample.batches)], sample.workers))
+        return replace(design, sample=Resident([Batch.join(sample.batches)], sample.workers))
     if 24.0 * design.rows * len(design.schema.fields) > memory_limit:
         raise DMLError(f"{reason} That needs the rows in memory, and they pass the limit. Raise memory_limit=.")
     batch = _excerpt(design, design.rows)

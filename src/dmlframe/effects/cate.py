@@ -11,10 +11,8 @@ import numpy as np
 import polars as pl
 from scipy import special
 
-from dmlframe.core.arrays import Floats
 from dmlframe.core.errors import DMLError, check_number, one_of
 from dmlframe.core.workers import single_threaded_blas, threads_for
-from dmlframe.design.columns import is_text
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import calibration, causal_forest, curves, importance, meta_learners, uplift
 from dmlframe.effects.averages import average
@@ -30,26 +28,25 @@ from dmlframe.effects.questions import (
     answer_each,
     applicable,
     check_not_wild,
-    findings_of,
+    findings_of_models,
     in_memory,
     level_of,
     warn_of,
 )
-from dmlframe.effects.stored import Effects, Fit, fit_of, scorer_of
-from dmlframe.effects.stored_forest import ForestEffects, fit_of_forest
-from dmlframe.estimands import ATE, Coef, Estimand
+from dmlframe.effects.scorers import scorer_of
+from dmlframe.effects.stored import StoredCate
+from dmlframe.effects.stored_forest import StoredForestCate
 from dmlframe.estimands.base import Question
 from dmlframe.inference.summary import t_columns
 from dmlframe.learners.base import Learner
 from dmlframe.learners.causal_forest import CausalForest
 from dmlframe.learners.names import as_effect_learner
-from dmlframe.planning.plan import Plan, check_report
+from dmlframe.planning.plan import check_report
 from dmlframe.results.tidy import counts, floats, frame, text
 from dmlframe.results.values import Estimate, Evidence, Results
 from dmlframe.saving import files
 from dmlframe.saving.scoring import check_columns, extended
 from dmlframe.sources import open_source
-from dmlframe.sources.memory import MemorySource, blank_to_null
 
 Frame = TypeVar("Frame")
 Other = TypeVar("Other")
@@ -57,7 +54,7 @@ Model = Projection | MetaLearner | str  # or the cause that there is none
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Cate(Generic[Frame]):
+class Cate(files.PicklesAsFile, Generic[Frame]):
     """What `Analysis.cate` returns: a model of the effect for each row of the result.
 
     One that was loaded or unpickled holds no rows, so it can only `predict` and `save`.
@@ -69,20 +66,20 @@ class Cate(Generic[Frame]):
 
     on: tuple[Name, ...]
     has_bands: bool
-    _source: Results | Effects  # the fit, or for a loaded model its stored form
+    _source: Results | StoredCate  # the fit, or for a loaded model its stored form
     _rows: Sequence[Estimate] = ()
     _models: Sequence[Model] = ()
     _limits: Mapping[Estimate, float] = field(default_factory=dict)  # on the size of each row's effects
-    _is_forest: bool = False
+    _stored_as: type[StoredCate] = StoredCate  # which decides the columns of `predict`, even if every fit failed
     _fit_again: uplift.FitAgain | None = None  # on other rows, which takes the engine
 
     @classmethod
-    def _opened(cls, stored: Effects) -> Self:
+    def _opened(cls, stored: StoredCate) -> Self:
         return cls(tuple(each.name for each in stored.scorer.inputs), stored.has_bands, stored)
 
     def _fit(self, question: str) -> Results:
         """The fit, which every question but `predict` needs."""
-        if isinstance(self._source, Effects):
+        if isinstance(self._source, StoredCate):
             raise DMLError(
                 f"{question}() needs the fitted rows, and a model that was saved or pickled holds none: it can only "
                 "predict. Ask before saving, or pickle the Analysis, which keeps its rows."
@@ -90,32 +87,20 @@ class Cate(Generic[Frame]):
         return self._source
 
     @cached_property
-    def _stored(self) -> Effects:
-        if isinstance(results := self._source, Effects):
+    def _stored(self) -> StoredCate:
+        if isinstance(results := self._source, StoredCate):
             return results
         stems = column_stems(self._rows, "effect")
         pairs = ((model, stem) for model, stem in zip(self._models, stems, strict=True) if not isinstance(model, str))
-        kind = ForestEffects if self._is_forest else Effects
-        stored: Callable[..., Fit] = fit_of_forest if self._is_forest else fit_of
         with single_threaded_blas():
-            fits = [stored(model, stem, self._limits[model.row]) for model, stem in pairs]
+            fits = [self._stored_as.to_store(model, stem, self._limits[model.row]) for model, stem in pairs]
             scorer = scorer_of(results, self.on, stems, fits)
-        return kind(scorer, self.has_bands, float(results.plan.level), int(results.plan.seed), repr(self))
+        return self._stored_as(scorer, self.has_bands, float(results.plan.level), int(results.plan.seed), repr(self))
 
     def __repr__(self) -> str:
-        if isinstance(self._source, Effects):
+        if isinstance(self._source, StoredCate):
             return self._source.summary
         return describe(self._source, self.on, self._models, column_stems(self._rows, "effect"), self._limits)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return files.pickled(type(self)._opened, self._stored)
-
-    def __copy__(self) -> Self:
-        """It never changes, and a copy by way of `__reduce__` would lose the fit."""
-        return self
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self
 
     def save(self, path: files.Location) -> None:
         """Write a model file for `dmlframe.load`. It holds no rows and no code.
@@ -140,7 +125,7 @@ class Cate(Generic[Frame]):
             n_jobs: The threads for a frame in memory. By default the fit's, or for a loaded model all usable cores.
         """
         source, stored = open_source(frame), self._stored
-        fit = None if isinstance(self._source, Effects) else self._source
+        fit = None if isinstance(self._source, StoredCate) else self._source
         check_report(level := stored.level if level is None else level, None)
         if joint and not self.has_bands:
             which = "intervals that hold for all rows at once" if stored.has_intervals else "intervals"
@@ -245,13 +230,11 @@ class Cate(Generic[Frame]):
     def _each(self, work: Callable[[Any], list[Estimate]]) -> list[Estimate]:
         models = dict(zip(self._rows, self._models, strict=True))
 
-        def findings(row: Estimate, _: Evidence) -> list[Estimate] | str:
-            return model if isinstance(model := models[row], str) else work(model)
-
-        return findings_of(self._rows, answer_each(self._fit("This question"), self._rows, findings))
+        return findings_of_models(self._fit("This question"), models, lambda model, _: work(model))
 
 
 def cate(results: Results, on: Columns, basis: str | None, knots: int | None, learner: Any) -> Cate[Any]:
+    """The model of `Analysis.cate`: a projection, or with `learner` a flexible fit."""
     if learner is not None:
         in_memory(results, "cate with learner=")
     names = further_columns(results, on, "on")
@@ -264,7 +247,8 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
     results = replace(results, asked=(*names, *(curves.axis(names, name) for name in names)))
     if learner is not None:
         rows, learners = learned(results, names, chosen := as_effect_learner(learner))
-        return Cate(names, False, results, rows, learners, limits_of(results, rows), isinstance(chosen, CausalForest))
+        stored_as = StoredForestCate if isinstance(chosen, CausalForest) else StoredCate
+        return Cate(names, False, results, rows, learners, limits_of(results, rows), stored_as)
     rows, further = applicable(results, "projection", unadjusted), beside_modifiers(results, names)
     results, encode = replace(results, source=further.source), encoder(results, names, further)
     options = knots or (5 if basis == "spline" else None), results.plan.bytes_allowed
@@ -280,6 +264,7 @@ def cate(results: Results, on: Columns, basis: str | None, knots: int | None, le
 def learned(
     results: Results, on: tuple[Name, ...], learner: Learner | CausalForest
 ) -> tuple[list[Estimate], list[MetaLearner | str]]:
+    """The rows whose effects can be learned, each with its model or the cause that it has none."""
     plan, is_forest = results.plan, isinstance(learner, CausalForest)
     # With instruments no row has a signal of its own, and a forest solves the score nearby, as a projection does.
     question: Question = "projection" if plan.roles.z and is_forest else "signal"
@@ -294,25 +279,3 @@ def learned(
     models = answer_each(results, rows, work)
     warn_of([model.note for model in models if not isinstance(model, str)])
     return rows, models
-
-
-def held_out_columns(results: Results, on: tuple[Name, ...], learner: Learner | CausalForest) -> dict[str, pl.Series]:
-    """Each fitted row's effect by the models that did not train on it, at a level that all folds share."""
-    rows, models = learned(results, on, learner)
-    stems, height = column_stems(rows, "effect"), in_memory(results, "with_effects").height
-    columns: dict[str, Floats] = {stem: np.full(height, np.nan) for stem in dict.fromkeys(stems)}
-    for stem, model, limit in zip(stems, models, limits_of(results, rows).values(), strict=True):
-        if not isinstance(model, str):
-            columns[stem][model.repeats[0].batch.positions] = model.levelled().clip(-limit, limit)
-    return {name: floats(name, values) for name, values in columns.items()}
-
-
-def default_estimand(source: MemorySource, plan: Plan) -> Estimand:
-    """What `with_effects` learns from: average effects for a treatment with arms, and otherwise the coefficient."""
-
-    def has_arms(name: Name) -> bool:
-        series = source.series(name)
-        return is_text(series.dtype) or blank_to_null(series).drop_nulls().n_unique() == 2
-
-    named = plan.reference is not None and len(plan.roles.d) == 1
-    return ATE() if not plan.roles.absorb and (named or all(map(has_arms, plan.roles.d))) else Coef()

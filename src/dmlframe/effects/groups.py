@@ -18,14 +18,14 @@ from dmlframe.core.workers import SERIAL
 from dmlframe.design.columns import label_field
 from dmlframe.design.limits import FEWEST_ROWS
 from dmlframe.design.roles import Columns, Name
-from dmlframe.effects import joint_tests, shrinkage
+from dmlframe.effects import shrinkage
 from dmlframe.effects.columns import further_columns
-from dmlframe.effects.fitted_rows import Further, Rows, cluster_ids, resident_rows
+from dmlframe.effects.fitted_rows import FurtherColumns, Rows, cluster_ids, resident_rows
 from dmlframe.effects.levels import Divided, solve_levels
 from dmlframe.effects.questions import answer_each, applicable, check_not_wild, warn_of
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import absorbed_note
-from dmlframe.inference import multiple
+from dmlframe.inference import joint_tests, multiple
 from dmlframe.planning.plan import Plan, check_report
 from dmlframe.planning.requests import Request
 from dmlframe.results.tidy import report, tested_together
@@ -38,6 +38,7 @@ _CUT_IT = "Cut it into a few bins first, or use cate(on=...)."
 
 
 def unadjusted(request: Request) -> str | None:
+    """The objection to asking `method='unadjusted'` how effects vary, or None for any other method."""
     if request.method == "unadjusted":
         return (
             "method='unadjusted' takes nothing out of y and d, so it cannot say how effects vary. Use by=, or 'dml2'."
@@ -56,7 +57,7 @@ def group_effects(
     # Arms are compared afresh in each level, but a regression's residuals are those of all the rows.
     rows = applicable(results, "subsets", lambda each: None if each.estimand.treatment == "arms" else unadjusted(each))
     names = further_columns(results, column, "column")
-    further = Further(results, names)
+    further = FurtherColumns(results, names)
     source, examples, codes, codes_of = _levels_of(results, further.source, names)
 
     def work(row: Estimate, evidence: Evidence) -> list[Estimate]:

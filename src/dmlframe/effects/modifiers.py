@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import polars as pl
 
 from dmlframe.core.arrays import Ints
@@ -21,10 +20,9 @@ from dmlframe.design.profile import Profile, profile
 from dmlframe.design.raw import Raw, Schema, gather
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.schemas import schema_of
-from dmlframe.effects.fitted_rows import Further, Rows
+from dmlframe.effects.fitted_rows import FurtherColumns, Rows
 from dmlframe.kernels.hashing import scramble
 from dmlframe.results.values import Estimate, Evidence, Results
-from dmlframe.sources.conversion import to_polars
 from dmlframe.sources.group_index import joint_hash
 from dmlframe.sources.memory import MemorySource
 from dmlframe.sources.stream import StreamSource
@@ -77,9 +75,6 @@ class Modifiers:
         """A fixed sample of the rows, in no order."""
         return scramble(np.arange(self.block.numbers.shape[1], dtype=np.uint64), 0).argsort()[:most]
 
-    def spread(self, name: Name) -> Spread:
-        return self.spreads[name]
-
     def ends(self, place: int) -> tuple[float, float, bool]:
         """The least and the greatest value of one of the layout's numbers, and whether it takes no other."""
         name = self.layout.sources[place]
@@ -92,13 +87,13 @@ def _gathered(schema: Schema, source: MemorySource, positions: Ints) -> Raw:
     return gather(schema, [source.read(field) for field in schema.fields], positions, positions)
 
 
-def beside_modifiers(results: Results, on: Sequence[Name]) -> Further:
+def beside_modifiers(results: Results, on: Sequence[Name]) -> FurtherColumns:
     """A reader of the columns that `on` is encoded from."""
-    return Further(results, list(dict.fromkeys([*on, *results.plan.roles.y])))
+    return FurtherColumns(results, list(dict.fromkeys([*on, *results.plan.roles.y])))
 
 
 def encoder(
-    results: Results, on: tuple[Name, ...], further: Further | None = None
+    results: Results, on: tuple[Name, ...], further: FurtherColumns | None = None
 ) -> Callable[[Estimate, Evidence], Modifiers]:
     """A function that encodes `on` for a fit's rows. A missing value gets an indicator, and drops no row."""
     further = further or beside_modifiers(results, on)
@@ -174,11 +169,7 @@ def matched(results: Results, rows: Sequence[Estimate], source: MemorySource) ->
     if not by or not height:
         yield from (np.arange(height) for _ in rows)
         return
-    keys = results.groups.keys
-    hashes = joint_hash(source.values(by))
-    wanted = joint_hash(
-        [to_polars(keys[name], name) if isinstance(keys[name], pd.Series) else keys[name] for name in by]
-    )
+    hashes, wanted = joint_hash(source.values(by)), joint_hash([results.groups.key_series(name) for name in by])
     order = hashes.argsort(kind="stable")
     ordered = hashes[order]
     for row in rows:

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 
 def in_memory(results: Results, question: str) -> MemorySource:
+    """The fit's frame, or an error if the question needs one in memory and it is lazy."""
     # A lazy frame that was collected for the fit has only the columns that the fit used.
     if not isinstance(results.source, MemorySource) or isinstance(results.source, Collected):
         raise DMLError(
@@ -29,6 +30,7 @@ def in_memory(results: Results, question: str) -> MemorySource:
 
 
 def level_of(results: Results, level: float | None) -> float:
+    """The level that was asked for, checked, or else the fit's."""
     level = results.plan.level if level is None else level
     check_report(level, None)
     return level
@@ -84,6 +86,17 @@ def findings_of(rows: Sequence[Estimate], answers: Iterable[Sequence[Estimate] |
     """Every row's findings in one list. A row with no answer gets a blank one, with the cause as its note."""
     pairs = zip(rows, answers, strict=True)
     return [each for row, own in pairs for each in ([row.finding({}, None, own)] if isinstance(own, str) else own)]
+
+
+def findings_of_models(
+    results: Results, models: Mapping[Estimate, T | str], work: Callable[[T, Evidence], list[Estimate]]
+) -> list[Estimate]:
+    """What `work` finds for each row's model. A row that has a cause in place of a model gets a blank finding."""
+
+    def findings(row: Estimate, evidence: Evidence) -> list[Estimate] | str:
+        return model if isinstance(model := models[row], str) else work(model, evidence)
+
+    return findings_of(rows := list(models), answer_each(results, rows, findings))
 
 
 def warn_of(notes: Sequence[str | None]) -> None:

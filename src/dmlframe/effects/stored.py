@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import pandas as pd
-import polars as pl
 from scipy import special
 
 from dmlframe.core.arrays import Floats
-from dmlframe.core.batches import Block
-from dmlframe.design.roles import Name
-from dmlframe.effects import joint_tests
 from dmlframe.effects.meta_learners import MetaLearner
-from dmlframe.effects.modifiers import Modifiers
-from dmlframe.effects.projection import Projection
-from dmlframe.inference.summary import over_repeats
-from dmlframe.results.values import Results
+from dmlframe.effects.projection import Projection, effects_at
+from dmlframe.effects.scorers import ModelToStore
+from dmlframe.inference import joint_tests
 from dmlframe.saving import export
-from dmlframe.saving.drift import Watch, rounded_out
 from dmlframe.saving.export import Columns
-from dmlframe.saving.inputs import Input, Key, holds
 from dmlframe.saving.kinds import Stored, require
-from dmlframe.saving.scoring import Answer, Part, Predictor, Scorer
+from dmlframe.saving.scoring import Answer, Predictor, Scorer
 from dmlframe.saving.steps import Median
-from dmlframe.sources.conversion import to_polars
 from dmlframe.sources.memory import MemorySource
 
-_NOTICEABLE = 0.02  # the share of the predictions' variance that a column must move in order to matter
-_TRIED = 400  # rows on which that is measured
-_FEW_POINTS = 500  # past which `band_level` covers every possible row
 _VALUES = 250_000  # of a basis, at once
 
 
@@ -51,13 +39,13 @@ class Effect(Predictor):
 
     @property
     def degrees(self) -> float:
-        """Of freedom, for its intervals."""
+        """The degrees of freedom of its intervals."""
         return np.inf
 
 
 @dataclass(frozen=True, eq=False)
 class Learned(Effect):
-    """The program gives the effect."""
+    """A stored learner, whose program gives the effect itself."""
 
     kind = "learned"
 
@@ -67,7 +55,7 @@ class Learned(Effect):
 
 @dataclass(frozen=True, eq=False)
 class Projected(Effect):
-    """The program gives a basis, for which each repeat has coefficients and their covariance."""
+    """A stored projection: a program for its basis, and each repeat's coefficients and their covariance."""
 
     kind = "projected"
 
@@ -90,30 +78,26 @@ class Projected(Effect):
         return (self.program(values[:, start : start + size]) for start in range(0, values.shape[1], size))
 
     def predict(self, values: Floats) -> tuple[Floats, Floats]:
-        effect, error = np.hstack([at(self.estimates, self.covariances, each) for each in self._points(values)])
+        parts = [effects_at(points, self.estimates, self.covariances) for points in self._points(values)]
+        effect, error = np.hstack(parts)
         return effect, error
 
     def with_points(self, known: Floats, values: Floats) -> Floats:
         """The distinct values of the basis, with those of more rows, until there are too many to matter."""
-        for points in self._points(values) if known.shape[1] <= _FEW_POINTS else ():
-            known = np.unique(np.hstack([known, points]), axis=1)[:, : _FEW_POINTS + 1]
+        for points in self._points(values) if known.shape[1] <= joint_tests.MOST_POINTS else ():
+            known = np.unique(np.hstack([known, points]), axis=1)[:, : joint_tests.MOST_POINTS + 1]
         return known
 
     def band_level(self, points: Floats | None, level: float, seed: int) -> float:
-        """Without `points`, it is Scheffé's, which covers every row there could be."""
+        """The level at which the intervals at all `points` cover together, or without them those of any row."""
         if points is None:
-            return float(1 - 2 * special.ndtr(-np.sqrt(special.chdtri(self.estimates.shape[1], 1 - level))))
+            return joint_tests.scheffe_level(self.estimates.shape[1], level)
         return joint_tests.band_level(points, self.covariances.mean(axis=0), level, seed)
 
 
-def at(estimates: Floats, covariances: Floats, points: Floats) -> Floats:
-    variances = np.array([((covariance @ points) * points).sum(axis=0) for covariance in covariances])
-    return np.array(over_repeats(estimates @ points, np.sqrt(np.maximum(variances, 0))))
-
-
 @dataclass(frozen=True, eq=False)
-class Effects(Stored):
-    """A stored CATE."""
+class StoredCate(Stored):
+    """A CATE as a model file holds it."""
 
     kind = "cate"
 
@@ -161,25 +145,13 @@ class Effects(Stored):
                 points[model] = model.with_points(known, values[:, rows])
         return {model: model.band_level(known, level, self.seed) for model, known in points.items()}
 
-
-class Fit(NamedTuple):
-    """One fitted model, on its way into a scorer."""
-
-    group: int
-    stem: str
-    modifiers: Modifiers
-    predictor: Callable[[Columns], Predictor]  # finishes a program that has encoded the columns
-    on_block: Callable[[Block], Floats]  # its prediction, by which to tell the columns that matter
-
-
-def fit_of(model: Projection | MetaLearner, stem: str, limit: float) -> Fit:
-    if isinstance(model, MetaLearner):
-        return Fit(model.row.group, stem, model.modifiers, lambda own: _learned(model, own, limit), model.predict)
-
-    def on_block(block: Block) -> Floats:
-        return model.at(model.basis.values(block))[0]
-
-    return Fit(model.row.group, stem, model.modifiers, lambda own: _projected(model, own, limit), on_block)
+    @staticmethod
+    def to_store(model: Any, stem: str, limit: float) -> ModelToStore:
+        """One fitted model of this kind of CATE, ready to be written into a scorer."""
+        write = _learned if isinstance(model, MetaLearner) else _projected
+        return ModelToStore(
+            model.row.group, stem, model.modifiers, lambda columns: write(model, columns, limit), model.predict
+        )
 
 
 def _learned(model: MetaLearner, columns: Columns, limit: float) -> Learned:
@@ -191,57 +163,3 @@ def _learned(model: MetaLearner, columns: Columns, limit: float) -> Learned:
 def _projected(model: Projection, columns: Columns, limit: float) -> Projected:
     program, width = columns.builder.program(model.basis.steps(columns)), len(model.basis.names)
     return Projected(program, limit, model.estimates, model.covariances[:, :width, :width], model.dof)
-
-
-def scorer_of(results: Results, on: Sequence[Name], stems: Sequence[str], fits: Sequence[Fit]) -> Scorer:
-    """It keeps only the labels that some model was fitted on, and the keys of the groups that have one."""
-    inputs = tuple(_input(results, name, [fit.modifiers for fit in fits]) for name in on)
-    groups = {group: place for place, group in enumerate(dict.fromkeys(fit.group for fit in fits))}
-    parts = []
-    for fit in fits:
-        columns = export.encoded(inputs, fit.modifiers.schema, fit.modifiers.encoding)
-        parts.append(Part(groups[fit.group], fit.stem, fit.predictor(columns)))
-    read, moved = set().union(*(part.predictor.program.reads for part in parts)), _mattering(fits, on)
-    watches = (_watch(place, inputs[place], fits, on[place] in moved) for place in sorted(read))
-    return Scorer(inputs, tuple(watches), keys_of(results, list(groups)), tuple(dict.fromkeys(stems)), tuple(parts))
-
-
-def keys_of(results: Results, groups: Sequence[int]) -> tuple[Key, ...]:
-    keys = []
-    for name in results.groups.by:
-        values = results.groups.keys[name]
-        series = to_polars(values, name) if isinstance(values, pd.Series) else values
-        keys.append(Key.of(name, series.gather(pl.Series(groups, dtype=pl.Int64))))
-    return tuple(keys)
-
-
-def _input(results: Results, name: Name, fitted: Sequence[Modifiers]) -> Input:
-    dtype = fitted[0].schema.values[name].dtype if fitted else results.source.dtype(name)
-    assert dtype is not None
-    # A column with one level leaves no variable, so its label need not be stored.
-    seen = (each.layout.originals[name].labels for each in fitted if name in each.layout.sources)
-    labels = sorted({label for own in seen for label in own if label is not None})
-    return Input(name, holds(dtype) or "numbers", tuple(labels))
-
-
-def _mattering(fits: Sequence[Fit], on: Sequence[Name]) -> set[Name]:
-    """The columns whose values, taken from other rows, would change some model's predictions noticeably."""
-    found: set[Name] = set()
-    for fit in fits:
-        modifiers = fit.modifiers
-        if not (untried := [name for name in on if name not in found and name in modifiers.layout.sources]):
-            continue
-        rows = modifiers.some_rows(_TRIED)
-        before = fit.on_block(modifiers.block.take(rows))
-        for name in untried:
-            change = fit.on_block(modifiers.mixed([name], np.roll(rows, 1), rows)) - before
-            if np.mean(change**2) / 2 > _NOTICEABLE * before.var():
-                found.add(name)
-    return found
-
-
-def _watch(place: int, column: Input, fits: Sequence[Fit], matters: bool) -> Watch:
-    fitted = {fit.group: fit.modifiers for fit in fits if column.name in fit.modifiers.layout.sources}
-    rows, missing, rare, low, high = np.array([each.spread(column.name) for each in fitted.values()]).T
-    counts = (int(each.sum()) for each in (rows, missing, rare))
-    return Watch(place, matters, *counts, *rounded_out(float(low.min()), float(high.max())))  # type: ignore[call-arg]

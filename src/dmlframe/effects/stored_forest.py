@@ -9,7 +9,8 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.effects.causal_forest import ForestLearner, combined
-from dmlframe.effects.stored import Effect, Effects, Fit
+from dmlframe.effects.scorers import ModelToStore
+from dmlframe.effects.stored import Effect, StoredCate
 from dmlframe.kernels.trees import CHILD
 from dmlframe.learners.honest_forest import HonestForest, Local
 from dmlframe.saving import export
@@ -51,7 +52,7 @@ class Bags(Stored):
 
 @dataclass(frozen=True, eq=False)
 class Corrected(Effect):
-    """The program gives each repeat's start from each of so many `folds`, and then the columns that trees read."""
+    """A stored causal forest. Its program gives each repeat's start in each fold, and then what the trees read."""
 
     kind = "corrected"
 
@@ -81,7 +82,7 @@ class Corrected(Effect):
 
 
 @dataclass(frozen=True, eq=False)
-class ForestEffects(Effects):
+class StoredForestCate(StoredCate):
     """A stored CATE with intervals for each row, but no bands."""
 
     kind = "forest_cate"
@@ -94,17 +95,20 @@ class ForestEffects(Effects):
     def has_intervals(self) -> bool:
         return True
 
+    @staticmethod
+    def to_store(model: ForestLearner, stem: str, limit: float) -> ModelToStore:
+        return ModelToStore(
+            model.row.group, stem, model.modifiers, lambda own: _corrected(model, own, limit), model.predict
+        )
 
-def fit_of_forest(model: ForestLearner, stem: str, limit: float) -> Fit:
-    def predictor(columns: Columns) -> Corrected:
-        outputs = [place for fit in model.fits for place in export.each_fold(columns, fit, model.learner.label)]
-        folds, forests = len(outputs) // len(model.fits), []
-        for forest in model.forests:
-            trees = Trees.of_grove(columns.numbers + columns.codes, forest.bins, forest.grove)
-            outputs += [place for place in trees.of if place not in outputs]
-            trees = replace(trees, of=tuple(map(outputs.index, trees.of)))
-            strengths = forest.strengths[forest.grove.nodes[:, CHILD] == 0]
-            forests.append(Bags(trees, strengths, forest.bag, forest.unit, forest.signal))
-        return Corrected(columns.builder.program(outputs), limit, tuple(forests), folds, model.jackknife, model.dof)
 
-    return Fit(model.row.group, stem, model.modifiers, predictor, model.predict)
+def _corrected(model: ForestLearner, columns: Columns, limit: float) -> Corrected:
+    outputs = [place for fit in model.fits for place in export.each_fold(columns, fit, model.learner.label)]
+    folds, forests = len(outputs) // len(model.fits), []
+    for forest in model.forests:
+        trees = Trees.of_grove(columns.numbers + columns.codes, forest.bins, forest.grove)
+        outputs += [place for place in trees.of if place not in outputs]
+        trees = replace(trees, of=tuple(map(outputs.index, trees.of)))
+        strengths = forest.strengths[forest.grove.nodes[:, CHILD] == 0]
+        forests.append(Bags(trees, strengths, forest.bag, forest.unit, forest.signal))
+    return Corrected(columns.builder.program(outputs), limit, tuple(forests), folds, model.jackknife, model.dof)

@@ -16,13 +16,20 @@ from dmlframe.effects import calibration, meta_learners, qini
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import matched
 from dmlframe.effects.projection import Projection
-from dmlframe.effects.questions import answer, answer_each, applicable, findings_of, in_memory, warn_of
+from dmlframe.effects.questions import (
+    answer,
+    applicable,
+    findings_of_models,
+    in_memory,
+    warn_of,
+)
 from dmlframe.effects.scored import Scored
-from dmlframe.effects.stored import Effect, Effects
+from dmlframe.effects.stored import Effect, StoredCate
 from dmlframe.effects.support import absorbed_note
+from dmlframe.estimands import ATT
 from dmlframe.planning.requests import Request
 from dmlframe.results.values import Estimate, Evidence, Results
-from dmlframe.saving.drift import Lookout
+from dmlframe.saving.drift import DriftCounter
 from dmlframe.saving.scoring import Part, Scorer, check_columns
 from dmlframe.sources import open_memory
 from dmlframe.sources.collected import Collected
@@ -33,7 +40,7 @@ Models: TypeAlias = Mapping[Estimate, Projection | MetaLearner | str]
 FitAgain: TypeAlias = Callable[[Results, MemorySource], Results]
 
 
-def parts_of(models: Models, stored: Effects) -> dict[Estimate, Part]:
+def parts_of(models: Models, stored: StoredCate) -> dict[Estimate, Part]:
     """The stored form of each model that there is."""
     fitted = [row for row, model in models.items() if not isinstance(model, str)]
     return dict(zip(fitted, stored.scorer.parts, strict=True))
@@ -45,6 +52,7 @@ def values_at(scorer: Scorer, source: MemorySource, rows: Ints) -> Floats:
 
 
 def qini_out_of_fold(results: Results, models: Models, points: int, level: float) -> Any:
+    """The Qini curve on the fitted rows, each fold ranked by a model of the folds before it."""
     in_memory(results, "qini")
 
     def work(model: Projection | MetaLearner, evidence: Evidence) -> list[Estimate]:
@@ -56,15 +64,15 @@ def qini_out_of_fold(results: Results, models: Models, points: int, level: float
 
 
 def qini_on_new_rows(
-    results: Results, models: Models, stored: Effects, frame: Any, fit_again: FitAgain, points: int, level: float
+    results: Results, models: Models, stored: StoredCate, frame: Any, fit_again: FitAgain, points: int, level: float
 ) -> Any:
     """The new rows get nuisances of their own, so that nothing in their signals comes from what the model saw."""
     source, parts, models = open_memory(frame), parts_of(models, stored), _suited(results, models, points)
     check_columns(stored.scorer, source)
     source.check_has(results.plan.roles.y + results.plan.roles.x)
     _check_new(results, stored.scorer, source)
-    lookout = Lookout(stored.scorer.inputs, stored.scorer.watches)
-    lookout.report(lookout.count(values_at(stored.scorer, source, np.arange(source.height))), True)
+    drift = DriftCounter(stored.scorer.inputs, stored.scorer.watches)
+    drift.report(drift.count(values_at(stored.scorer, source, np.arange(source.height))), True)
     groups, again = np.full(source.height, -1), defaultdict(list)
     for row, rows in zip(models, matched(results, list(models), source), strict=True):
         groups[rows] = row.group
@@ -106,10 +114,7 @@ def _table(
     own: Mapping[str, Any],
     level: float,
 ) -> Any:
-    def findings(row: Estimate, evidence: Evidence) -> list[Estimate] | str:
-        return model if isinstance(model := models[row], str) else work(model, evidence)
-
-    found = findings_of(rows := list(models), answer_each(results, rows, findings))
+    found = findings_of_models(results, models, work)
     warn_of([each.note for each in found if each.details and np.isnan(each.std_error)])
     return answer(results, found, own, level)
 
@@ -119,7 +124,7 @@ def _suited(results: Results, models: Models, points: int) -> Models:
     check_number("points", points, 2, 200, whole=True)
 
     def objection(request: Request) -> str | None:
-        if results.plan.roles.z or (request.estimand.name == "att"):
+        if results.plan.roles.z or isinstance(request.estimand, ATT):
             return (
                 "A Qini curve adds up the effects on everyone in a share, and this fit gives those on the treated or "
                 "on compliers. Use estimand='ate', with any instrument as the treatment."

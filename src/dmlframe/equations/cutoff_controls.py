@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from scipy import special
@@ -34,6 +33,8 @@ _AT_ONCE = 32  # controls, which bounds the memory of that test
 
 @dataclass(frozen=True, eq=False)
 class Adjustment:
+    """Takes what the controls predict near the cutoff off an outcome or a treatment."""
+
     context: Context  # whose design has only the controls that may be used
     cutoff: Cutoff
     trends: list[Polynomial]  # of each side, on the rows that the learners see
@@ -74,7 +75,7 @@ class Adjustment:
         slope, centre = self._slope(errors, predicted), seen.mean()
         # Far rows only help to choose the bandwidths, and a learner's extrapolation to them could be wild.
         shifts = [slope * (each.clip(seen.min(), seen.max()) - centre) for each in predicted]
-        summary = Nuisance.of(fit, context.work.sample.reduce(partial(Nuisance.sums_of, fit)))
+        summary = Nuisance.measured(fit)
         return [own - shift for own, shift in zip(values, shifts, strict=True)], [summary]
 
     def _learnable(self) -> bool:

@@ -51,7 +51,7 @@ def error_correlations(context: Context, outcome: Fitted, treatments: Sequence[F
     fits = [outcome, *treatments]
 
     def values(batch: Batch) -> Floats:
-        residuals = [fit.task.observed(batch) - fit.held_out(batch) for fit in fits]
+        residuals = [fit.unscaled_residual(batch) for fit in fits]
         return np.array([*residuals, *_predictions(fits, batch)])
 
     return _correlations(context, fits, values, holds_effects=True)
@@ -60,7 +60,7 @@ def error_correlations(context: Context, outcome: Fitted, treatments: Sequence[F
 def arm_correlations(
     context: Context, outcomes: Sequence[Fitted], propensity: Fitted, noise: Callable[[Batch], Noise]
 ) -> list[float]:
-    """The same for an average effect, where the weights of the arms stand for the treatment's residual."""
+    """`error_correlations` for an average effect, where the arms' weights stand for the treatment's residual."""
     fits = [outcomes[0], propensity]
 
     def values(batch: Batch) -> Floats:

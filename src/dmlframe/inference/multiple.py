@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from dmlframe.core.arrays import Codes, Floats, distinct
+from dmlframe.core.arrays import Codes, Floats, as_correlations, distinct
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed
 
@@ -37,7 +37,7 @@ def draws_from_influence(influences: Sequence[Keyed], seed: int) -> Floats:
     Such draws are normal with the influences' correlation, so they are taken from it and cost nothing in the rows.
     Estimates that share no unit are independent.
     """
-    matrix = _by_unit(influences)
+    matrix = by_unit(influences)
     family = _linked(matrix)
     draws = _normals(len(influences), seed)
     order = family.argsort(kind="stable")
@@ -53,8 +53,8 @@ def draws_from_influence(influences: Sequence[Keyed], seed: int) -> Floats:
     return draws
 
 
-def _by_unit(influences: Sequence[Keyed]) -> Any:
-    """A sparse (estimates, units) matrix."""
+def by_unit(influences: Sequence[Keyed]) -> Any:
+    """The influences as one sparse (estimates, units) matrix."""
     from scipy import sparse
 
     units = distinct(np.concatenate([keyed.ids for keyed in influences]))
@@ -77,7 +77,7 @@ def _linked(matrix: Any) -> Codes:
 
 
 def draws_from_covariance(covariance: Floats, seed: int) -> Floats:
-    """The same draws, for estimates whose covariance is already known."""
+    """The draws of `draws_from_influence`, for estimates whose covariance is already known."""
     return _exact_margins(_root(covariance) @ _normals(len(covariance), seed))
 
 
@@ -94,8 +94,7 @@ def _exact_margins(draws: Floats) -> Floats:
 
 def _root(covariance: Floats) -> Floats:
     """The symmetric root of the correlation, which unlike Cholesky's exists for duplicates too."""
-    size = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))
-    values, vectors = np.linalg.eigh(covariance / np.outer(size, size))
+    values, vectors = np.linalg.eigh(as_correlations(covariance)[0])
     return (vectors * np.sqrt(np.where(values > 1e-10, values, 0))) @ vectors.T
 
 

@@ -59,6 +59,14 @@ class CrossFitter(Protocol):
     def cross_fit(self, task: Task) -> Fitted: ...
 
 
+class ByValue:
+    """A base for a `CrossFitter` that is a frozen dataclass, so that equal ones share their fits."""
+
+    @property
+    def identity(self) -> Hashable:
+        return self
+
+
 @dataclass(eq=False)
 class Workspace:
     """One group's rows, and the work on them that is worth sharing between targets, methods and learners."""
@@ -272,7 +280,7 @@ class Fitted(ABC):
         return self.predict(self.task.features.block(batch), self.task.folds.held_out(batch))
 
     def held_out_at(self, batch: Batch, block: Block) -> Floats:
-        """The same, had the rows these features in place of their own. The task must keep its models."""
+        """The held-out predictions, had the rows these features. The task must keep its models."""
         return self.predict(block, self.task.folds.held_out(batch))
 
     def disagreement(self, batch: Batch) -> Floats:
@@ -288,9 +296,13 @@ class Fitted(ABC):
         """The held-out predictions in the target's own units."""
         return self.task.target.offset + self.task.target.scale * self.held_out(batch)
 
+    def unscaled_residual(self, batch: Batch) -> Floats:
+        """What the held-out predictions leave, in the units that the learner saw."""
+        return self.task.observed(batch) - self.held_out(batch)
+
     def residual(self, batch: Batch) -> Floats:
-        """In the target's own units."""
-        residual = self.task.observed(batch) - self.held_out(batch)
+        """What the held-out predictions leave, in the target's own units."""
+        residual = self.unscaled_residual(batch)
         return residual if self.task.target.scale == 1 else residual * self.task.target.scale
 
 

@@ -11,13 +11,15 @@ from typing import Any, Self
 import narwhals.stable.v2 as nw
 import polars as pl
 
-from dmlframe.core.errors import DMLError
+from dmlframe.core.errors import DMLError, unknown
 from dmlframe.core.samples import Sample
 from dmlframe.core.workers import Workers
 from dmlframe.design.columns import Column, as_declared
+from dmlframe.design.computed import inputs_of
 from dmlframe.design.raw import Raw, Schema
 from dmlframe.design.roles import Name, Roles
 from dmlframe.design.selection import resolve
+from dmlframe.sources.conversion import to_polars
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,11 @@ class Groups:
     has_null: Sequence[bool]
     sample: Callable[[int, Schema, Workers], Sample[Raw]]
 
+    def key_series(self, name: Name) -> pl.Series:
+        """One column of the keys in Polars, whatever the frame's library."""
+        values = self.keys[name]
+        return values if isinstance(values, pl.Series) else to_polars(values, name)
+
     def detached(self) -> Groups:
         """The keys and sizes without the way to the rows, which can be pickled."""
         return Groups(self.by, self.keys, self.sizes, self.has_null, _no_sample)
@@ -105,6 +112,12 @@ class Source(ABC):
     @abstractmethod
     def narrowed(self, names: Iterable[Name]) -> Source:
         """A source that can be pickled, with copies of these columns and nothing else. A lazy one keeps no rows."""
+
+    def check_has(self, names: Iterable[Name]) -> None:
+        """Refuse new rows that lack a column which the fit used, or computed one from."""
+        for name in inputs_of(names):
+            if name not in self.index_names and name not in self.names:
+                raise unknown("column, which the fit used:", name, self.names)
 
     def check_complete(self, wanted: str) -> None:
         if self.is_narrowed:

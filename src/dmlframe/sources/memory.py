@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,25 @@ import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.batches import Block
-from dmlframe.core.errors import DMLError, unknown
+from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import BATCH_ROWS, Resident
 from dmlframe.core.workers import SERIAL, Workers
 from dmlframe.design.columns import Column, Field, blank_to_null, is_text, unnamed
-from dmlframe.design.computed import Computed, Recipe, inputs_of
+from dmlframe.design.computed import Computed, Recipe
 from dmlframe.design.encoding import Encoding
-from dmlframe.design.raw import Raw, Schema, drop_singletons, gather
+from dmlframe.design.raw import Raw, Schema, drop_singletons, gather, with_starts
 from dmlframe.design.roles import Name
 from dmlframe.sources.base import Groups, Kind, Source, Values, left_out
 
 _WORTH_SPLITTING = 250_000  # values in a group
+
+
+@dataclass(frozen=True)
+class MemoryGroups(Groups):
+    """The groups of a frame in memory, with the place of each one's rows."""
+
+    order: Ints | None  # the frame's rows in group order; None without `by`
+    bounds: Ints  # where each group starts and ends among them
 
 
 class MemorySource(Source):
@@ -125,21 +133,11 @@ class MemorySource(Source):
             raws = workers.map(batch, list(pairwise(start + size * i // count for i in range(count + 1))))
             if schema.roles.absorb:
                 raws = [drop_singletons(schema, raws[0])]
-            starts = accumulate((len(raw.positions) for raw in raws), initial=0)
-            return Resident(
-                [replace(raw, start=at) if at else raw for raw, at in zip(raws, starts, strict=False)], workers
-            )
+            return Resident(with_starts(raws), workers)
 
         first_rows = bounds[:1] if order is None else order[bounds[:-1]]
-        return Groups(
-            by, Values({name: self.take(name, first_rows) for name in by}), np.diff(bounds).tolist(), has_null, sample
-        )
-
-    def check_has(self, names: Iterable[Name]) -> None:
-        """Refuse new rows that lack a column which the fit used, or computed one from."""
-        for name in inputs_of(names):
-            if name not in self.index_names and name not in self.names:
-                raise unknown("column, which the fit used:", name, self.names)
+        keys = Values({name: self.take(name, first_rows) for name in by})
+        return MemoryGroups(by, keys, np.diff(bounds).tolist(), has_null, sample, order, bounds)
 
     def replay(self, schema: Schema, encoding: Encoding, rows: Ints | None = None) -> Block:
         """These rows' controls, encoded as an earlier frame's were. Missing and unseen values count as average."""

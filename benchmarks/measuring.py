@@ -9,29 +9,47 @@ from pathlib import Path
 import numpy as np
 
 
-def best_times(jobs, seconds=3.0):
-    """For each job, its least time and its last answer. Rounds alternate, so that a slow spell hits all alike."""
-    times, answers, started, rounds = dict.fromkeys(jobs, np.inf), {}, time.perf_counter(), 0
-    while rounds < 2 or time.perf_counter() - started < seconds:  # the first round pays for imports
-        rounds += 1
+def timed(job, cpu=False):
+    """The seconds that one run takes, and its answer. With `cpu` they are the processor's, which load moves less."""
+    clock = time.process_time if cpu else time.perf_counter
+    before = clock()
+    answer = job()
+    return clock() - before, answer
+
+
+def best_times(jobs, seconds=3.0, rounds=2, spell=0.4, cpu=False):
+    """For each job, its least time and its last answer. Rounds alternate, so that a slow spell hits all alike.
+
+    In a round, each job repeats for `spell` seconds. There are at least `rounds`, of which the first pays for imports,
+    and more until `seconds` have passed.
+    """
+    times, answers, spent = dict.fromkeys(jobs, np.inf), {}, 0.0
+    while rounds > 0 or spent < seconds:
+        rounds -= 1
         for name, job in jobs.items():
-            spell, runs = time.perf_counter(), 0
-            while not runs or time.perf_counter() - spell < 0.4:
-                before = time.perf_counter()
-                answers[name], runs = job(), runs + 1
-                times[name] = min(times[name], time.perf_counter() - before)
+            end = spent + spell
+            while True:
+                taken, answers[name] = timed(job, cpu)
+                times[name], spent = min(times[name], taken), spent + taken
+                if spent >= end:
+                    break
     return times, answers
 
 
 def peak_memory(job):
     """The most megabytes that the process grows by during the job."""
-
-    def status(field):
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
-
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the job would reuse what earlier ones freed, and seem to need none
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = status("VmRSS")
+    before = _status("VmRSS")
     job()
-    return status("VmHWM") - before
+    return _status("VmHWM") - before
+
+
+def process_peak():
+    """The most megabytes that this process has ever held."""
+    return _status("VmHWM")
+
+
+def _status(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6

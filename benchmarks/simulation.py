@@ -89,9 +89,3 @@ def summary(frame, *by):
         draws=answered.sum(),
         refused=(refused & ~raised).sum() + everywhere,
     )
-
-
-def markdown(header, rows):
-    print(
-        "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows]), end="\n\n"
-    )

@@ -1,21 +1,21 @@
 """Writes tests/data/did.parquet, a simulated rollout, and did.json, the numbers of diff-diff and DoubleML for it.
 
-    python benchmarks/freeze_did.py
+    python -m benchmarks.oracles.freeze_did
 
 It needs the `bench` extra, and uses nothing of dmlframe. `tests/test_did.py` reads both files.
 """
 
 import json
 import warnings
-from pathlib import Path
 
 import diff_diff
 import doubleml
 import numpy as np
 import pandas as pd
-from freeze_peers import LINE, LOGIT
 
-FOLDER = Path(__file__).parents[1] / "tests" / "data"
+from benchmarks.oracles import FOLDER
+from benchmarks.oracles.freeze_peers import LINE, LOGIT
+
 X = ["size", "price"]
 # For each case: the options of the estimator, and whether it is weighted.
 CASES = {

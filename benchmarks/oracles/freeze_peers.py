@@ -1,13 +1,12 @@
 """Writes tests/data/peers.parquet, a simulated programme, and peers.json, DoubleML's numbers for it.
 
-    python benchmarks/freeze_peers.py
+    python -m benchmarks.oracles.freeze_peers
 
 It needs the `bench` extra, and uses nothing of dmlframe. `tests/test_peers.py` reads both files.
 """
 
 import json
 import warnings
-from pathlib import Path
 
 import doubleml
 import numpy as np
@@ -15,7 +14,8 @@ import pandas as pd
 from scipy.special import expit
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
-FOLDER = Path(__file__).parents[1] / "tests" / "data"
+from benchmarks.oracles import FOLDER
+
 X = ["age", "income", "educ", "married", "owner"]
 LINE, LOGIT = LinearRegression(), LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12)
 

@@ -1,6 +1,6 @@
 """Writes tests/data/quantiles.parquet, a larger draw of the simulated programme, and DoubleML's quantile effects on it.
 
-    python benchmarks/freeze_quantiles.py
+    python -m benchmarks.oracles.freeze_quantiles
 
 It needs the `bench` extra, and uses nothing of dmlframe. DoubleML learns each threshold on half of a training set, and
 that noise moves its estimates by a part of a standard error which falls with the rows. So there are many of them.
@@ -11,8 +11,10 @@ import warnings
 
 import doubleml
 import numpy as np
-from freeze_peers import FOLDER, LINE, LOGIT, X, programme
 from statsmodels.nonparametric.bandwidths import bw_silverman
+
+from benchmarks.oracles import FOLDER
+from benchmarks.oracles.freeze_peers import LINE, LOGIT, X, programme
 
 FIVE = [0.1, 0.25, 0.5, 0.75, 0.9]
 # At 0.25, DoubleML's search for the compliers' first quantile ends below every outcome, and its fit fails.

@@ -1,6 +1,6 @@
 """hdm 0.3.2's and DoubleML 0.11.4's values on three data sets of the R package hdm, which may not be committed.
 
-    HDM_DATA=folder python -m pytest benchmarks/published_data.py
+    HDM_DATA=folder python -m pytest benchmarks/oracles/published_data.py
 
 The folder holds growth.csv, pension.csv and eminent_domain.csv. The test suite checks the same code on simulated data.
 """

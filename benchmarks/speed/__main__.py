@@ -1,4 +1,4 @@
-"""dmlframe against the fastest peer, side by side: python benchmarks/speed.py [--all-peers] [workload ...]
+"""The nine workloads against the fastest peer: python -m benchmarks.speed [--all-peers] [workload ...]
 
 Each job runs in turn with its peers, several times, and the best time of each counts. By default a peer is left out
 where it is several times slower than another; --all-peers runs them all.
@@ -6,73 +6,64 @@ where it is several times slower than another; --all-peers runs them all.
 
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
-import workloads
-from measuring import best_times
-from simulation import markdown
-from workloads import WORKLOADS
 
 import dmlframe
+from benchmarks import peers
+from benchmarks.measuring import best_times
+from benchmarks.speed.workloads import WORKLOADS
+from benchmarks.tables import compared, figure, markdown
 
 CONTENDERS = {
-    "small": ["dml_rs", "econml"],
-    "binary": ["econml"],
-    "p100": ["econml", "dml_rs"],
-    "p100_binary": ["econml"],
-    "tall": ["econml"],
-    "wide": ["econml"],
-    "groups": ["dml_rs"],
-    "forest": ["dml_rs"],
-    "boosting": ["doubleml", "econml"],
+    "small": ["dml-rs", "EconML"],
+    "binary": ["EconML"],
+    "p100": ["EconML", "dml-rs"],
+    "p100_binary": ["EconML"],
+    "tall": ["EconML"],
+    "wide": ["EconML"],
+    "groups": ["dml-rs"],
+    "forest": ["dml-rs"],
+    "boosting": ["DoubleML", "EconML"],
 }
 
 
-def compare(name, peers):
+def compare(name, contenders):
+    """A row of the table of times, and one of the table of answers."""
     job = WORKLOADS[name]
     frame = job.frame()
-    parts = [
-        (part["y"].to_numpy(), part["d"].to_numpy(), part.select(job.x).to_numpy())
-        for part in frame.partition_by("group")
-    ]
+    parts = [peers.arrays(part, job.x) for part in frame.partition_by("group")]
 
     def ours(frame):
         result = frame.dml.fit("y", "d", job.x, learner=job.learner, by="group" if job.groups > 1 else None)
         return result["estimate"].mean(), result["std_error"].mean()
 
     def theirs(peer):
-        return np.mean([getattr(workloads, peer)(job, *part) for part in parts], axis=0)
+        return np.mean([peers.COEF[peer](*part, job.learner, job.binary) for part in parts], axis=0)
 
-    as_pandas = frame.to_pandas()
     ours(frame[: 600 * job.groups])
-    jobs = {"polars": lambda: ours(frame), "pandas": lambda: ours(as_pandas)}
-    times, answers = best_times(jobs | {peer: lambda peer=peer: theirs(peer) for peer in peers})
-    peer = min(peers, key=times.get)
+    jobs = {"Polars": partial(ours, frame), "pandas": partial(ours, frame.to_pandas())}
+    times, answers = best_times(jobs | {peer: partial(theirs, peer) for peer in contenders})
+    peer = min(contenders, key=times.get)
     size = f"{job.groups} groups of " * (job.groups > 1) + f"{job.rows:,} × {job.controls:,}"
-    estimates = [f"{answers[who][0]:.3f} ({answers[who][1]:.3f})" for who in ("polars", peer)]
-    seconds = f"{times['polars']:.3g}", f"{times['pandas']:.3g}", f"{times[peer]:.3g} {peer}"
-    return [f"`{name}`", size, *seconds, f"{times[peer] / times['polars']:.1f}×", f"{job.goal}×", *estimates]
+    polars, pandas, other = (figure(times[who]) for who in ("Polars", "pandas", peer))
+    return (
+        [f"`{name}`", size, polars, pandas, peer, other, compared(times["Polars"], times[peer]), f"{job.goal} times"],
+        [f"`{name}`", *(f"{value:.3f}" for who in ("Polars", peer) for value in answers[who])],
+    )
 
 
 def main(arguments):
     warnings.simplefilter("ignore")
-    table = []
+    found = []
     for name in [each for each in arguments if each in WORKLOADS] or WORKLOADS:
-        everyone = ["doubleml", "econml"] + ["dml_rs"] * (not WORKLOADS[name].binary)
-        table.append(compare(name, everyone if "--all-peers" in arguments else CONTENDERS[name]))
-    header = [
-        "Workload",
-        "Size",
-        "Polars, s",
-        "pandas, s",
-        "Fastest peer, s",
-        "Ratio",
-        "Goal",
-        "Estimate",
-        "Peer's estimate",
-    ]
+        everyone = ["DoubleML", "EconML"] + ["dml-rs"] * (not WORKLOADS[name].binary)
+        found.append(compare(name, everyone if "--all-peers" in arguments else CONTENDERS[name]))
+    times, answers = zip(*found, strict=True)
     print(f"dmlframe {dmlframe.__version__}\n")
-    markdown(header, table)
+    markdown(["Workload", "Size", "Polars, s", "pandas, s", "Fastest peer", "Peer, s", "dmlframe is", "Goal"], times)
+    markdown(["Workload", "Estimate", "Standard error", "Peer's estimate", "Peer's standard error"], answers)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,19 @@
-"""The speed goals beside the nine ratios: python benchmarks/goals.py [growth interfaces memory default start]"""
+"""The goals beside the nine workloads': python -m benchmarks.speed.goals [growth interfaces memory default start]"""
 
 import os
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from functools import partial
 
 import numpy as np
 import polars as pl
-import workloads
-from measuring import best_times, peak_memory
-from simulation import markdown
-from workloads import WORKLOADS, Workload
 
+from benchmarks import peers
+from benchmarks.measuring import best_times, peak_memory, timed
+from benchmarks.speed.workloads import WORKLOADS, Workload
+from benchmarks.tables import compared, markdown
 from dmlframe.planning.requests import METHODS
 
 SMALL = """
@@ -30,11 +29,11 @@ def fit(frame, job, **options):
 
 def growth():
     def rows(times, base=200_000, **options):
-        job = Workload(base * times, 20, goal=0)
+        job = Workload(base * times, 20)
         return partial(fit, job.frame().with_columns(firm=pl.row_index() // 2), job, **options)
 
     def groups(times):
-        job = Workload(500, 20, goal=0, groups=100 * times)
+        job = Workload(500, 20, groups=100 * times)
         return partial(fit, job.frame(), job, by="group")
 
     cases = {
@@ -50,8 +49,8 @@ def growth():
     for name, make in cases.items():
         jobs = {times: make(times) for times in (1, 10)}
         seconds, memory = best_times(jobs)[0], {times: peak_memory(job) for times, job in jobs.items()}
-        found = f"{seconds[10] / seconds[1]:.1f}× the time; {memory[1]:.0f} MB to {memory[10]:.0f} MB"
-        yield f"Ten times {name}", found, "12×"
+        yield f"Ten times {name}: the time", f"{seconds[10] / seconds[1]:.1f}×", "12×"
+        yield f"Ten times {name}: the memory", f"{memory[10]:.0f} MB", f"{12 * memory[1]:.0f} MB"
 
 
 def interfaces():
@@ -84,30 +83,22 @@ def memory():
 
 
 def default():
-    from econml.dml import LinearDML
-
     for label, job, theirs, goal in (
-        (
-            "EconML's default, 2,000 × 10",
-            Workload(2000, 10, goal=0, learner="forest"),
-            lambda job, y, d, x: LinearDML().fit(y, d, W=x),
-            "10×",
-        ),
-        ("EconML's lasso, `tall`", WORKLOADS["tall"], workloads.econml, "1×"),
+        ("EconML's default, 2,000 × 10", Workload(2000, 10, learner="forest"), peers.econml_default, "10 times faster"),
+        ("EconML's lasso, `tall`", WORKLOADS["tall"], peers.econml_coef, "as fast"),
     ):
         frame = job.frame()
-        arrays = frame["y"].to_numpy(), frame["d"].to_numpy(), frame.select(job.x).to_numpy()
-        ours, peer = best_times(
-            {"ours": partial(fit, frame, job, learner="auto"), "peer": partial(theirs, job, *arrays)}
-        )[0].values()
-        yield f"`auto` against {label}", f"{peer / ours:.1f}× faster ({ours:.2g} s)", goal
+        arrays = peers.arrays(frame, job.x)
+        ours, peer = best_times({"ours": partial(fit, frame, job, learner="auto"), "peer": partial(theirs, *arrays)})[
+            0
+        ].values()
+        yield f"`auto` against {label}", compared(ours, peer), goal
 
 
 def start():
     def process(code, **environment):
-        started = time.perf_counter()
-        subprocess.run([sys.executable, "-c", code], env=os.environ | environment, check=True, capture_output=True)
-        return time.perf_counter() - started
+        command = [sys.executable, "-c", code]
+        return timed(partial(subprocess.run, command, env=os.environ | environment, check=True, capture_output=True))[0]
 
     for learner in ("lasso", "auto"):
         with tempfile.TemporaryDirectory() as empty:

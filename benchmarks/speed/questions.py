@@ -1,15 +1,16 @@
-"""The CPU time of `group_effects` and of a projection on one thread, in memory or on a stream."""
+"""The CPU time of `group_effects` and of a projection on one thread: python -m benchmarks.speed.questions [--lazy]"""
 
 import argparse
-import resource
-import time
 import warnings
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import polars as pl
 
 import dmlframe
+from benchmarks.measuring import best_times, process_peak
+from benchmarks.tables import figure, markdown
 from dmlframe.sources.backend import LocalBackend
 
 CONTROLS = [f"x{j}" for j in range(1, 6)]
@@ -28,19 +29,19 @@ def draw(rows):
     return frame.with_columns(tier=pl.format("tier {}", "few"), site=pl.col("id") % (rows // 10))
 
 
-def seconds(question, fit, runs):
-    times = []
-    for _ in range(runs):
-        start = time.process_time()
-        question(fit)
-        times.append(time.process_time() - start)
-    return min(times)
-
-
 def passes(question, fit):
     with mock.patch.object(LocalBackend, "scan", autospec=True, side_effect=LocalBackend.scan) as scan:
         question(fit)
     return scan.call_count
+
+
+def measure(rows, lazy, cluster):
+    frame = draw(rows)
+    settings = {"estimand": "ate", "learner": "ols", "key": "id", "cluster": "site" if cluster else None, "n_jobs": 1}
+    fit = dmlframe.analyze(frame.lazy() if lazy else frame, "y", "d", CONTROLS, **settings)
+    jobs = {name: partial(each, fit) for name, each in QUESTIONS.items() if rows >= 50_000 or name != "2,000 levels"}
+    for name, seconds in best_times(jobs, seconds=0, spell=0.1, cpu=True)[0].items():
+        yield f"{rows:,}", name, figure(seconds), passes(QUESTIONS[name], fit)
 
 
 if __name__ == "__main__":
@@ -50,15 +51,6 @@ if __name__ == "__main__":
     parser.add_argument("--cluster", action="store_true", help="clusters of ten rows")
     options = parser.parse_args()
     warnings.simplefilter("ignore", dmlframe.DMLWarning)
-    print("rows", *QUESTIONS, sep=" | ")
-    for rows in options.rows:
-        frame, cluster = draw(rows), "site" if options.cluster else None
-        settings = {"estimand": "ate", "learner": "ols", "key": "id", "cluster": cluster, "n_jobs": 1}
-        fit = dmlframe.analyze(frame.lazy() if options.lazy else frame, "y", "d", CONTROLS, **settings)
-        runs = 15 if rows < 10_000 else 2
-        asked = [each for name, each in QUESTIONS.items() if rows >= 50_000 or name != "2,000 levels"]
-        times = {each: f"{1000 * seconds(each, fit, runs):,.1f} ms" for each in asked}
-        if options.lazy:
-            times = {each: f"{text} in {passes(each, fit)} passes" for each, text in times.items()}
-        print(f"{rows:,}", *(times.get(each, "too few rows") for each in QUESTIONS.values()), sep=" | ", flush=True)
-    print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB")  # Linux counts in kB
+    table = (row for rows in options.rows for row in measure(rows, options.lazy, options.cluster))
+    markdown(["Rows", "Question", "CPU seconds", "Passes over a stream"], table)
+    print(f"peak memory {process_peak() / 1000:.2f} GB")

@@ -1,20 +1,21 @@
 """Time and peak memory of a streamed lasso, against only reading its batches; or the passes that each learner makes.
 
-python benchmarks/scale.py polars --rows 100_000_000
-python benchmarks/scale.py duckdb --rows 5_000_000 --parquet rows.parquet
-python benchmarks/scale.py passes
+python -m benchmarks.speed.scale polars --rows 100_000_000
+python -m benchmarks.speed.scale duckdb --rows 5_000_000 --parquet rows.parquet
+python -m benchmarks.speed.scale passes
 """
 
 import argparse
-import resource
-import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 import dmlframe
+from benchmarks.measuring import process_peak, timed
+from benchmarks.tables import markdown
 from dmlframe.learners.names import NAMED
 from dmlframe.sources import backend, open_source
 
@@ -60,13 +61,12 @@ def stored(engine, rows, path):
 def fit_counting_passes(frame, **options):
     scan, passes = backend.LocalBackend.scan, []
 
-    def timed(*arguments):
-        start = time.perf_counter()
-        summaries = scan(*arguments)
-        passes.append(time.perf_counter() - start)
+    def counted(*arguments):
+        seconds, summaries = timed(partial(scan, *arguments))
+        passes.append(seconds)
         return summaries
 
-    backend.LocalBackend.scan = timed
+    backend.LocalBackend.scan = counted
     try:
         return dmlframe.fit(frame, **{"y": "y", "d": "d", "x": CONTROLS, "key": "id", **options}), passes
     finally:
@@ -75,27 +75,24 @@ def fit_counting_passes(frame, **options):
 
 def measure(frame):
     fit_counting_passes(draw(1000, 0).lazy(), learner="lasso")  # loads the kernels
-    start = time.perf_counter()
-    rows = sum(map(len, open_source(frame).backend.batches(["id", *VALUES])))
-    reading = time.perf_counter() - start
-    start = time.perf_counter()
-    result, passes = fit_counting_passes(frame, learner="lasso")
-    fitting = time.perf_counter() - start
+    reading, rows = timed(lambda: sum(map(len, open_source(frame).backend.batches(["id", *VALUES]))))
+    fitting, (result, passes) = timed(partial(fit_counting_passes, frame, learner="lasso"))
     estimate = (result.collect() if isinstance(result, pl.LazyFrame) else result.pl())["estimate"].item()
     print(f"{rows:,} rows: estimate {estimate:.4f}; one read {reading:.2f} s")
     print(f"fit {fitting:.2f} s in {len(passes)} passes ({', '.join(f'{each:.2f}' for each in passes)})")
     print(f"{fitting / reading / len(passes):.2f} times the reading")
-    print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB")  # Linux counts in kB
+    print(f"peak memory {process_peak() / 1000:.2f} GB")
 
 
 def count_passes():
     frame = draw(20_000, 0).with_columns(treated=pl.col("d") + pl.Series(draw(20_000, 2)["d"]) > 0).lazy()
     cases = {"continuous d": {}, "0/1 d": {"d": "treated"}, "ate": {"d": "treated", "estimand": "ate"}}
-    print("learner", *cases, sep=" | ")
+    table = []
     warnings.simplefilter("ignore", dmlframe.DMLWarning)
     for name in NAMED:
         fits = (fit_counting_passes(frame, learner=name, max_train_rows=1000, **case) for case in cases.values())
-        print(name, *(len(passes) for _, passes in fits), sep=" | ")
+        table.append([name, *(len(passes) for _, passes in fits)])
+    markdown(["Learner", *(f"Passes, {case}" for case in cases)], table)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
-"""Saved models: scoring from Parquet to Parquet, the size of a file, and the false alarms of predict's warnings.
+"""Saved models: the time and memory of scoring from Parquet to Parquet, and the size of a file.
 
-python benchmarks/scoring.py score [rows]
-python benchmarks/scoring.py sizes [rows ...]
-python benchmarks/scoring.py alarms [fits]
+python -m benchmarks.speed.scoring score [rows]
+python -m benchmarks.speed.scoring sizes [rows ...]
 """
 
 import os
@@ -10,8 +9,6 @@ import runpy
 import subprocess
 import sys
 import tempfile
-import time
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -19,9 +16,11 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
+from benchmarks import ROOT
+from benchmarks.measuring import timed
 from dmlframe import datasets
 
-EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "saved_model.py"
+EXAMPLE = ROOT / "docs" / "examples" / "saved_model.py"
 X = [f"x{j}" for j in range(1, 6)]
 # A child's peak starts at its parent's size, so a small process in between starts it and reports.
 LAUNCHER = """
@@ -74,12 +73,9 @@ def score(folder, rows=10_000_000):
         with pq.ParquetWriter(visitors, draw(10, 0).to_arrow().schema) as writer:
             for start in range(0, rows, 250_000):
                 writer.write_table(draw(min(250_000, rows - start), 1 + start).to_arrow())
-        command, started = (
-            [sys.executable, "-c", LAUNCHER, sys.executable, EXAMPLE, model, visitors, scores],
-            time.perf_counter(),
-        )
-        cpu, peak = map(float, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split())
-        wall = time.perf_counter() - started
+        command = [sys.executable, "-c", LAUNCHER, sys.executable, EXAMPLE, model, visitors, scores]
+        wall, process = timed(partial(subprocess.run, command, check=True, stdout=subprocess.PIPE))
+        cpu, peak = map(float, process.stdout.split())
         assert pl.scan_parquet(scores).select(pl.col("effect").count()).collect().item() == rows
         print(f"{name}: {rows:,} rows in {wall:.1f} s ({cpu:.1f} s of CPU), with a peak of {peak / 1e6:.0f} MB")
 
@@ -91,40 +87,7 @@ def sizes(folder, *counts):
             print(f"{name}: {os.path.getsize(folder / 'model.dml') / 1e3:,.0f} kB from {rows:,} rows")
 
 
-def alarms(folder, fits=40):
-    """How often a frame from the fit's own population gets a warning. Every column matters."""
-
-    def draw(rng, rows):
-        return pl.DataFrame(
-            {
-                "normal": rng.standard_normal(rows),
-                "lognormal": rng.lognormal(0, 1.5, rows),
-                "pareto": rng.pareto(1.5, rows),
-                "gaps": np.where(rng.random(rows) < 0.6, np.nan, rng.random(rows)),
-                "label": "kind " + pl.Series(rng.zipf(2.5, rows)).cast(pl.String),
-            }
-        )
-
-    found = []
-    for seed in range(fits):
-        rng = np.random.default_rng(seed)
-        frame, d = draw(rng, 2000), rng.random(2000) < 0.5
-        parts = frame.with_columns(pl.col("label") == "kind 1").fill_nan(2).to_numpy()
-        y = d * (parts / parts.std(axis=0)).sum(axis=1) + rng.standard_normal(2000)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            analysis = frame.with_columns(y=y, d=d).dml.analyze("y", "d", "normal", learner="linear", n_jobs=1)
-            cate = analysis.cate(frame.columns)
-            for rows, times in (1, 100), (100, 25), (100_000, 1):
-                for _ in range(times):
-                    caught.clear()
-                    cate.predict(draw(rng, rows))
-                    found.append((rows, bool(caught)))
-    table = pl.DataFrame(found, ["rows", "warned"], orient="row").group_by("rows", maintain_order=True)
-    print(table.agg(frames=pl.len(), warned=pl.col("warned").sum()))
-
-
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         job, *numbers = sys.argv[1:] or ["score"]
-        {"score": score, "sizes": sizes, "alarms": alarms}[job](Path(scratch), *map(int, numbers))
+        {"score": score, "sizes": sizes}[job](Path(scratch), *map(int, numbers))

@@ -1,158 +1,163 @@
-"""Time and peak memory of every feature: python benchmarks/sweep.py [rows ...]
+"""Time and peak memory of every feature, through each kind of frame: python -m benchmarks.speed.sweep [rows ...]
 
-The data is unlike the workloads': controls correlated 0.95, half of them skewed, and a signal in all of them. A cell
-holds milliseconds on Polars / pandas, and then how many times faster that is than a peer, or the peak memory.
+Each size gets a table with the longest wait first. The last table holds the gaps to the goals, by the seconds that
+closing each would save. A LazyFrame streams wherever it can, and its result is collected. The learner is `lasso` unless
+a case names another.
 """
 
+import argparse
 import sys
-import time
+import tempfile
 import warnings
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
-import numpy as np
 import polars as pl
-import workloads
-from designs import expit, normals
-from measuring import peak_memory
-from simulation import markdown
-from statsmodels.datasets import randhie
-from sweep_peers import peers
 
 import dmlframe
-from dmlframe.learners import NAMED
-from dmlframe.planning.requests import METHODS
+from benchmarks import peers
+from benchmarks.measuring import best_times, peak_memory
+from benchmarks.speed.sweep_cases import DOSES, MEDIUM, QUANTILES, Fitted, X, data, fit, questions, verbs
+from benchmarks.tables import compared, figure, markdown
 
 SIZES = [500, 50_000, 2_000_000]
-X = [f"x{j}" for j in range(12)]
-IN_MEMORY_ONLY = 50_000  # past this, these learners are meant to be given max_train_rows
-
-
-def data(rows):
-    rng = np.random.default_rng(rows)
-    x = normals(rng, rows, 12, 0.95)
-    x[::2] = np.exp(x[::2] / 2)
-    level, unit = rng.integers(0, max(rows // 50, 10) if rows < 10**5 else 2000, rows), np.arange(rows) // 10
-    signal = (x.sum(axis=0) - 7) / 8 + 0.3 * np.sin(level)
-    offer = rng.random(rows) < expit(signal / 2)
-    arm, push = offer & (rng.random(rows) < 0.8), rng.standard_normal(rows)
-    d = signal + push + rng.standard_normal(rows)
-    columns = {
-        "y": 0.5 * d + arm + signal + rng.standard_normal(rows), "y2": signal + rng.standard_normal(rows), "d": d,
-        "arm": arm, "offer": offer, "push": push, "unit": unit, "period": np.arange(rows) % 10,
-        "w": rng.lognormal(0, 0.4, rows), "id": np.arange(rows), "fifth": np.arange(rows) % 5,
-        "tiny": np.arange(rows) // 100, "lopsided": np.where(np.arange(rows) < rows / 5, np.arange(rows) // 100, -1),
-        "level": pl.Series(level).cast(pl.String).cast(pl.Categorical),
-        "gaps": np.where(rng.random(rows) < 0.1, np.nan, x[0] + push / 9),
-    }  # fmt: skip
-    return pl.DataFrame({**columns, **dict(zip(X, x, strict=True))})
-
-
-def fit(**options):
-    return lambda frame: frame.dml.fit(**{"y": "y", "d": "d", "x": X, "learner": "lasso", **options})
-
-
-def cases(rows):
-    bound = {"max_train_rows": IN_MEMORY_ONLY} if rows > IN_MEMORY_ONLY else {}
-    for name, kind in NAMED.items():
-        if kind.linear or name in ("auto", "spline_lasso"):
-            yield f"learner {name}", fit(learner=name)
-        elif rows <= IN_MEMORY_ONLY or name in ("tree", "boosting"):
-            yield f"learner {name}", fit(learner=name, **bound)
-    for name in [*METHODS][:-1]:
-        yield f"method {name}", fit(method=name)
-    yield "method all", fit(method="all")
-    yield "score iv_type", fit(score="iv_type")
-    for name in ("coef", "ate", "att"):
-        yield f"binary {name}", fit(d="arm", estimand=name)
-    yield "late", fit(d="arm", z="offer", estimand="late")
-    yield "one instrument", fit(z="push")
-    yield "two instruments", fit(z=["push", "offer"])
-    yield "weights", fit(weights="w")
-    yield "clusters of 10", fit(cluster="unit")
-    yield "two-way clusters", fit(cluster=["unit", "period"])
-    yield "two absorbed effects", fit(absorb=["unit", "period"])
-    yield "a many-level control", fit(x=[*X, "level"])
-    yield "nulls dropped", fit(x=[*X, "gaps"])
-    yield "nulls flagged", fit(x=[*X, "gaps"], missing="indicator")
-    yield "key", fit(key="id")
-    yield "5 repeats", fit(repeats=5)
-    yield "2 outcomes, Romano-Wolf", fit(y=["y", "y2"], adjust="romano_wolf")
-    yield "groups of 100", fit(by="tiny")
-    yield "one huge group among small", fit(by="lopsided")
-    yield "with_folds", lambda frame: frame.dml.with_folds()
-    yield "with_residuals", lambda frame: frame.dml.with_residuals("y", "d", X, learner="lasso")
-    yield "estimate", lambda frame: frame.dml.estimate("y", "d")
-    yield "with_effects", lambda frame: frame.dml.with_effects("y", "arm", X, on=X[:2], learner="lasso")
-
-
-QUESTIONS = {
-    **{
-        name: lambda analysis, name=name: getattr(analysis, name)()
-        for name in ("tidy", "glance", "splits", "selected", "learners")
-    },
-    "group_effects": lambda analysis: analysis.group_effects("fifth"),
-    "cate": lambda analysis: analysis.cate(X[:2]),
-    "policy": lambda analysis: analysis.policy(X[:2]),
-    "sensitivity": lambda analysis: analysis.sensitivity(0.03, 0.03),
-    "plot_overlap": lambda analysis: analysis.plot_overlap(),
-    "plot_residuals": lambda analysis: analysis.plot_residuals(),
-    "plot_sensitivity": lambda analysis: analysis.plot_sensitivity(),
+KINDS = {
+    "Polars": lambda frame: frame,
+    "pandas": pl.DataFrame.to_pandas,
+    "pyarrow": pl.DataFrame.to_arrow,
+    "LazyFrame": pl.DataFrame.lazy,
 }
+# The goals: pandas and pyarrow take at most this multiple of Polars' time, and a peer at least that multiple.
+OTHER_FRAMES, PEER = 1.3, 2
+NEGLIGIBLE = 0.01  # seconds
 
 
-def seconds(job):
-    """The best of a few runs."""
-    best, started = np.inf, time.perf_counter()
-    while best == np.inf or time.perf_counter() - started < 0.2:
-        began = time.perf_counter()
-        job()
-        best = min(best, time.perf_counter() - began)
-    return best
+@dataclass(frozen=True)
+class Timing:
+    case: str
+    rows: int
+    seconds: dict  # for each kind of frame that the case takes, and for any peer
+    peer: str | None
+    megabytes: float | None
+
+    @property
+    def wait(self):
+        return max(self.seconds.get(kind, 0) for kind in KINDS)
 
 
-def sweep(rows):
-    frames = (frame := data(rows)), frame.to_pandas()
-    for name, job in cases(rows):
-        yield name, [partial(job, each) for each in frames]
-    analyses = [dmlframe.analyze(each, "y", "arm", X, estimand="ate", learner="lasso") for each in frames]
-    for name, job in QUESTIONS.items():
-        yield f"Analysis.{name}", [partial(job, each) for each in analyses]
+def finished(job):
+    result = job()
+    return result.collect() if isinstance(result, pl.LazyFrame) else result
 
 
-def real_data():
+def measure(case, rows, makers, peer=None):
+    """`makers` gives the job for each kind of frame. A peer is its name and its job."""
+    seconds, megabytes, (name, theirs) = {}, None, peer or (None, None)
+    # Long jobs run once, since the warm-up has compiled and imported what they need.
+    best = partial(best_times, seconds=0, rounds=1, spell=0.2)
+    for kind, make in makers.items():
+        try:
+            job = partial(finished, make())
+            seconds |= best({kind: job})[0]
+        except dmlframe.DMLError as error:
+            if kind != "LazyFrame":  # some features need rows in memory, but any other refusal is a fault
+                raise
+            print(f"{case} refuses a LazyFrame: {error}", file=sys.stderr)
+        if kind == "Polars" and rows > MEDIUM:
+            megabytes = peak_memory(job)
+    if theirs:
+        seconds |= best({name: theirs})[0]
+    print(f"{rows:,} rows, {case}:", *(f"{who} {figure(each)} s" for who, each in seconds.items()), file=sys.stderr)
+    return Timing(case, rows, seconds, name, megabytes)
+
+
+def cases(rows, folder):
+    """Each case's name, and for each kind of frame what makes its job."""
+    frame, fitted = data(rows), {}
+    for kind, convert in KINDS.items():
+        fitted[kind] = Fitted(convert(frame), fitted["Polars"] if kind == "LazyFrame" else None, folder / f"{kind}.dml")
+    for case, call in verbs(rows):
+        yield case, {kind: partial(partial, call, each.frame) for kind, each in fitted.items()}
+    for case, make in questions(rows):
+        yield case, {kind: partial(make, each) for kind, each in fitted.items()}
+
+
+def sweep(rows, folder, wanted, with_peers):
+    theirs = peers.of_sweep(data(rows), X, QUANTILES, DOSES) if with_peers and rows <= MEDIUM else {}
+    return [measure(case, rows, makers, theirs.get(case)) for case, makers in cases(rows, folder) if wanted(case)]
+
+
+def warm_up(folder, wanted, with_peers):
+    theirs = peers.of_sweep(data(500), X, QUANTILES, DOSES) if with_peers else {}
+    for case, makers in cases(500, folder):
+        if wanted(case):
+            finished(makers["Polars"]())
+            if case in theirs:
+                theirs[case][1]()
+
+
+def real_data(wanted, with_peers):
     """Doctor visits on coinsurance in the RAND Health Insurance Experiment, public-domain data from statsmodels."""
+    from statsmodels.datasets import randhie
+
     frame = pl.from_pandas(randhie.load_pandas().data).rename({"mdvis": "y", "lncoins": "d"})
-    controls, as_pandas = frame.drop("y", "d").columns, frame.to_pandas()
-    arrays = frame["y"].to_numpy().astype(float), frame["d"].to_numpy(), frame.select(controls).to_numpy()
-    for learner, peer in ("lasso", workloads.dml_rs), ("forest", workloads.dml_rs), ("boosting", workloads.doubleml):
-        job, like = fit(x=controls, learner=learner), workloads.Workload(len(frame), len(controls), 2, learner)
-        ours, theirs = seconds(partial(job, frame)), seconds(partial(peer, like, *arrays))
-        yield learner, f"{1000 * ours:,.0f} / {1000 * seconds(partial(job, as_pandas)):,.0f}, **{theirs / ours:.3g}×**"
+    controls, found = frame.drop("y", "d").columns, []
+    frames = {kind: convert(frame.with_row_index("id")) for kind, convert in KINDS.items()}
+    for learner, peer in ("lasso", "dml-rs"), ("forest", "dml-rs"), ("boosting", "DoubleML"):
+        if wanted(case := f"learner {learner}, on the RAND data"):
+            makers = {kind: partial(partial, fit(x=controls, learner=learner), each) for kind, each in frames.items()}
+            theirs = peer, partial(peers.COEF[peer], *peers.arrays(frame, controls), learner)
+            found.append(measure(case, len(frame), makers, theirs if with_peers else None))
+    return found
 
 
-def main(sizes):
+def report(timings):
+    """One size's table. A column that would be empty is left out."""
+    table = []
+    for each in sorted(timings, key=lambda each: -each.wait):
+        row = {"Case": each.case}
+        row |= {f"{kind}, s": figure(each.seconds[kind]) if kind in each.seconds else "refused" for kind in KINDS}
+        if each.megabytes is not None:
+            row["Peak memory on Polars, MB"] = f"{each.megabytes:,.0f}"
+        if each.peer:
+            ours, theirs = each.seconds["Polars"], each.seconds[each.peer]
+            row |= {"Peer": each.peer, "Peer, s": figure(theirs), "On Polars, dmlframe is": compared(ours, theirs)}
+        table.append(row)
+    header = max(table, key=len)
+    print(f"## {timings[0].rows:,} rows\n")
+    markdown(header, [[row.get(name, "") for name in header] for row in table])
+
+
+def gaps(timing):
+    """The seconds over each goal that a case misses, with the frame, its time, and what it is held against."""
+    seconds = timing.seconds
+    goals = [(kind, "Polars", OTHER_FRAMES) for kind in ("pandas", "pyarrow")]
+    for kind, other, multiple in goals + [("Polars", timing.peer, 1 / PEER)] * bool(timing.peer):
+        if (excess := seconds[kind] - multiple * seconds[other]) > NEGLIGIBLE:
+            finding = compared(seconds[kind], seconds[other])
+            yield excess, [timing.case, f"{timing.rows:,}", kind, figure(seconds[kind]), other, finding, figure(excess)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", type=int, nargs="*", default=SIZES)
+    parser.add_argument("--only", nargs="+", default=[""], help="the cases whose names hold any of these texts")
+    parser.add_argument("--no-peers", action="store_true")
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
-    for _, (job, _) in sweep(500):  # compile and import
-        job()
-    cells = {}
-    for rows in sizes:
-        theirs = peers(data(rows), X) if rows <= IN_MEMORY_ONLY else {}
-        for name, (polars, pandas) in sweep(rows):
-            cell = f"{1000 * (ours := seconds(polars)):,.{int(ours < 0.01)}f} / "
-            cell += f"{1000 * seconds(pandas):,.{int(ours < 0.01)}f}"
-            if name in theirs:
-                ratio = float(f"{seconds(theirs[name]) / ours:.3g}")
-                cell += f", **{ratio:,g}×**"
-            if rows > IN_MEMORY_ONLY:
-                cell += f", {peak_memory(polars):,.0f} MB"
-            cells.setdefault(name, {})[rows] = cell
-            print(rows, name, cell, file=sys.stderr, flush=True)
-    markdown(
-        ["Case", *(f"{rows:,} rows" for rows in sizes)],
-        [[name, *(found.get(rows, "") for rows in sizes)] for name, found in cells.items()],
-    )
-    markdown(["Learner", "RAND, 20,190 rows × 8 controls"], real_data())
+    chosen, found = (lambda case: any(part in case for part in options.only), not options.no_peers), []
+    with tempfile.TemporaryDirectory() as folder:
+        warm_up(Path(folder), *chosen)
+        for part in [*(partial(sweep, rows, Path(folder)) for rows in options.rows), real_data]:
+            if timings := part(*chosen):
+                report(timings)
+                found += timings
+    print(f"## Gaps\n\nThe goals: pandas and pyarrow within {OTHER_FRAMES} times Polars' time, and Polars")
+    print(f"{PEER} times faster than a peer.\n")
+    ranked = sorted((gap for each in found for gap in gaps(each)), reverse=True)
+    markdown(["Case", "Rows", "Frame", "Seconds", "Beside", "It is", "Seconds over the goal"], [r for _, r in ranked])
 
 
 if __name__ == "__main__":
-    main([int(size) for size in sys.argv[1:]] or SIZES)
+    main()

@@ -1,4 +1,4 @@
-"""The nine workloads, and each library's way of running them."""
+"""The nine workloads. A goal is how many times faster than the fastest peer dmlframe should be."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ EFFECT = 0.5
 class Workload:
     rows: int
     controls: int
-    goal: float
+    goal: float | None = None
     learner: str = "lasso"
     binary: bool = False
     groups: int = 1
@@ -39,58 +39,13 @@ class Workload:
 
 
 WORKLOADS = {
-    "small": Workload(10_000, 10, goal=10),
-    "binary": Workload(10_000, 10, goal=10, binary=True),
-    "p100": Workload(10_000, 100, goal=20),
-    "p100_binary": Workload(10_000, 100, goal=10, binary=True),
-    "tall": Workload(1_000_000, 50, goal=50),
-    "wide": Workload(300, 1000, goal=5),
-    "groups": Workload(500, 20, goal=10, groups=200),
-    "forest": Workload(10_000, 10, goal=8, learner="forest"),
-    "boosting": Workload(100_000, 20, goal=2, learner="boosting"),
+    "small": Workload(10_000, 10, goal=25),
+    "binary": Workload(10_000, 10, goal=50, binary=True),
+    "p100": Workload(10_000, 100, goal=30),
+    "p100_binary": Workload(10_000, 100, goal=50, binary=True),
+    "tall": Workload(1_000_000, 50, goal=100),
+    "wide": Workload(300, 1000, goal=20),
+    "groups": Workload(500, 20, goal=40, groups=200),
+    "forest": Workload(10_000, 10, goal=12, learner="forest"),
+    "boosting": Workload(100_000, 20, goal=5, learner="boosting"),
 }
-
-
-def sklearn_learner(learner, binary=False, n_jobs=None):
-    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor, RandomForestRegressor
-    from sklearn.linear_model import LassoCV, LogisticRegressionCV
-
-    if learner == "forest":
-        return RandomForestRegressor(500, min_samples_leaf=5, max_features=1 / 3, n_jobs=2)
-    if learner == "boosting":
-        return HistGradientBoostingClassifier() if binary else HistGradientBoostingRegressor()
-    if binary:
-        return LogisticRegressionCV(Cs=10, cv=10, l1_ratios=[1.0], solver="liblinear", scoring="neg_log_loss", n_jobs=2)
-    return LassoCV(alphas=100, cv=10, n_jobs=n_jobs)
-
-
-def doubleml(job, y, d, x, n_jobs=None):
-    import doubleml
-
-    learners = sklearn_learner(job.learner, n_jobs=n_jobs), sklearn_learner(job.learner, job.binary, n_jobs)
-    model = doubleml.DoubleMLPLR(doubleml.DoubleMLData.from_arrays(x, y, d), *learners, n_folds=5).fit()
-    return model.coef[0], model.se[0]
-
-
-def econml(job, y, d, x, n_jobs=None):
-    from econml.dml import LinearDML
-
-    model = LinearDML(
-        model_y=sklearn_learner(job.learner, n_jobs=n_jobs),
-        model_t=sklearn_learner(job.learner, job.binary, n_jobs),
-        discrete_treatment=job.binary,
-        cv=5,
-    ).fit(y, d, W=x)
-    return np.ravel(model.intercept_)[0], np.ravel(model.intercept__inference().stderr)[0]
-
-
-def dml_rs(job, y, d, x):
-    import dml_rs
-
-    def learner():
-        if job.learner == "forest":
-            return dml_rs.RandomForestRegressor(n_estimators=500, min_samples_leaf=5, max_features=job.controls // 3)
-        return dml_rs.GradientBoostingRegressor() if job.learner == "boosting" else dml_rs.LassoCV(alphas=100, cv=10)
-
-    model = dml_rs.PLR(learner(), learner(), n_folds=5).fit(x, y, d)
-    return np.ravel(model.coef_)[0], np.ravel(model.se_)[0]

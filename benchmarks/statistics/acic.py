@@ -1,4 +1,4 @@
-"""The default's ATT beside the entries of the 2016 ACIC challenge: python benchmarks/acic.py FOLDER [draw ...]
+"""The default's ATT beside the 2016 ACIC challenge's entries: python -m benchmarks.statistics.acic FOLDER [draw ...]
 
 The folder holds `controls`, `outcomes`, `truth` and `entries` as Parquet files, made from the R package aciccomp2016.
 Every method is scored on the same data sets, against the sample ATT, in standard deviations of the outcome.
@@ -10,9 +10,10 @@ from functools import partial
 from pathlib import Path
 
 import polars as pl
-from simulation import markdown, run
 
 import dmlframe
+from benchmarks.simulation import run
+from benchmarks.tables import markdown
 
 KEYS = ["setting", "draw"]
 INTERVAL = ["estimate", "conf_low", "conf_high"]

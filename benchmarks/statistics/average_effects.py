@@ -1,4 +1,4 @@
-"""Coverage of the options of ATE and ATT: python benchmarks/average_effects.py [draws] [design ...]
+"""Coverage of the options of ATE and ATT: python -m benchmarks.statistics.average_effects [draws] [design ...]
 
 Each design is a large population with both potential outcomes. A draw is a sample of it, fitted with the default
 learner, and each truth is a sum over it.
@@ -10,8 +10,9 @@ import sys
 import numpy as np
 import polars as pl
 from scipy.special import expit, ndtr
-from simulation import draws, markdown, records, summary
 
+from benchmarks.simulation import draws, records, summary
+from benchmarks.tables import markdown
 from dmlframe.estimands import ATE, ATT
 
 SIZE, X = 400_000, ["x1", "x2", "x3"]

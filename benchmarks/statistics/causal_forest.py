@@ -1,98 +1,43 @@
-"""The causal forest beside grf's and EconML's: the figures of docs/causal_forest.md.
+"""The accuracy of the causal forest beside grf's and EconML's, with 500 trees on one thread.
 
-    python benchmarks/causal_forest.py                   # Nie and Wager's four designs
-    python benchmarks/causal_forest.py --acic FOLDER     # the folder of benchmarks/acic.py
-    python benchmarks/causal_forest.py --designs         # clusters, instruments and others, for our forest alone
-    python benchmarks/causal_forest.py --speed
+    python -m benchmarks.statistics.causal_forest                # Nie and Wager's four designs
+    python -m benchmarks.statistics.causal_forest --acic FOLDER  # the folder that the ACIC study takes
+    python -m benchmarks.statistics.causal_forest --designs      # clusters, instruments and others, for ours alone
 
-grf runs if `Rscript` is on the PATH and has it: micromamba create -n grf -c conda-forge r-grf. The peers' answers are
-kept in `.draws/peers`. Accuracy is measured on one thread with 500 trees, and speed on every core with 2,000.
+grf runs if `Rscript` is on the PATH and has it: micromamba create -n grf -c conda-forge r-grf. `--peers` with no names
+leaves out both peers.
 """
 
 import argparse
-import hashlib
-import inspect
-import shutil
-import subprocess
-import tempfile
-import time
 import warnings
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-import simulation
-from heterogeneity import frame_of, setup
 from scipy import special
 
 import dmlframe
-from dmlframe.core.workers import usable_cores
+from benchmarks import peers, simulation
+from benchmarks.measuring import timed
+from benchmarks.statistics.heterogeneity import frame_of, setup
+from benchmarks.tables import markdown
 
-PEERS = simulation.HERE / ".draws" / "peers"
 BOUNDS = ["effect", "effect_low", "effect_high"]
 
 
 def ours(frame, new, trees, threads, start="auto"):
-    """Each new row's effect and interval, and the seconds from the raw rows to those."""
-    began = time.perf_counter()
-    try:
-        analysis = dmlframe.analyze(frame, "y", "d", new.columns, estimand="ate", n_jobs=threads)
-    except dmlframe.DMLError:  # some of ACIC's settings have no overlap, which the coefficient does not need
-        analysis = dmlframe.analyze(frame, "y", "d", new.columns, n_jobs=threads)
-    cate = analysis.cate(new.columns, learner=dmlframe.learners.CausalForest(trees=trees, start=start))
-    return cate.predict(new).select(BOUNDS).to_numpy().T, time.perf_counter() - began
+    """The seconds from the raw rows to each new row's effect and interval, and those."""
 
+    def bounds():
+        try:
+            analysis = dmlframe.analyze(frame, "y", "d", new.columns, estimand="ate", n_jobs=threads)
+        except dmlframe.DMLError:  # some of ACIC's settings have no overlap, which the coefficient does not need
+            analysis = dmlframe.analyze(frame, "y", "d", new.columns, n_jobs=threads)
+        cate = analysis.cate(new.columns, learner=dmlframe.learners.CausalForest(trees=trees, start=start))
+        return cate.predict(new).select(BOUNDS).to_numpy().T
 
-def grf(frame, new, trees, threads):
-    script = f"""
-        fitted <- as.matrix(read.csv("fitted.csv")); new <- as.matrix(read.csv("new.csv"))
-        suppressMessages(library(grf)); began <- Sys.time()
-        forest <- causal_forest(fitted[, -(1:2)], fitted[, 1], fitted[, 2], num.trees = {trees},
-                                num.threads = {threads}, seed = 1)
-        found <- predict(forest, new, estimate.variance = TRUE, num.threads = {threads})
-        found$seconds <- as.numeric(Sys.time() - began, units = "secs")
-        write.csv(found, "found.csv", row.names = FALSE)
-    """
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        indicators(frame.select("y", "d", *new.columns)).write_csv(folder / "fitted.csv")
-        indicators(new).write_csv(folder / "new.csv")
-        (folder / "forest.R").write_text(script)
-        subprocess.run(["Rscript", "forest.R"], cwd=folder, check=True)
-        found = pl.read_csv(folder / "found.csv", infer_schema_length=None)
-    effect, margin = found["predictions"].to_numpy(), 1.96 * found["variance.estimates"].sqrt().to_numpy()
-    return np.array([effect, effect - margin, effect + margin]), found["seconds"][0]
-
-
-def econml(frame, new, trees, threads):
-    from econml.dml import CausalForestDML
-
-    x, points, began = indicators(frame.select(new.columns)).to_numpy(), indicators(new).to_numpy(), time.perf_counter()
-    forest = CausalForestDML(discrete_treatment=True, n_estimators=trees, n_jobs=threads, random_state=1)
-    found = forest.fit(frame["y"].to_numpy(), frame["d"].to_numpy(), X=x).effect_inference(points)
-    return np.array([found.point_estimate, *found.conf_int()]), time.perf_counter() - began
-
-
-def indicators(frame):
-    labels = [name for name, kind in frame.schema.items() if not kind.is_numeric()]
-    return frame.to_dummies(labels) if labels else frame
-
-
-def has_grf():
-    asked = ["Rscript", "-e", "library(grf)"]
-    return shutil.which("Rscript") and not subprocess.run(asked, capture_output=True, check=False).returncode
-
-
-def remembered(peer, frame, new, trees, threads):
-    """A peer's answer does not depend on our code, so it outlives a change to that."""
-    asked = [inspect.getsource(peer), version("econml") if peer is econml else "", frame.write_csv(), new.write_csv()]
-    path = PEERS / f"{hashlib.sha256(repr([*asked, trees]).encode()).hexdigest()[:16]}.npy"
-    if not path.exists():
-        PEERS.mkdir(parents=True, exist_ok=True)
-        np.save(path, peer(frame, new, trees, threads)[0])
-    return np.load(path), None
+    return timed(bounds)
 
 
 def nie_and_wager(name, seed, rows=4000, columns=6):
@@ -123,7 +68,7 @@ def figures(bounds, truth, unit=1.0):
 
 def scored(method, make, seed):
     frame, new, truth, unit = make(seed)
-    return [figures(method(frame, new, 500, 1)[0], truth, unit)]
+    return [figures(method(frame, new, 500, 1)[1], truth, unit)]
 
 
 def other_design(name, seed, rows=4000):
@@ -155,35 +100,16 @@ def line(design, method, seeds, one):
     return [design, method, len(seeds), f"{means[0]:.3f}", f"{means[1]:.1%}", f"{means[2]:.2f}"]
 
 
-def speed(peers):
-    frame, new, truth, _ = nie_and_wager("B", 0, 20_000, 10)
-    ours(frame.head(3000), new, 100, None)  # compiles and imports
-    found = {name: method(frame, new, 2000, usable_cores()) for name, method in ({"dmlframe": ours} | peers).items()}
-    own = found["dmlframe"][1]
-    rows = [
-        [name, f"{seconds:.1f}", f"{seconds / own:.1f}", f"{figures(bounds, truth)['rmse']:.3f}"]
-        for name, (bounds, seconds) in found.items()
-    ]
-    simulation.markdown(["Forest", "Seconds", "Times ours", "RMSE"], rows)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--acic", type=Path)
     parser.add_argument("--designs", action="store_true")
-    parser.add_argument("--speed", action="store_true")
     parser.add_argument("--draws", type=int, default=5)
-    parser.add_argument("--peers", nargs="*", choices=["grf", "EconML"], default=["grf", "EconML"])
+    parser.add_argument("--peers", nargs="*", choices=list(peers.FORESTS), default=list(peers.FORESTS))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    peers = {name: {"grf": grf, "EconML": econml}[name] for name in options.peers if not options.designs}
-    if "grf" in peers and not has_grf():
-        print("grf is left out: no Rscript on the PATH has it.")
-        del peers["grf"]
-    if options.speed:
-        return speed(peers)
     methods = {"dmlframe": ours, "dmlframe, start=None": partial(ours, start=None)}
-    methods |= {name: partial(remembered, peer) for name, peer in peers.items()}
+    methods |= {} if options.designs else peers.forests(options.peers)
     seeds = range(1, 77, 5) if options.acic else range(options.draws)
     if options.designs:
         names = "continuous treatment", "100 clusters", "weights", "5% treated", "instrument, coef", "instrument, late"
@@ -195,7 +121,7 @@ def main():
             for design, make in ({"ACIC": partial(acic, options.acic)} if options.acic else designs).items()
             for name, method in methods.items()
         ]
-    return simulation.markdown(["Design", "Forest", "Draws", "RMSE", "Coverage", "Interval length"], rows)
+    markdown(["Design", "Forest", "Draws", "RMSE", "Coverage", "Interval length"], rows)
 
 
 if __name__ == "__main__":

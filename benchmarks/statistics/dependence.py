@@ -1,6 +1,6 @@
 """The coverage of `vcov="wild"` with few clusters, and of `serial=` with errors that are dependent in time.
 
-python benchmarks/dependence.py [wild | serial] [draws] [part of a design's name]
+python -m benchmarks.statistics.dependence [wild | serial] [draws] [part of a design's name]
 """
 
 import sys
@@ -9,8 +9,9 @@ from functools import partial
 import numpy as np
 import polars as pl
 from scipy import signal, special
-from simulation import draws, markdown, records, summary
 
+from benchmarks.simulation import draws, records, summary
+from benchmarks.tables import markdown
 from dmlframe.estimands import DiD
 
 EFFECT = 0.5

@@ -1,4 +1,4 @@
-"""Coverage of DiD: python benchmarks/did.py [--draws N] [design ...]. With --speed, its time beside diff-diff's."""
+"""Coverage of DiD: python -m benchmarks.statistics.did [--draws N] [design ...]"""
 
 import argparse
 import warnings
@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
-from measuring import best_times
-from simulation import draws, markdown
 
+from benchmarks.simulation import draws
+from benchmarks.tables import markdown
 from dmlframe.estimands import DiD
 
 NEVER = 99
@@ -128,28 +128,10 @@ def coverage(chosen, count):
     markdown([*header, "Bias", "Spread", "Standard error", "No interval"], table)
 
 
-def speed():
-    import diff_diff
-
-    design, x = Rollout(100_000, 10, (3, 4, 5, 6, 7, NEVER), controls=10), [f"x{j}" for j in range(10)]
-    frame = design.frame(np.random.default_rng(0)).with_columns(pl.col("start") % NEVER)
-    theirs = diff_diff.CallawaySantAnna(control_group="not_yet_treated", base_period="universal")
-    table, estimand = frame.to_pandas(), DiD("unit", "time", "event_time")
-    jobs = {
-        "dmlframe": lambda: frame.dml.fit("y", "d", x, estimand=estimand, **LINEAR),
-        "dmlframe, pandas": lambda: table.dml.fit("y", "d", x, estimand=estimand, **LINEAR),
-        "diff-diff": lambda: theirs.fit(table, "y", "unit", "time", "start", x, aggregate="event_study"),
-    }
-    times, _ = best_times(jobs)
-    rows = [[name, f"{seconds:.2f}", f"{times['diff-diff'] / seconds:.1f}"] for name, seconds in times.items()]
-    markdown(["Library", "Seconds", "Times as fast as diff-diff"], rows)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("designs", nargs="*")
     parser.add_argument("--draws", type=int, default=500)
-    parser.add_argument("--speed", action="store_true")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    speed() if arguments.speed else coverage(arguments.designs, arguments.draws)
+    coverage(arguments.designs, arguments.draws)

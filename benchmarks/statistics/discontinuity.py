@@ -1,4 +1,4 @@
-"""Coverage of regression discontinuities: python benchmarks/discontinuity.py [designs], or --speed for the timing."""
+"""Coverage of regression discontinuities: python -m benchmarks.statistics.discontinuity [design ...]"""
 
 import sys
 from functools import partial
@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import polars as pl
 import polars.selectors as cs
-from measuring import best_times
-from simulation import draws, markdown, records, summary
 
 import dmlframe
+from benchmarks.simulation import draws, records, summary
+from benchmarks.tables import markdown
 from dmlframe.estimands import RD
 
 DRAWS = 500
@@ -98,27 +98,5 @@ def coverage(chosen):
     markdown(["Design", "Learner", "Coverage", "Median length", "Refused"], table)
 
 
-def speed():
-    import dml_rs
-
-    frame = draw(np.random.default_rng(0), rows=50_000, controls=10)
-
-    def ours():
-        result = dmlframe.fit(frame, "y", "d", cs.starts_with("x"), estimand=RD("running"), learner="lasso")
-        return result["estimate"][0], result["std_error"][0]
-
-    def theirs():
-        y, d, running = (frame[name].cast(pl.Float64).to_numpy() for name in ("y", "d", "running"))
-        model = dml_rs.RDFlex(dml_rs.LassoCV()).fit(frame.select(cs.starts_with("x")).to_numpy(), y, d, running)
-        return model.coef_[2], model.se_[2]
-
-    times, answers = best_times({"dmlframe": ours, "dml-rs": theirs})
-    rows = [
-        [name, f"{seconds:.3f}", f"{seconds / times['dmlframe']:.1f}×", *(f"{each:.4f}" for each in answers[name])]
-        for name, seconds in times.items()
-    ]
-    markdown(["50,000 × 10, lasso", "Seconds", "Against dmlframe", "Estimate", "Error"], rows)
-
-
 if __name__ == "__main__":
-    speed() if sys.argv[1:] == ["--speed"] else coverage(sys.argv[1:])
+    coverage(sys.argv[1:])

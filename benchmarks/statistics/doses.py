@@ -1,22 +1,20 @@
-"""Coverage of `DoseResponse` and `Slope` on unlike designs, and their speed beside the nearest peers.
+"""Coverage of `DoseResponse` and `Slope` on unlike designs.
 
-python benchmarks/doses.py [--draws 500] [--learner auto] [--rows N] [design ...]
-python benchmarks/doses.py --speed
+python -m benchmarks.statistics.doses [--draws 500] [--learner auto] [--rows N] [design ...]
 """
 
 import argparse
-import time
 from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-from measuring import best_times
 from scipy.special import expit
-from simulation import draws, markdown
 
 import dmlframe
+from benchmarks.simulation import draws
+from benchmarks.tables import markdown
 from dmlframe.estimands import DoseResponse, Slope
 
 X = ["x0", "x1", "x2", "x3"]
@@ -125,7 +123,6 @@ def one(name, learner, rows, rng):
 def coverage(names, count, learner, rows):
     table = []
     for name in names:
-        started = time.process_time()
         found = draws(f"doses_{name}@{learner}_{rows}", count, partial(one, name, learner, rows))
         figures = (
             found.drop_nulls("place")
@@ -134,52 +131,10 @@ def coverage(names, count, learner, rows):
             .sort("place")
         )
         joint, *pointwise, slope = (f"{100 * share:.1f}" for share in figures["covers"])
-        nulls, seconds = found["covers"].null_count(), f"{time.process_time() - started:.0f}"
-        table.append([name, ", ".join(pointwise), joint, slope, f"{figures['bias'].max():.2f}", nulls, seconds])
-    header = ["design", "at each dose, %", "all at once, %", "slope, %", "largest bias / sd", "nulls", "CPU s"]
+        nulls = found["covers"].null_count()
+        table.append([name, ", ".join(pointwise), joint, slope, f"{figures['bias'].max():.2f}", nulls])
+    header = ["design", "at each dose, %", "all at once, %", "slope, %", "largest bias / sd", "nulls"]
     markdown(header, table)
-
-
-def speed(rows):
-    """No peer has either estimand. The nearest are DML with a polynomial dose, and the means of binned doses."""
-    import dml_rs
-    from econml.dml import LinearDML
-    from sklearn.linear_model import LassoCV, MultiTaskLassoCV
-    from sklearn.preprocessing import PolynomialFeatures
-
-    rng = np.random.default_rng(0)
-    frame = sample(DESIGNS["wave"], rng, rows)
-    frame = frame.with_columns(pl.Series(f"x{place}", rng.standard_normal(rows)) for place in range(len(X), 20))
-    names, doses = [f"x{place}" for place in range(20)], np.linspace(-1.8, 1.8, 25)
-    y, d, x = frame["y"].to_numpy(), frame["d"].to_numpy(), frame.select(names).to_numpy()
-
-    def econml(curve):
-        cubic = PolynomialFeatures(3, include_bias=False)
-        model = LinearDML(model_y=LassoCV(), model_t=MultiTaskLassoCV(), treatment_featurizer=cubic, cv=5).fit(
-            y, d[:, None], X=x
-        )
-        return (
-            [model.ate_interval(x, T0=np.zeros((rows, 1)), T1=np.full((rows, 1), at)) for at in doses]
-            if curve
-            else model.marginal_ate_interval(d[:, None], x)
-        )
-
-    def binned():
-        bins = np.abs(d[:, None] - doses).argmin(axis=1).astype(float)
-        learners = dml_rs.LassoCV(alphas=100, cv=5), dml_rs.LogisticRegression()
-        return dml_rs.APOS(*learners, treatment_levels=range(len(doses)), n_folds=5).fit(x, y, bins)
-
-    def ours(estimand):
-        return dmlframe.fit(frame, "y", "d", names, estimand=estimand, learner="lasso")
-
-    jobs = {
-        "curve: dmlframe": partial(ours, DoseResponse(doses)),
-        "curve: EconML, a cubic": partial(econml, True),
-        "curve: dml-rs, 25 bins": binned,
-        "slope: dmlframe": partial(ours, Slope()),
-        "slope: EconML, a cubic": partial(econml, False),
-    }
-    markdown([f"{rows:,} rows, 20 controls", "seconds"], [(k, f"{v:.3f}") for k, v in best_times(jobs)[0].items()])
 
 
 if __name__ == "__main__":
@@ -188,9 +143,5 @@ if __name__ == "__main__":
     parser.add_argument("--draws", type=int, default=500)
     parser.add_argument("--learner", default="auto")
     parser.add_argument("--rows", type=int)
-    parser.add_argument("--speed", action="store_true")
     options = parser.parse_args()
-    if options.speed:
-        speed(options.rows or 20_000)
-    else:
-        coverage(options.designs, options.draws, options.learner, options.rows)
+    coverage(options.designs, options.draws, options.learner, options.rows)

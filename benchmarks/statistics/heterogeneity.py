@@ -1,23 +1,23 @@
 """The figures of docs/heterogeneity.md and docs/sensitivity.md.
 
-    python benchmarks/heterogeneity.py coverage            # or: size, bounds, accuracy
-    python benchmarks/heterogeneity.py size --draws 100
+    python -m benchmarks.statistics.heterogeneity coverage            # or: size, bounds, accuracy
+    python -m benchmarks.statistics.heterogeneity size --draws 100
 
 `accuracy` needs EconML. Everything runs on one thread.
 """
 
 import argparse
-import time
 import warnings
 from functools import partial
 
 import numpy as np
 import polars as pl
-import simulation
 from scipy import special
 from threadpoolctl import threadpool_limits
 
 import dmlframe
+from benchmarks import peers, simulation
+from benchmarks.measuring import timed
 
 X = [f"x{j}" for j in range(1, 6)]
 EDGES = np.array([-np.inf, -0.8, 0, 0.8, np.inf])
@@ -116,18 +116,6 @@ def ours(x, d, y, new, seed):
     return analysis.cate(names, learner="auto").predict(frame_of(new))["effect"].to_numpy()
 
 
-def dr_learner(x, d, y, new, seed):
-    from econml.dr import DRLearner
-
-    return DRLearner(random_state=seed).fit(y, d, X=x).effect(new)
-
-
-def causal_forest(x, d, y, new, seed):
-    from econml.dml import CausalForestDML
-
-    return CausalForestDML(discrete_treatment=True, n_jobs=1, random_state=seed).fit(y, d, X=x).effect(new)
-
-
 def accuracy(seed, rows=4000):
     """Each seed is one design, in turn. The time is processor time, to fit and to predict as many new rows."""
     name, rng = "ABCD"[seed % 4], np.random.default_rng(seed)
@@ -139,11 +127,11 @@ def accuracy(seed, rows=4000):
     import econml.dr  # noqa: F401  (imports and compiled code are loaded before the clock starts)
 
     ours(x[:600], d[:600], y[:600], new, seed)
-    for method in (ours, dr_learner, causal_forest):
-        start = time.process_time()
-        predicted = method(x, d, y, new, seed)
-        yield f"seconds, {method.__name__}", name, time.process_time() - start
-        yield f"RMSE, {method.__name__}", name, np.sqrt(np.mean((predicted - truth) ** 2))
+    methods = {"ours": ours, "dr_learner": peers.econml_dr_effects, "causal_forest": peers.econml_forest_effects}
+    for label, method in methods.items():
+        seconds, predicted = timed(partial(method, x, d, y, new, seed), cpu=True)
+        yield f"seconds, {label}", name, seconds
+        yield f"RMSE, {label}", name, np.sqrt(np.mean((predicted - truth) ** 2))
 
 
 def records_of(study, seed):

@@ -1,15 +1,19 @@
-"""Coverage under clusters, weights, panels, average effects and instruments: python benchmarks/inference_coverage.py"""
+"""Coverage under clusters, weights, panels, average effects and instruments.
+
+python -m benchmarks.statistics.inference_coverage [design ...]
+"""
 
 import sys
 
 import numpy as np
 import polars as pl
 import polars.selectors as cs
-from designs import EFFECT, continuous, expit, frame, normals
-from simulation import draws, markdown, records, summary
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
 import dmlframe
+from benchmarks.simulation import draws, records, summary
+from benchmarks.statistics.designs import EFFECT, continuous, expit, frame, normals
+from benchmarks.tables import markdown
 from dmlframe import datasets
 
 DRAWS = 500

@@ -1,18 +1,23 @@
-"""Bias, RMSE, coverage and time of `auto` and of single learners: python benchmarks/learner_coverage.py [design ...]
+"""Bias, RMSE, coverage and time of `auto` and of single learners.
+
+    python -m benchmarks.statistics.learner_coverage [design ...]
 
 With --auto, only the default learner runs, which takes a fraction of the time. With --rows, it runs on one design at
 growing sizes.
 """
 
 import sys
-import time
+from functools import partial
 
 import numpy as np
 import polars as pl
-from designs import EFFECT, TUNING, UNSEEN, jumps
-from simulation import draws, markdown, records, summary
 
 import dmlframe
+from benchmarks import peers
+from benchmarks.measuring import timed
+from benchmarks.simulation import draws, records, summary
+from benchmarks.statistics.designs import EFFECT, TUNING, UNSEEN, jumps
+from benchmarks.tables import markdown
 
 # The last three are auto's own members, and cost little more.
 SHARED = ["auto", "lasso", "plugin_lasso", "spline_lasso"]
@@ -25,23 +30,18 @@ def fit(frame, learner):
 
 
 def econml_default(frame):
-    from econml.dml import LinearDML
+    import econml.dml  # noqa: F401  (it is loaded before the clock starts)
 
     x = frame.drop("y", "d").to_dummies(pl.selectors.string()).to_numpy()
-    started, binary = time.process_time(), frame["d"].n_unique() == 2
-    model = LinearDML(discrete_treatment=binary, random_state=0).fit(frame["y"].to_numpy(), frame["d"].to_numpy(), W=x)
-    low, high = np.ravel(model.intercept__interval())
-    error, seconds = float(np.ravel(model.intercept_)[0] - EFFECT), time.process_time() - started
+    job = partial(peers.econml_default, frame["y"].to_numpy(), frame["d"].to_numpy(), x, frame["d"].n_unique() == 2)
+    seconds, (estimate, low, high) = timed(job, cpu=True)
+    error = float(estimate - EFFECT)
     return [{"learner": "EconML", "error": error, "covers": bool(low <= EFFECT <= high), "seconds": seconds}]
 
 
 def seconds(frame):
-    found = []
-    for learner in [*SHARED, "boosting", "forest"]:
-        started = time.process_time()
-        fit(frame, learner)
-        found.append({"learner": learner, "seconds": time.process_time() - started})
-    return found
+    learners = [*SHARED, "boosting", "forest"]
+    return [{"learner": each, "seconds": timed(partial(fit, frame, each), cpu=True)[0]} for each in learners]
 
 
 def study(design, parts=DRAWS):

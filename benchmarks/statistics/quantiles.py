@@ -1,7 +1,6 @@
-"""Quantile effects: coverage with the default learner, and speed beside dml-rs.
+"""Quantile effects: coverage with the default learner.
 
-    python benchmarks/quantiles.py [--draws 500] [--processes -1] [design ...]
-    python benchmarks/quantiles.py --speed
+    python -m benchmarks.statistics.quantiles [--draws 500] [--processes -1] [design ...]
 
 Each design has an offer `z` that is as good as random given the controls, and a treatment `d` that people choose. One
 draw gives the offer's quantile effects and tail means, and those of the treatment on the compliers.
@@ -13,10 +12,10 @@ from functools import cache, partial
 
 import numpy as np
 import polars as pl
-from measuring import best_times
 from scipy.special import expit
-from simulation import draws, markdown, records, summary
 
+from benchmarks.simulation import draws, records, summary
+from benchmarks.tables import markdown
 from dmlframe.estimands import QTE
 
 LEVELS = (0.25, 0.5, 0.75, 0.9)
@@ -116,39 +115,11 @@ def coverage(names, count, processes):
     markdown(["Design", "Of", "Estimand", *LEVELS, "Largest bias / RMSE"], rows)
 
 
-def speed(rows=50_000, width=10):
-    import dml_rs
-
-    rng, levels = np.random.default_rng(0), np.arange(1, 10) / 10
-    x = rng.standard_normal((rows, width))
-    d = (rng.random(rows) < expit(0.5 * x[:, 0])).astype(float)
-    y = d + x[:, 0] + 0.5 * x[:, 1] + (1 + 0.5 * d) * rng.standard_normal(rows)
-    names = [f"x{j}" for j in range(width)]
-    frame = pl.DataFrame(x, schema=names).with_columns(y=y, d=d)
-
-    def theirs():
-        arrays = frame.select(names).to_numpy(), frame["y"].to_numpy(), frame["d"].to_numpy()
-        return dml_rs.QTE(dml_rs.LogisticRegression(), quantiles=list(levels)).fit(*arrays).coef_
-
-    def ours(learner):
-        return frame.dml.fit("y", "d", names, estimand=QTE(levels), learner=learner)["estimate"].to_numpy()
-
-    jobs = {"dml-rs, logistic": theirs} | {f"dmlframe, {each}": partial(ours, each) for each in ("linear", "auto")}
-    times, answers = best_times(jobs)
-    slowest, first = times["dml-rs, logistic"], np.ravel(answers["dml-rs, logistic"])
-    table = [
-        [name, f"{time:.3f}", f"{slowest / time:.1f}", f"{np.abs(np.ravel(answers[name]) - first).max():.4f}"]
-        for name, time in times.items()
-    ]
-    markdown(["Library and learner", "Seconds", "Times as fast", "Largest difference from dml-rs"], table)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("designs", nargs="*", default=list(DESIGNS))
     parser.add_argument("--draws", type=int, default=500)
     parser.add_argument("--processes", type=int, default=1)
-    parser.add_argument("--speed", action="store_true")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    speed() if arguments.speed else coverage(arguments.designs, arguments.draws, arguments.processes)
+    coverage(arguments.designs, arguments.draws, arguments.processes)

@@ -4,7 +4,8 @@ from functools import cache
 
 import numpy as np
 import polars as pl
-from designs import normals
+
+from benchmarks.statistics.designs import normals
 
 # Package, name and columns. Rows with a missing value in these columns are left out.
 REAL = [

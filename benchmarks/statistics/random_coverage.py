@@ -1,4 +1,6 @@
-"""Coverage of the defaults on random designs: python benchmarks/random_coverage.py [fits] [--first N] [--processes N]
+"""Coverage of the defaults on random designs.
+
+    python -m benchmarks.statistics.random_coverage [fits] [--first N] [--processes N]
 
 With --further, each design is asked for a lift, a quantile effect or another of the further estimands.
 The records go to benchmarks/.draws/random_designs.parquet. `random_designs.design(seed)` rebuilds a design, and
@@ -7,16 +9,17 @@ The records go to benchmarks/.draws/random_designs.parquet. `random_designs.desi
 
 import argparse
 import re
-import time
 import warnings
 from functools import partial
 
 import polars as pl
-from random_designs import design
-from random_questions import question
-from simulation import STORE, markdown, run
 
 import dmlframe
+from benchmarks.measuring import timed
+from benchmarks.simulation import STORE, run
+from benchmarks.statistics.random_designs import design
+from benchmarks.statistics.random_questions import question
+from benchmarks.tables import markdown
 
 RECORDS = STORE.parent / "random_designs.parquet"
 FIGURES = ["estimate", "std_error", "conf_low", "conf_high", "p_value"]
@@ -49,9 +52,8 @@ def attempt(drawn, **options):
 
 def one(seed, make=design):
     """A record for each row of the result."""
-    drawn, started = make(seed), time.process_time()
-    found, facts = attempt(drawn), drawn.facts
-    seconds = time.process_time() - started
+    drawn = make(seed)
+    (seconds, found), facts = timed(partial(attempt, drawn), cpu=True), drawn.facts
     if facts["ols_is_right"] and facts["rows"] >= max(1000, 50 * facts["columns"]):
         for arm, row in attempt(drawn, method="ols", vcov="HC3", estimand="coef").items():
             found[arm]["ols_length"] = None if row["refused"] else row["conf_high"] - row["conf_low"]

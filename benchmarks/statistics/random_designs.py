@@ -10,8 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-from random_controls import as_number, random_function, real_sets, simulated, standard, within_budget
 from scipy import optimize, special
+
+from benchmarks.statistics.random_controls import (
+    as_number,
+    random_function,
+    real_sets,
+    simulated,
+    standard,
+    within_budget,
+)
 
 # Each class of size: its rows, and its share of the designs.
 SIZES = {

@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 import polars as pl
-from random_designs import MASSES, NODES, Arms, bounded, design, draw_outcome
 from scipy import special
 
+from benchmarks.statistics.random_designs import MASSES, NODES, Arms, bounded, design, draw_outcome
 from dmlframe.estimands import ATE, ATT, QTE, DoseResponse
 
 _DRAWS = 200_000  # outcomes in each arm, from which a true quantile is read

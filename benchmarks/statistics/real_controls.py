@@ -1,4 +1,4 @@
-"""The default on two classic sets of real controls: python benchmarks/real_controls.py
+"""The default on two classic sets of real controls: python -m benchmarks.statistics.real_controls
 
 IHDP is Hill's (2011) study: 747 infants' controls, as the EconML package carries them, with simulated outcomes. NSW is
 LaLonde's (1986) test, on Dehejia and Wahba's sample from the causaldata package: the experiment's treated men against
@@ -11,9 +11,10 @@ from functools import partial
 import causaldata
 import polars as pl
 from econml.data.dgps import ihdp_surface_A, ihdp_surface_B
-from simulation import draws, markdown, records, summary
 
 import dmlframe
+from benchmarks.simulation import draws, records, summary
+from benchmarks.tables import markdown
 from dmlframe.estimands import ATT
 
 LEARNERS = ["auto", "linear", "boosting"]

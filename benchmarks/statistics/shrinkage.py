@@ -1,6 +1,6 @@
 """What `group_effects(shrink=True)` does to the error, and how often its intervals cover.
 
-python benchmarks/shrinkage.py [draws]
+python -m benchmarks.statistics.shrinkage [draws]
 """
 
 import sys
@@ -8,9 +8,10 @@ from functools import partial
 
 import numpy as np
 import polars as pl
-from simulation import draws, markdown
 
 import dmlframe
+from benchmarks.simulation import draws
+from benchmarks.tables import markdown
 
 
 def stores(rng, elasticities, count=80, weeks=40, shocks=False):

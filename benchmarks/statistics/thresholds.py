@@ -1,11 +1,12 @@
-"""Coverage at and above the fewest rows, clusters and treated units: python benchmarks/thresholds.py"""
+"""Coverage at and above the fewest rows, clusters and treated units: python -m benchmarks.statistics.thresholds"""
 
 import numpy as np
 import polars as pl
-from designs import EFFECT, continuous, frame, normals
-from simulation import draws, markdown, records, summary
 
 import dmlframe
+from benchmarks.simulation import draws, records, summary
+from benchmarks.statistics.designs import EFFECT, continuous, frame, normals
+from benchmarks.tables import markdown
 
 
 def rows(rng, count):

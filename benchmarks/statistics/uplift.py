@@ -1,13 +1,13 @@
-"""Qini curves and policies under a budget: `python benchmarks/uplift.py size|coverage|policies|time [draws]`."""
+"""Qini curves and policies under a budget: python -m benchmarks.statistics.uplift size|coverage|policies [draws]"""
 
 import sys
-import time
 
 import numpy as np
 import polars as pl
-from simulation import draws, markdown
 
 import dmlframe
+from benchmarks.simulation import draws
+from benchmarks.tables import markdown
 
 X, ROWS, BUDGET, COST = ["x1", "x2", "x3"], 2000, 0.2, 0.5
 EFFECTS = {
@@ -115,24 +115,6 @@ def policies(count):
     markdown(["Effect", "Rule", "Best possible", "True value", "Estimate", "Coverage", "Largest share"], lines)
 
 
-def timing(_):
-    """Seconds on 100,000 rows, after a first call that compiles."""
-    for rows in (2000, 100_000):
-        fit = analyze(simulate(np.random.default_rng(0), "corner", rows=rows))
-        cate, lines = fit.cate(X), []
-        calls = {
-            "qini()": cate.qini,
-            "A tree": lambda fit=fit: fit.policy(X, cost=COST),
-            "A tree under a budget": lambda fit=fit: fit.policy(X, cost=COST, budget=BUDGET),
-            "A ranking under a budget": lambda fit=fit, cate=cate: fit.policy(cate, cost=COST, budget=BUDGET),
-        }
-        for name, call in calls.items():
-            start = time.perf_counter()
-            call()
-            lines.append([name, f"{time.perf_counter() - start:.2f}"])
-    markdown(["Call", "Seconds"], lines)
-
-
 if __name__ == "__main__":
-    studies = {"size": size, "coverage": coverage, "policies": policies, "time": timing}
+    studies = {"size": size, "coverage": coverage, "policies": policies}
     studies[sys.argv[1]](int(sys.argv[2]) if len(sys.argv) > 2 else 500)

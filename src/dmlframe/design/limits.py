@@ -1,4 +1,4 @@
-"""What is too little, too large or too strange to estimate from. `benchmarks/thresholds.py` sets the counts."""
+"""What is too little, too large or too strange to estimate from. `benchmarks.statistics.thresholds` sets the counts."""
 
 from __future__ import annotations
 

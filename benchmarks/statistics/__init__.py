@@ -1,0 +1,1 @@
+"""Bias, error and coverage, on designs whose truth is known."""

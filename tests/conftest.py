@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 
 import dmlframe  # noqa: F401
 
+# So that a failed assertion in these modules shows its values, as one in a test does.
+pytest.register_assert_rewrite("awkward_rules", "clean_data", "draws", "engines")
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import polars.selectors as cs
+import pytest
 from sklearn.neural_network import MLPRegressor
 from sklearn.utils.validation import has_fit_parameter
 
@@ -13,6 +14,7 @@ from dmlframe import DMLWarning
 NUMBERS = ["estimate", "std_error", "conf_low", "conf_high"]
 TEXTBOOK = {"score": "partialling_out", "vcov": "HC3", "repeats": 1}
 TEXTBOOK_RESIDUALS = {name: TEXTBOOK[name] for name in ("score", "repeats")}
+QUIET = pytest.mark.filterwarnings("ignore::dmlframe.DMLWarning")
 NETS_TAKE_WEIGHTS = has_fit_parameter(MLPRegressor(), "sample_weight")  # from scikit-learn 1.7 on
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from clean_data import assert_near, fit, put
 from helpers import assert_same, polars_of, quiet, row
 from polars import col
-from test_inputs_support import assert_near, fit, put
 
 from dmlframe.learners import OLS
 

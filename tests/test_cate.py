@@ -6,6 +6,7 @@ import polars.selectors as cs
 import pytest
 import statsmodels.api as sm
 from helpers import TEXTBOOK, names, polars_of, quiet, row
+from linear_analyses import X, analyze
 from pytest import approx
 from scipy import stats
 from sklearn.linear_model import LinearRegression
@@ -14,8 +15,6 @@ from sklearn.neighbors import KNeighborsRegressor
 import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
 
-X = names(5)
-
 
 @pytest.fixture(scope="module")
 def data():
@@ -23,10 +22,6 @@ def data():
     return datasets.heterogeneous(1200).with_columns(
         tier=pl.Series(rng.choice(["a", "b", "c"], 1200)), site=index % 40, fold=index % 4, w=rng.uniform(0.5, 2, 1200)
     )
-
-
-def analyze(frame, y="y", d="d", x=X, **options):
-    return dmlframe.analyze(frame, y, d, x, **{"learner": "linear", "n_jobs": 1, **options})
 
 
 def columns(frame, *wanted):

@@ -7,7 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from draws import chance
-from helpers import assert_same, polars_of, quiet
+from helpers import QUIET, assert_same, polars_of
 
 import dmlframe
 from dmlframe import DMLError
@@ -66,10 +66,7 @@ def pupils():
     )
 
 
-@pytest.fixture(autouse=True)
-def _quietly():
-    with quiet():
-        yield
+pytestmark = QUIET
 
 
 @pytest.mark.parametrize("design", DESIGNS.values(), ids=DESIGNS)

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from clean_data import clean, fit, noise, put, refusal
 from helpers import assert_same, polars_of, quiet
 from polars import col
-from test_inputs_support import clean, fit, noise, put, refusal
 
 from dmlframe import DMLError
 from dmlframe.design.columns import Column, outcome_field

@@ -11,7 +11,7 @@ import statsmodels.api as sm
 from helpers import polars_of, quiet
 from polars.testing import assert_frame_equal
 from pytest import approx
-from test_report_support import records
+from reports import records
 
 import dmlframe
 from dmlframe import DMLError

@@ -1,4 +1,4 @@
-"""Differences in differences, against the peers' numbers that `benchmarks/freeze_did.py` froze, and on messy panels."""
+"""Differences in differences, against the numbers that `benchmarks.oracles.freeze_did` froze, and on messy panels."""
 
 import datetime as dt
 import json

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
+from helpers import QUIET
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(?P<code>.*?)^```(?:\n\n```text\n(?P<shown>.*?)^```)?", re.MULTILINE | re.DOTALL)
@@ -18,7 +19,7 @@ PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))
 ]
 
-pytestmark = pytest.mark.filterwarnings("ignore::dmlframe.DMLWarning")
+pytestmark = QUIET
 
 
 @pytest.fixture(autouse=True)

@@ -4,16 +4,14 @@ import polars as pl
 import pytest
 import statsmodels.api as sm
 from helpers import assert_no_interval, assert_same, names, polars_of, quiet
+from linear_analyses import X, analyze
 from pytest import approx
 from scipy import optimize, stats
 from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.oneway import anova_generic
 
-import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
 from dmlframe.inference import empirical_bayes
-
-X = names(5)
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +29,6 @@ def data():
         taken=offered * frame["d"].to_numpy(),
         everyone=1,
     )
-
-
-def analyze(frame, y="y", d="d", x=X, **options):
-    return dmlframe.analyze(frame, y, d, x, **{"learner": "linear", "n_jobs": 1, **options})
 
 
 @pytest.mark.parametrize(

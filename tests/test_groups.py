@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from clean_data import clean, fit, put, refusal, warned
 from helpers import assert_same, polars_of
 from polars import col
-from test_inputs_support import clean, fit, put, refusal, warned
 
 from dmlframe.scheduling import progress
 

@@ -9,9 +9,9 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from clean_data import assert_near, clean, fit, noise, put, refusal, warned
 from helpers import assert_same, names, polars_of, row
 from polars import col
-from test_inputs_support import assert_near, clean, fit, noise, put, refusal, warned
 
 import dmlframe
 
@@ -21,6 +21,12 @@ WHOLE = DATA.with_columns((col("y", "d", "a", "b") * 10).round())
 
 # On so few rows a forest is biased by several standard errors, and the fit rightly says so.
 FOREST = pytest.param("forest", marks=pytest.mark.filterwarnings("ignore:The learners missed"))
+
+
+def test_the_clean_data_is_confounded_and_its_controls_remove_that():
+    assert row(fit(clean(), method="unadjusted"))["conf_low"] > 1
+    assert_near(fit(clean()), 0.5)
+    assert_near(fit(clean(), d="t", x=["a", "b", "d", "region"]), 1)
 
 
 @pytest.mark.parametrize("learner", ["lasso", "ols", "plugin_lasso", FOREST])

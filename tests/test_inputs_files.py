@@ -5,9 +5,9 @@ import io
 import pandas as pd
 import polars as pl
 import pytest
+from clean_data import clean, fit, put, refusal, warned
 from helpers import assert_same
 from polars import col
-from test_inputs_support import clean, fit, put, refusal, warned
 
 TABLE = clean(90).select(
     spend=(col("y") * 700 + 5000).round(2),

@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 import pytest
+from clean_data import clean, fit, noise, put, refusal, warned
 from helpers import assert_same, polars_of, row
 from polars import col
-from test_inputs_support import clean, fit, noise, put, refusal, warned
 
 DATA = clean()
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from clean_data import assert_near, clean, fit, noise, put, refusal, warned, withheld
 from helpers import assert_same, names, polars_of, row
 from polars import col
 from sklearn.linear_model import LinearRegression
@@ -14,7 +15,6 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from test_inputs_support import assert_near, clean, fit, noise, put, refusal, warned, withheld
 
 import dmlframe
 from dmlframe.design.limits import FEWEST_CLUSTERS, FEWEST_CLUSTERS_IN_ARM, FEWEST_IN_ARM, FEWEST_ROWS

@@ -5,11 +5,11 @@ import warnings
 import numpy as np
 import polars as pl
 import pytest
+from clean_data import assert_near, clean, fit, noise, put, warned
 from helpers import polars_of, row
 from polars import col
 from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import LinearRegression
-from test_inputs_support import assert_near, clean, fit, noise, put, warned
 
 from dmlframe import DMLWarning
 from dmlframe.learners import linear_model

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import NETS_TAKE_WEIGHTS, NUMBERS, assert_same, polars_of, quiet
+from helpers import NETS_TAKE_WEIGHTS, NUMBERS, QUIET, assert_same, polars_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,10 +25,7 @@ every_learner = pytest.mark.parametrize("learner", LEARNERS.values(), ids=LEARNE
 few = settings(max_examples=3)
 
 
-@pytest.fixture(autouse=True)
-def _quietly():
-    with quiet():
-        yield
+pytestmark = QUIET
 
 
 @st.composite

@@ -3,11 +3,12 @@
 import numpy as np
 import polars as pl
 import pytest
+from helpers import QUIET
 
 import dmlframe
 
 # Tails this long may be remarked on. The estimates are what is tested here.
-pytestmark = pytest.mark.filterwarnings("ignore::dmlframe.DMLWarning")
+pytestmark = QUIET
 
 
 def revenue(seed, buyers=1.0, rows=2000):

@@ -1,4 +1,4 @@
-"""DoubleML's numbers on a simulated programme, as `benchmarks/freeze_peers.py` froze them."""
+"""DoubleML's numbers on a simulated programme, as `benchmarks/oracles/freeze_peers.py` froze them."""
 
 import json
 from pathlib import Path

@@ -8,6 +8,8 @@ import polars as pl
 import pytest
 import statsmodels.api as sm
 from helpers import assert_same, names, polars_of, quiet
+from linear_analyses import X
+from linear_analyses import analyze_ate as analyze
 from pytest import approx
 from sklearn.dummy import DummyRegressor
 
@@ -17,17 +19,11 @@ from dmlframe.core.batches import Block, Layout
 from dmlframe.effects.policy_budget import grow_within
 from dmlframe.effects.policy_tree import grow
 
-X = names(5)
-
 
 @pytest.fixture(scope="module")
 def data():
     rng, index = np.random.default_rng(0), np.arange(3000)
     return datasets.heterogeneous(3000).with_columns(site=index % 60, fold=index % 4, w=rng.uniform(0.5, 2, 3000))
-
-
-def analyze(frame, y="y", d="d", x=X, **options):
-    return dmlframe.analyze(frame, y, d, x, **{"learner": "linear", "estimand": "ate", "n_jobs": 1, **options})
 
 
 def trial(effect, rows=2000, **columns):

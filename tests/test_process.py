@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+from clean_data import clean, fit
 from sklearn.linear_model import LinearRegression
-from test_inputs_support import clean, fit
 from threadpoolctl import threadpool_info
 
 from dmlframe import DMLError

@@ -4,24 +4,19 @@ import numpy as np
 import polars as pl
 import pytest
 import statsmodels.api as sm
-from helpers import assert_same, names, polars_of, quiet
+from helpers import assert_same, polars_of, quiet
+from linear_analyses import X
+from linear_analyses import analyze_ate as analyze
 from pytest import approx
 from sklearn.dummy import DummyRegressor
 
-import dmlframe
 from dmlframe import DMLError, datasets
-
-X = names(5)
 
 
 def rows(size=2000, seed=0):
     rng, index = np.random.default_rng(seed), np.arange(size)
     frame = datasets.heterogeneous(size, seed=seed)
     return frame.with_columns(site=index % 50, fold=index // 50 % 4, w=rng.uniform(0.5, 2, size))
-
-
-def analyze(frame, y="y", d="d", x=X, **options):
-    return dmlframe.analyze(frame, y, d, x, **{"learner": "linear", "estimand": "ate", "n_jobs": 1, **options})
 
 
 def signal(frame):

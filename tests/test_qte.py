@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 from draws import chance, coverage
-from helpers import TEXTBOOK, assert_no_interval, assert_same, quiet, row
+from helpers import QUIET, TEXTBOOK, assert_no_interval, assert_same, row
 from pytest import approx
 from scipy import stats
 from scipy.special import expit
@@ -21,10 +21,7 @@ FOLDER, X = Path(__file__).parent / "data", ["x1", "x2"]
 BOTH = [QTE([0.25, 0.8]), QTE([0.25, 0.8], tail=True)]
 
 
-@pytest.fixture(autouse=True)
-def _quietly():
-    with quiet():
-        yield
+pytestmark = QUIET
 
 
 def draw(seed=0, rows=1000, outcome=lambda y: y):

@@ -1,19 +1,11 @@
 """The random-design benchmark's truths are right, and its studies resume and count refusals."""
 
-import importlib
-from pathlib import Path
-
 import numpy as np
 import polars as pl
-import pytest
 
+from benchmarks import simulation
+from benchmarks.statistics import random_designs
 from dmlframe import DMLError
-
-
-@pytest.fixture
-def benchmark_module(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    return importlib.import_module
 
 
 def oracle_errors(drawn):
@@ -38,30 +30,29 @@ def oracle_errors(drawn):
         yield sums.sum() / np.sqrt(sums @ sums)
 
 
-def test_an_oracle_is_centred_on_the_truth(benchmark_module, monkeypatch):
-    module = benchmark_module("random_designs")
-    monkeypatch.setattr(module, "SIZES", {"large": (4000, 6000, 1)})
+def test_an_oracle_is_centred_on_the_truth(monkeypatch):
+    monkeypatch.setattr(random_designs, "SIZES", {"large": (4000, 6000, 1)})
     # Even an oracle's sandwich is too small in an arm that happens to have no events.
-    monkeypatch.setattr(module, "FEWEST_IN_ARM", 200)
-    monkeypatch.setattr(module, "FEWEST_EVENTS", 150)
+    monkeypatch.setattr(random_designs, "FEWEST_IN_ARM", 200)
+    monkeypatch.setattr(random_designs, "FEWEST_EVENTS", 150)
     errors = []
-    for drawn in map(module.design, range(100)):
+    for drawn in map(random_designs.design, range(100)):
         assert (drawn.factors["effect"] == "none") == (set(drawn.truths.values()) == {0})
         errors += oracle_errors(drawn)
     assert abs(np.mean(errors)) < 0.3
     assert 0.8 < np.std(errors) < 1.2
 
 
-def test_a_seed_rebuilds_its_design(benchmark_module):
-    design = benchmark_module("random_designs").design
+def test_a_seed_rebuilds_its_design():
+    design = random_designs.design
     for seed in range(8):
         first, again = design(seed), design(seed)
         assert first.frame.equals(again.frame)
         assert first.truths == again.truths
 
 
-def test_a_study_resumes_and_counts_its_refusals(benchmark_module, monkeypatch, tmp_path):
-    simulation, calls = benchmark_module("simulation"), []
+def test_a_study_resumes_and_counts_its_refusals(monkeypatch, tmp_path):
+    calls = []
     monkeypatch.setattr(simulation, "STORE", tmp_path)
 
     def one(rng):
@@ -82,8 +73,8 @@ def test_a_study_resumes_and_counts_its_refusals(benchmark_module, monkeypatch, 
     assert simulation.summary(pl.DataFrame({"refused": ["a", "b"]}), "method")["refused"].to_list() == [2]
 
 
-def test_the_version_follows_the_sources(benchmark_module, tmp_path):
-    version, source = benchmark_module("simulation").version, tmp_path / "code.py"
+def test_the_version_follows_the_sources(tmp_path):
+    version, source = simulation.version, tmp_path / "code.py"
     source.write_text("a = 1")
     before = version(tmp_path)
     source.write_text("a = 2")

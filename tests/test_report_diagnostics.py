@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import numpy as np
 import polars as pl
 import pytest
-from test_report_support import AWKWARD, X, drawn_text, records
+from reports import AWKWARD, X, drawn_text, records
 
 import dmlframe
 from dmlframe import DMLError, DMLWarning

@@ -12,7 +12,7 @@ import duckdb
 import numpy as np
 import polars as pl
 import pytest
-from test_report_support import AWKWARD, X, drawn_text, records, result
+from reports import AWKWARD, X, drawn_text, records, result
 
 import dmlframe
 from dmlframe import DMLError

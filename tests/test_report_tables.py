@@ -6,7 +6,7 @@ import maketables
 import numpy as np
 import polars as pl
 import pytest
-from test_report_support import AWKWARD, AWKWARD_LATEX, X, cells, result
+from reports import AWKWARD, AWKWARD_LATEX, X, cells, result
 
 import dmlframe
 from dmlframe import DMLWarning

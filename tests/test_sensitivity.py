@@ -2,14 +2,14 @@ import causaldata
 import numpy as np
 import polars as pl
 import pytest
-from helpers import names, polars_of, quiet, row
+from helpers import polars_of, quiet, row
+from linear_analyses import X, analyze
 from pytest import approx
 from scipy import stats
 
 import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
 
-X = names(5)
 BOUNDS = ["bound_low", "bound_high", "conf_low", "conf_high", "robustness_value", "robustness_value_conf"]
 
 
@@ -17,10 +17,6 @@ BOUNDS = ["bound_low", "bound_high", "conf_low", "conf_high", "robustness_value"
 def data():
     index = np.arange(1000)
     return datasets.heterogeneous(1000).with_columns(id=index, fold=index % 4, site=index % 40, w=1.0 + index % 3)
-
-
-def analyze(frame, y="y", d="d", x=X, **options):
-    return dmlframe.analyze(frame, y, d, x, **{"learner": "linear", "n_jobs": 1, **options})
 
 
 def numbers(table):

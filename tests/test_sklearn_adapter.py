@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from clean_data import assert_near, clean, fit, noise, put, refusal
 from helpers import TEXTBOOK, TEXTBOOK_RESIDUALS, assert_same, pandas_of, quiet, row
 from polars import col
 from sklearn.base import BaseEstimator, TransformerMixin
@@ -28,7 +29,6 @@ from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeRegressor
-from test_inputs_support import assert_near, clean, fit, noise, put, refusal
 
 from dmlframe.core.batches import Block, Features, Layout
 from dmlframe.learners.names import as_learner

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 import sklearn
+from clean_data import assert_near, clean, fit, noise, put
 from helpers import assert_same, quiet
 from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.compose import make_column_transformer
@@ -16,7 +17,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 from sklearn.utils import estimator_checks
-from test_inputs_support import assert_near, clean, fit, noise, put
 
 from dmlframe import learners
 from dmlframe.learners.names import NAMED

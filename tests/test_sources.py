@@ -8,9 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-import warnings
-from collections.abc import Callable
-from typing import NamedTuple
 
 import awkward_rules
 import narwhals
@@ -19,37 +16,20 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pytest
+from engines import ROWS, Engine, X, agree, mixed_columns
 from helpers import assert_same, names, quiet
 from polars.testing import assert_frame_equal
 
 import dmlframe
-from dmlframe import DMLError, DMLWarning, datasets
+from dmlframe import DMLError
 from dmlframe.learners import Forest
 from dmlframe.report import estimates
 from dmlframe.sources import backend, open_source
 
-X = [*names(4), "region"]
-ROWS = 3000
-
-
-class Engine(NamedTuple):
-    name: str
-    send: Callable  # a Polars frame, in a number of partitions
-    fetch: Callable
-
 
 @pytest.fixture(scope="module")
 def data():
-    rng = np.random.default_rng(3)
-    return datasets.partially_linear(ROWS, 4, seed=3).with_columns(
-        id=rng.permutation(ROWS) - 1000,
-        label=pl.Series([f"row é{i}" for i in range(ROWS)]),
-        region=rng.choice(["north", "south", "east"], ROWS),
-        firm=pl.Series([f"firm {i}" for i in rng.integers(0, 80, ROWS)]),
-        shop=rng.integers(0, 12, ROWS),
-        w=rng.uniform(0.5, 2, ROWS),
-        treated=pl.col("x1") * 0.4 + rng.standard_normal(ROWS) > 0,
-    )
+    return mixed_columns()
 
 
 @pytest.fixture(scope="module")
@@ -142,23 +122,6 @@ in_batches = pytest.mark.parametrize("engine", ["polars", "duckdb", "dask", "spa
 
 def to_dask(frame, parts=2):
     return pytest.importorskip("dask.dataframe").from_pandas(frame.to_pandas(), npartitions=parts)
-
-
-def agree(engine, frame, verb=dmlframe.fit, parts=2, order=None, **options):
-    """The same values, types and warnings as in memory, in the caller's kind of frame."""
-    sent, results, messages = engine.send(frame, parts), [], []
-    for each in (frame, sent):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", DMLWarning)
-            results.append(verb(each, **options))
-        messages.append([str(warning.message) for warning in caught])
-    assert type(results[1]) is type(sent)
-    assert messages[0] == messages[1]
-    expected, found = results[0], engine.fetch(results[1])
-    if order:
-        expected, found = expected.sort(order), found.sort(order)
-    assert_frame_equal(found, expected, rel_tol=1e-8, abs_tol=1e-12)
-    return found
 
 
 @pytest.mark.parametrize(("key", "rows", "parts"), [("id", 32_768, 1), ("label", 250, 3)])

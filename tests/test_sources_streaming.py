@@ -5,9 +5,9 @@ import threading
 
 import polars as pl
 import pytest
+from engines import ROWS, Engine, X, agree, mixed_columns
 from helpers import TEXTBOOK, assert_no_interval, assert_same, names
 from polars.testing import assert_frame_equal
-from test_sources import ROWS, Engine, X, agree, data  # noqa: F401
 
 import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
@@ -18,12 +18,15 @@ from dmlframe.scheduling import routes
 from dmlframe.sources import backend, lockstep, stream
 from dmlframe.sources.polars_lazy import PolarsBackend
 
-# ruff: noqa: F811
-
 LAZY = Engine(
     "polars", lambda frame, parts: frame.sample(fraction=1, shuffle=True, seed=1).lazy(), pl.LazyFrame.collect
 )
 BASE = {"y": "y", "d": "d", "x": X, "key": "id", "learner": "lasso"}
+
+
+@pytest.fixture(scope="module")
+def data():
+    return mixed_columns()
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,10 @@ import pandas as pd
 import polars as pl
 import polars.selectors as cs
 import pytest
+from clean_data import clean, fit, noise, put, refusal, warned
 from helpers import TEXTBOOK, TEXTBOOK_RESIDUALS, assert_same, polars_of, row
 from polars import col
 from scipy import stats
-from test_inputs_support import clean, fit, noise, put, refusal, warned
 
 import dmlframe
 from dmlframe import DMLError

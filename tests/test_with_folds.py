@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 import pytest
+from clean_data import clean, put
 from helpers import TEXTBOOK, polars_of, row
 from polars import col
-from test_inputs_support import clean, put
 
 from dmlframe import DMLError
 from dmlframe.core.folds import hash_order

@@ -64,9 +64,3 @@ def put(name, value, rows):
 def assert_near(result, truth):
     answer = row(result)
     assert abs(answer["estimate"] - truth) < 3.5 * answer["std_error"] < 1
-
-
-def test_the_clean_data_is_confounded_and_its_controls_remove_that():
-    assert row(fit(clean(), method="unadjusted"))["conf_low"] > 1
-    assert_near(fit(clean()), 0.5)
-    assert_near(fit(clean(), d="t", x=["a", "b", "d", "region"]), 1)

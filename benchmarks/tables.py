@@ -26,7 +26,7 @@ def side_by_side(title, times, more=None, goal=None):
     (first, own), more = next(iter(times.items())), more or {}
     print(f"{title}." + (f" The goal is {goal}." if goal else "") + "\n")
     markdown(
-        ["Job", "Seconds", "Beside it, the first is", *more],
+        ["Job", "Seconds", f"Beside it, {first} is", *more],
         (
             [name, figure(seconds), "" if name == first else compared(own, seconds), *(c[name] for c in more.values())]
             for name, seconds in times.items()

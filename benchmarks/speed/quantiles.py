@@ -27,7 +27,7 @@ def main(rows=50_000):
     def ours(learner):
         return frame.dml.fit("y", "d", X, estimand=QTE(LEVELS), learner=learner)["estimate"].to_numpy()
 
-    jobs = {f"dmlframe, {each}": partial(ours, each) for each in ("linear", "auto")}
+    jobs = {f"dmlframe with `{each}`": partial(ours, each) for each in ("linear", "auto")}
     jobs["dml-rs, logistic"] = partial(peers.dml_rs_quantiles, *peers.arrays(frame, X), LEVELS)
     times, answers = best_times(jobs)
     gaps = {name: f"{np.abs(found - answers['dml-rs, logistic']).max():.4f}" for name, found in answers.items()}

@@ -9,6 +9,7 @@ import argparse
 import sys
 import tempfile
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -89,10 +90,13 @@ def sweep(rows, folder, wanted, with_peers):
 
 
 def warm_up(folder, wanted, with_peers):
+    """Compiles and imports, in memory and on a stream."""
     theirs = peers.of_sweep(data(500), X, QUANTILES, DOSES) if with_peers else {}
     for case, makers in cases(500, folder):
         if wanted(case):
             finished(makers["Polars"]())
+            with suppress(dmlframe.DMLError):  # the timing reports it
+                finished(makers["LazyFrame"]())
             if case in theirs:
                 theirs[case][1]()
 

@@ -120,6 +120,40 @@ def with_lassos(estimand, y, d, x, z=None):
     return jobs
 
 
+def means_with_lassos(y, d, x):
+    """Each arm's mean outcome."""
+    import dml_rs
+    import doubleml
+
+    learners, data = (
+        (sklearn_learner("lasso"), sklearn_learner("lasso", binary=True)),
+        doubleml.DoubleMLData.from_arrays,
+    )
+    return {
+        "dml-rs": lambda: dml_rs.APOS(dml_rs_learner("lasso"), dml_rs_learner("lasso", binary=True), [0, 1]).fit(
+            x, y, d
+        ),
+        "DoubleML": lambda: doubleml.DoubleMLAPOS(data(x, y, d), *learners, [0, 1]).fit(),
+    }
+
+
+def selection_with_lassos(y, d, x):
+    """The ATE where some outcomes are NaN, and missing at random."""
+    import dml_rs
+    import doubleml
+
+    filled, seen = np.nan_to_num(y), 1.0 * ~np.isnan(y)
+    ours, theirs = (
+        [make("lasso", binary=each) for each in (False, True, True)] for make in (dml_rs_learner, sklearn_learner)
+    )
+    return {
+        "dml-rs": lambda: dml_rs.SSM(*ours).fit(x, filled, d, seen),
+        "DoubleML": lambda: doubleml.DoubleMLSSM(
+            doubleml.DoubleMLSSMData.from_arrays(x, filled, d, s=seen), *theirs
+        ).fit(),
+    }
+
+
 def dml_rs_quantiles(y, d, x, levels):
     import dml_rs
 

@@ -19,6 +19,8 @@ SMALL = 10_000
 CASES = {
     "ate": ("ate", "d", None),
     "att": ("att", "d", None),
+    "mean": ("mean", "d", None),
+    "ate with missing outcomes": ("ate", "d", None),
     "late": ("late", "taken", "d"),
     "coef with z": ("coef", "dose", "push"),
 }
@@ -30,12 +32,18 @@ def compare(rows):
     frame = frame.with_columns(
         taken=pl.when(pl.Series(rng.random(rows) < 0.7)).then("d").otherwise(pl.Series(rng.integers(0, 2, rows))),
         dose=pl.col("push") + pl.col("x1") + rng.standard_normal(rows),
+        reported=pl.when(pl.Series(rng.logistic(size=rows)) < 1 + pl.col("x0") / 2).then("y"),
     )
     for name, (estimand, d, z) in CASES.items():
-        theirs = peers.with_lassos(estimand, *peers.arrays(frame, job.x, d=d), frame[z].to_numpy() if z else None)
+        y, missing = ("reported", "weight") if "missing" in name else ("y", "auto")
+        arrays = peers.arrays(frame, job.x, y, d)
+        if estimand == "mean" or missing == "weight":
+            theirs = (peers.means_with_lassos if estimand == "mean" else peers.selection_with_lassos)(*arrays)
+        else:
+            theirs = peers.with_lassos(estimand, *arrays, frame[z].to_numpy() if z else None)
         if rows > SMALL:  # it is the slowest by far on the small size, and takes minutes on the large
             del theirs["DoubleML"]
-        ours = partial(dmlframe.fit, frame, "y", d, job.x, z=z, estimand=estimand, learner="lasso")
+        ours = partial(dmlframe.fit, frame, y, d, job.x, z=z, estimand=estimand, learner="lasso", missing=missing)
         times, _ = best_times({"ours": ours} | theirs, seconds=0)
         own, peer = times["ours"], min(theirs, key=times.get)
         yield name, f"{rows:,} × {job.controls}", figure(own), peer, figure(times[peer]), compared(own, times[peer])

@@ -11,6 +11,7 @@ import numpy as np
 from dmlframe.core.arrays import Codes, Floats, Ints, Mask
 from dmlframe.core.batches import Batch, Block, Features, Layout
 from dmlframe.core.errors import DMLError
+from dmlframe.core.pieces import pieces
 from dmlframe.core.samples import Sample
 from dmlframe.core.sparse import Entries, level_products
 from dmlframe.kernels import products
@@ -51,14 +52,26 @@ class Moments:
     def of_cells(cells: Floats, features: int, memory_limit: float) -> Moments:
         return Moments(_NOTHING._replace(cells=cells, squares=cells.diagonal(0, 2, 3).copy()), features, memory_limit)
 
+    @staticmethod
+    def of_entries(entries: Entries, features: int, memory_limit: float) -> Moments:
+        return Moments(_NOTHING._replace(squares=entries.squares), features, memory_limit, entries)
+
+    @property
+    def combines(self) -> bool:
+        """Whether the products of a sum of the targets follow without the rows."""
+        return self.summed or self.entries is not None
+
     @property
     def summed(self) -> bool:
         return self.source.cells.shape[2] > 0
 
     def combined(self, factors: Mapping[int, float]) -> Moments:
-        """Summed products with one target alone: the sum of these targets, each times its factor."""
+        """The products with one target alone: the sum of these targets, each times its factor."""
         old, first = self.source.cells, 1 + self.features
         targets, weights = first + np.array(list(factors)), np.array(list(factors.values()))
+        if self.entries is not None:
+            every = np.bincount(list(factors), weights, self.entries.columns[-1] + 1 - first).astype(float)
+            return Moments.of_entries(self.entries.combined(first, every), self.features, self.memory_limit)
         column = old[..., targets] @ weights
         cells = np.zeros((*old.shape[:2], padded(first + 1), padded(first + 1)))
         cells[..., :first, :first] = old[..., :first, :first]
@@ -70,6 +83,7 @@ class Moments:
         """Room for one training set at a time, for one thread."""
         blocks, inner, size = self.source.squares.shape
         slots = int(min(size, max(16, self.memory_limit / 8 / (8 * (inner + 1) * size))))
+        slots = slots if self.entries is None else min(slots, 16)  # descent needs no column of those
         parts, slot = np.empty((slots + 3, inner + 1, size)), np.empty(size + 1, np.int64)
         return Gram(self.source, np.empty(blocks, bool), parts[3:], slot, parts[0], parts[1], parts[2, 0])
 
@@ -133,8 +147,7 @@ def measure(
         ones = size * len(layout.levels)
         stored = min(ones, count * layout.width) * len(dense) + min(ones * (len(layout.levels) - 1), count * used**2)
         check_memory(100.0 * stored, memory_limit, layout)
-        entries = job.nonzero()
-        return Moments(_NOTHING._replace(squares=entries.squares), layout.width, memory_limit, entries)
+        return Moments.of_entries(job.nonzero(), layout.width, memory_limit)
     cell_bytes, row_bytes = 8.0 * count * job.size**2, 8.0 * size * len(layout.sources)
     too_wide = used > max(size, 100) or cell_bytes > min(max(_SMALL, row_bytes / 4), memory_limit / 4)
     if sample.resident is not None and too_wide and 2 * row_bytes <= max(memory_limit, 3 * cell_bytes):
@@ -167,21 +180,21 @@ class _Pass:
 
     def _add_up(self, batch: Batch, with_levels: bool) -> tuple[_Cells, Any]:
         """Cells of every column, or cells of the dense columns and apart from them the levels' products."""
-        (targets, weights, block, inner), values, first = (
-            self.rows(batch),
-            self.features.block(batch),
-            self.features.layout.first,
-        )
-        numbers, count = np.ascontiguousarray(values.numbers), self.shape[0] * self.shape[1]
+        (targets, weights, block, inner), values = self.rows(batch), self.features.block(batch)
+        first, count = self.features.layout.first, self.shape[0] * self.shape[1]
         cell = inner if self.shape[0] == 1 else block * np.int32(self.shape[1]) + inner
         size = self.size if with_levels else padded(len(self.dense))
         cells = np.empty((count, size, size))
         cells.fill(0)  # pages from np.zeros would each fault twice, once read and once written
-        codes = values.codes if with_levels else values.codes[:0]
-        products.cell_products(numbers, codes, first, targets, self.dense, self.centre, weights, cell, cells)
+        for span, piece in pieces(values):
+            numbers, own = np.ascontiguousarray(piece.numbers), np.ascontiguousarray(targets[:, span])
+            codes = piece.codes if with_levels else piece.codes[:0]
+            products.cell_products(
+                numbers, codes, first, own, self.dense, self.centre, weights[span], cell[span], cells
+            )
         if with_levels:
             return _Cells(cells), None
-        centred = np.concatenate([np.ones((1, batch.size)), numbers, targets]) - self.centre[:, None]
+        centred = np.concatenate([np.ones((1, batch.size)), values.numbers, targets]) - self.centre[:, None]
         return _Cells(cells), level_products(
             centred, self.dense, values.codes, first, weights, cell, (count, self.size)
         )

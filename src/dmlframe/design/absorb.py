@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from itertools import compress
-from typing import Any
+from functools import cached_property
+from itertools import combinations, compress, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Batch, Block, Features, Layout, Target
 from dmlframe.core.errors import DMLError, listed
+from dmlframe.core.libraries import library
 from dmlframe.core.moments import check_memory
+from dmlframe.core.pieces import deferred, pieces
 from dmlframe.core.samples import Resident
 from dmlframe.design.build import Design, Treatment
 from dmlframe.design.roles import Name
@@ -20,55 +23,120 @@ from dmlframe.design.survey import constant_within, dense
 
 _FEWEST_FOR_MEANS = 10
 _SWEPT_AWAY = 1e-16  # a column with less than this share of its variance left was constant within the effects
+_PLAINLY_LEFT = 1e-6  # a share that is not lost in subtracting the explained sum of squares from the whole
+
+
+class _Part(NamedTuple):
+    """What sweeping takes out of one column."""
+
+    mean: float
+    effects: Floats  # of every level, one effect after another
 
 
 class Effects:
     """The weighted projection on the levels of one resident batch."""
 
     def __init__(self, design: Design, batch: Batch, columns: Mapping[Name, np.ndarray]) -> None:
-        from scipy import sparse
-
         assert isinstance(design.sample, Resident)
         self.names, self.workers, self.weights = tuple(columns), design.sample.workers, batch.weights
-        self.places = [dense(ids) for ids in columns.values()]
+        self.places = [_places(batch, ids) for ids in columns.values()]
         self.masses = [np.bincount(place, batch.weights) for place in self.places]
-        starts = np.cumsum([0, *map(len, self.masses)])
+        self._spans = [slice(*ends) for ends in pairwise(np.cumsum([0, *map(len, self.masses)]).tolist())]
         # Each level is scaled to length one, which is the diagonal preconditioner.
-        pairs = list(zip(self.places, self.masses, strict=True))
-        values = np.column_stack([mass[place] ** -0.5 for place, mass in pairs]).ravel()
-        levels = (np.column_stack(self.places) + starts[:-1]).ravel()
-        self.levels: Any = sparse.csr_array(
-            (values, levels, np.arange(0, len(values) + 1, len(pairs))), (batch.size, starts[-1])
-        )
-        self.normal: Any = (self.levels.T @ self.levels.multiply(batch.weights[:, None])).tocsr()
-        self.leverage = (
-            sum(batch.weights / mass[place] for place, mass in pairs)
-            - (len(pairs) - 1) * batch.weights / batch.weights.sum()
-        )
+        self._scale = np.concatenate(self.masses) ** -0.5
+        finest_first = sorted(range(len(self.places)), key=lambda way: -len(self.masses[way]))
+        self._crossings = {ways: self._crossing(*ways) for ways in combinations(finest_first, 2)}
+        nested = [any(constant_within(place, ids) for ids in batch.clusters) for place in self.places]
         # A control beside what sweeping leaves of it tells a learner each row's cell of group and period, and so the
         # treatment of a difference in differences. That is harmless only if no other fold has rows of the same cell.
-        self.cells_held_out = len(pairs) == 1 or any(
-            constant_within(place, ids) for place in self.places for ids in batch.clusters
-        )
+        self.cells_held_out = len(nested) == 1 or any(nested)
         # Levels that lie inside clusters cost no degrees of freedom.
-        self.parameters = sum(
-            len(mass) - 1 for place, mass in pairs if not any(constant_within(place, ids) for ids in batch.clusters)
-        )
+        self.parameters = sum(len(mass) - 1 for mass, inside in zip(self.masses, nested, strict=True) if not inside)
+
+    def _crossing(self, first: int, second: int) -> tuple[Any, Any]:
+        """The products of one effect's scaled levels with another's, and their transpose; sparse if that is smaller."""
+        rows, columns = self.places[first], self.places[second]
+        shape = len(self.masses[first]), len(self.masses[second])
+        values = self.weights * self._scale[self._spans[first]][rows] * self._scale[self._spans[second]][columns]
+        if shape[0] * shape[1] <= 1.5 * len(rows):
+            table = np.bincount(rows * shape[1] + columns, values, shape[0] * shape[1]).reshape(shape)
+        else:
+            table = library("scipy.sparse").csr_array(
+                (values, (rows.astype(np.int32), columns.astype(np.int32))), shape
+            )
+        return table, table.T
+
+    @cached_property
+    def leverage(self) -> Floats:
+        own = sum(self.weights / mass[place] for place, mass in zip(self.places, self.masses, strict=True))
+        return own - (len(self.places) - 1) * self.weights / self.weights.sum()
 
     def sweep(self, values: Floats) -> Floats:
         """What is left of one column."""
-        from scipy.sparse.linalg import cg
+        part = self._part(values)
+        return np.zeros(len(values)) if part is None else self._less(values, part)
 
-        centred = values - self.weights @ values / self.weights.sum()
-        size = np.sqrt(self.weights @ centred**2)
-        effects, failed = cg(
-            self.normal, self.levels.T @ (self.weights * centred), rtol=0, atol=1e-12 * size + 1e-300, maxiter=20_000
-        )
+    def _less(self, values: Floats, part: _Part) -> Floats:
+        left = values - part.mean
+        for place, span in zip(self.places, self._spans, strict=True):
+            left -= part.effects[span].take(place)
+        return left
+
+    def _part(self, values: Floats) -> _Part | None:
+        """None if nothing but rounding would be left."""
+        mass = self.weights.sum()
+        weighted = values - (mean := self.weights @ values / mass)
+        squares = np.einsum("i,i,i", self.weights, weighted, weighted)
+        weighted *= self.weights
+        sums = np.concatenate([np.bincount(place, weighted) for place in self.places]) * self._scale
+        effects = self._solved(sums, 1e-12 * np.sqrt(squares) + 1e-300)
+        part = _Part(mean, effects * self._scale)
+        coarsest = max(values.max(), -values.min()) * 2.0**-24
+        if squares - sums @ effects > max(_PLAINLY_LEFT * squares, 2 * mass * coarsest**2):
+            return part
+        noise = max(_SWEPT_AWAY * squares, mass * coarsest**2 if _was_single(values) else 0.0)
+        return part if self.weights @ self._less(values, part) ** 2 > noise else None
+
+    def _solved(self, sums: Floats, tolerance: float) -> Floats:
+        """The normal equations, by conjugate gradients. Their blocks on the diagonal are the identity."""
+        if not self._crossings:
+            return sums
+
+        def times(effects: Floats) -> Floats:
+            out = effects.copy()
+            for (first, second), (table, transposed) in self._crossings.items():
+                out[self._spans[first]] += table @ effects[self._spans[second]]
+                out[self._spans[second]] += transposed @ effects[self._spans[first]]
+            return out
+
+        solvers = library("scipy.sparse.linalg")
+        normal = solvers.LinearOperator((len(sums), len(sums)), times, dtype=float)
+        effects, failed = solvers.cg(normal, sums, rtol=0, atol=tolerance, maxiter=20_000)
         if failed:
             raise DMLError(f"The effects {listed(self.names)} are too thinly connected to sweep out. Absorb fewer.")
-        left = centred - self.levels @ effects
-        noise = max(_SWEPT_AWAY * size**2, self.weights.sum() * _rounding(values) ** 2)
-        return left if self.weights @ left**2 > noise else np.zeros(len(left))
+        return effects
+
+    def swept(self, features: Features, batch: Batch) -> Features:
+        """The features of which something is left. On many rows, only what to subtract from them is held."""
+        layout, block = features.layout, features.block(batch)
+        found = self.workers.map(lambda row: self._part(_column(layout, block, row)), range(layout.width))
+        parts = {row: part for row, part in enumerate(found) if part is not None}
+        kept = list(parts) if len(parts) < layout.width else slice(None)
+        means, effects = np.empty((len(parts), 1)), np.empty((len(self._scale), len(parts)))
+        for row, part in enumerate(parts.values()):
+            means[row], effects[:, row] = part
+
+        def make(rows: slice | Ints) -> Floats:
+            left = layout.dense(Block(block.numbers[:, rows], block.codes[:, rows]))[kept] - means
+            first, *rest = (
+                effects[span].take(place[rows], 0) for place, span in zip(self.places, self._spans, strict=True)
+            )
+            left -= sum(rest, first).T
+            return np.ascontiguousarray(left)
+
+        left = deferred(make, (len(parts), batch.size), self.workers)
+        names, sources = (tuple(layout.columns[row][side] for row in parts) for side in (0, 1))
+        return replace(features, layout=Layout(names, sources, (), np.zeros(len(parts))), block=lambda batch: left)  # type: ignore[arg-type]
 
     def shrinkage(self, batch: Batch) -> float:
         """The share of the clusters' shocks that effects made of whole clusters take out, as regions do of their cells.
@@ -76,7 +144,8 @@ class Effects:
         Row counts do not show it: 30 regions cost 240 cells an eighth of their variance, however many rows they have.
         """
         shares = [0.0]
-        for clusters in map(dense, batch.clusters):
+        for way in range(len(batch.clusters)):
+            clusters = batch.cluster_places(way)[1]
             coarse = [
                 int(place.max())
                 for place in self.places
@@ -107,11 +176,24 @@ class Effects:
         return left
 
 
-def _rounding(values: Floats) -> float:
-    """How far storage in single precision may have moved the values, if that is where they come from."""
+def _places(batch: Batch, ids: np.ndarray) -> Ints:
+    """Each row's level. An effect is often the clusters too, whose places are known."""
+    ways = (way for way, clusters in enumerate(batch.clusters) if np.array_equal(clusters, ids))
+    return dense(ids) if (way := next(ways, None)) is None else batch.cluster_places(way)[1]
+
+
+def _column(layout: Layout, block: Block, row: int) -> Floats:
+    """One row of `layout.dense(block)`."""
+    if row < len(layout.names):
+        return block.numbers[row]
+    category = layout.first.searchsorted(row + 1, "right") - 1
+    return (block.codes[category] == row + 1 - layout.first[category]).astype(float)
+
+
+def _was_single(values: Floats) -> bool:
+    """Whether the values were stored in single precision, and may have been moved by that."""
     with np.errstate(over="ignore"):
-        single = (values.astype(np.float32) == values).all() and (values != np.rint(values)).any()
-    return float(np.abs(values).max()) * 2.0**-24 if single else 0.0
+        return bool((values.astype(np.float32) == values).all() and (values != np.rint(values)).any())
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,12 +225,7 @@ def within(design: Design, columns: Mapping[Name, np.ndarray], memory_limit: flo
 
     def swept(old: Features) -> Features:
         check_memory(16.0 * old.layout.width * batch.size, memory_limit, old.layout)
-        values = effects.sweep_all(old.layout.dense(old.block(batch)))
-        kept = np.array([column.any() for column in values], bool)
-        left = [column for column, keep in zip(old.layout.columns, kept, strict=True) if keep]
-        layout = Layout(tuple(name for name, _ in left), tuple(source for _, source in left), (), np.zeros(len(left)))
-        block = Block.of(values if kept.all() else values[kept])
-        return replace(old, layout=layout, block=lambda batch: block)
+        return effects.swept(old, batch)
 
     swept_design = replace(
         design,
@@ -175,19 +252,37 @@ def already_within(design: Design, columns: Mapping[Name, np.ndarray]) -> Within
 
 def _with_means(plain: Features, swept: Features, batch: Batch, effects: Effects) -> Features:
     """The controls, what sweeping leaves of them, and their means in the finest effect if it has many levels."""
-    place = {column: row for row, column in enumerate(plain.layout.columns)}
-    whole = plain.layout.dense(plain.block(batch))[[place[column] for column in swept.layout.columns]]
-    whole -= whole.mean(axis=1, keepdims=True)
-    deviations = swept.block(batch).numbers
-    kinds, values = ["within"], deviations
-    if len(effects.masses[effects.finest]) >= _FEWEST_FOR_MEANS:
-        kinds, values = ["within", "mean"], np.concatenate([deviations, effects.means(whole)])
-    # Sweeping leaves equal values apart by rounding, which depends on the order of the rows. A tree would split them.
-    grid = np.concatenate([deviations.std(axis=1), whole.std(axis=1)])[: len(values), None] / 2**20
-    # A column that the effects do not touch, such as the year in a balanced panel, would only be offered twice.
-    kept = np.tile((whole - deviations).std(axis=1) > 1e-6 * whole.std(axis=1), len(kinds)) & (
-        values.std(axis=1) > grid[:, 0]
-    )
-    block = Block.of((np.rint(values / grid) * grid)[kept])
-    names = tuple(compress((f"{name}[{kind}]" for kind in kinds for name in swept.layout.names), kept))
-    return plain.beside(Features(Layout(names, names, (), np.zeros(len(names))), lambda batch: block))
+    place, given = {column: row for row, column in enumerate(plain.layout.columns)}, plain.block(batch)
+    kinds = ["within", "mean"] if len(effects.masses[effects.finest]) >= _FEWEST_FOR_MEANS else ["within"]
+    own, width = len(given.numbers), swept.layout.width
+    # One array, filled in place: joining the parts for each pass would hold them all twice.
+    numbers, kept = np.empty((own + len(kinds) * width, batch.size)), np.zeros((len(kinds), width), bool)
+    numbers[:own], added = given.numbers, numbers[own:]
+    for span, piece in pieces(swept.block(batch)):
+        added[:width, span] = piece.numbers
+    for row, column in enumerate(swept.layout.columns):
+        whole = _column(plain.layout, given, place[column])
+        whole = whole - whole.mean()
+        # A column that the effects do not touch, such as the year in a balanced panel, would only be offered twice.
+        if (whole - added[row]).std() > 1e-6 * (spread := whole.std()):
+            kept[0, row] = _round(added[row], added[row].std())
+            if "mean" in kinds:
+                added[width + row] = effects.means(whole[None])[0]
+                kept[1, row] = _round(added[width + row], spread)
+    for new, old in enumerate(np.flatnonzero(kept)):
+        added[new] = added[old]
+    names = tuple(compress((f"{name}[{kind}]" for kind in kinds for name in swept.layout.names), kept.flat))
+    block = Block(numbers[: own + len(names)], given.codes)
+    layout = plain.layout.beside(Layout(names, names, (), np.zeros(len(names))))
+    return replace(plain, layout=layout, block=lambda batch: block)
+
+
+def _round(values: Floats, spread: float) -> bool:
+    """Round in place to a millionth of `spread`, and say whether the values vary by more.
+
+    Sweeping leaves equal values apart by rounding, which depends on the order of the rows. A tree would split them.
+    """
+    grid = spread / 2**20
+    varies = values.std() > grid
+    values[:] = np.rint(values / grid) * grid
+    return bool(varies)

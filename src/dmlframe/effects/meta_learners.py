@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -16,6 +16,7 @@ from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import Folds, salt
 from dmlframe.core.samples import BATCH_ROWS, Resident
 from dmlframe.core.workers import Workers
+from dmlframe.design.roles import Name
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.scored import Scored
 from dmlframe.effects.support import absorbed_note
@@ -78,14 +79,17 @@ class MetaLearner:
         """
         block, effects = self.modifiers.block, []
         for scored, fit, held_out in zip(self.weighted, self.fits, self.held_out, strict=True):
-            models = (np.full(scored.batch.size, fold, np.int32) for fold in range(fit.task.folds.count))
-            weights = scored.batch.weights * scored.terms.regressors[0] ** 2
-            levels = np.array([np.average(fit.predict(block, model), weights=weights) for model in models])
+            levels, mass = np.zeros(fit.task.folds.count), 0.0
+            for part in _spans(scored.batch.size):
+                weights = scored.batch.weights[part] * scored.terms.regressors[0, part] ** 2
+                levels, mass = levels + by_fold(fit, _copied(block, part)) @ weights, mass + weights.sum()
+            levels /= mass
             deviations = held_out - levels[scored.block]
             # Rounding error differs by fold too, and a sort would find it.
             deviations[np.abs(deviations) < 1e-12 * np.abs(levels).max()] = 0
-            effects.append(levels.mean() + deviations)
-        return np.median(effects, axis=0)
+            deviations += levels.mean()
+            effects.append(deviations)
+        return effects[0] if len(effects) == 1 else np.median(effects, axis=0)
 
     @cached_property
     def forward(self) -> list[Floats]:
@@ -124,6 +128,25 @@ def by_fold(fit: Fitted, block: Block) -> Floats:
     return np.array([fit.predict(block, np.full(size, fold, np.int32)) for fold in range(fit.task.folds.count)])
 
 
+def _spans(rows: int) -> list[slice]:
+    return [slice(start, start + BATCH_ROWS) for start in range(0, rows, BATCH_ROWS)]
+
+
+def _copied(block: Block, rows: slice) -> Block:
+    """A run of the rows, laid out as kernels need them."""
+    return Block(np.ascontiguousarray(block.numbers[:, rows]), np.ascontiguousarray(block.codes[:, rows]))
+
+
+def _controls(batch: Batch) -> Block:
+    """Copied anew each time: remembering it would hold every column twice."""
+    return _copied(batch.controls, slice(None))
+
+
+def offers_read(plan: Plan, on: Collection[Name]) -> tuple[str, ...]:
+    """Of all that a fit could keep beside its score, what `learn` may ask for."""
+    return ("residuals", "precision") if set(plan.roles.x) <= set(on) else ("residuals",)
+
+
 def cross_fitted(
     plan: Plan, scored: Scored, folds: Folds, layout: Layout, block: Block, seed: int, learner: Learner
 ) -> tuple[Fitted, Floats]:
@@ -158,9 +181,10 @@ def learn(
     for scored in Scored.each(evidence):
         offers, batch = scored.repeat.offers[evidence.coefficient], scored.batch
         scored = signal_of(scored, evidence) if signal is None else signal(scored)
-        precision = offers["precision"](batch) if weighs and "precision" in offers else 1.0
+        if weighs and "precision" in offers:
+            batch = replace(batch, weights=batch.weights * offers["precision"](batch))
         given = _steadied(scored, scored.repeat.solution.estimate[evidence.coefficient]) if flexible else scored
-        weighted.append(replace(given, batch=replace(batch, weights=batch.weights * precision)))
+        weighted.append(replace(given, batch=batch))
         seed = salt(scored.repeat.seed, _PURPOSE)
         try:
             fit, effects = cross_fitted(plan, weighted[-1], scored.folds, modifiers.layout, block, seed, learner)
@@ -212,19 +236,22 @@ def _task(plan: Plan, scored: Scored, folds: Folds, layout: Layout, block: Block
     outcome, (treatment,), _ = scored.terms
     rows = scored.batch
     # A floor on |v| keeps the ratio finite. Such a row has next to no weight.
-    treatment = np.copysign(np.maximum(np.abs(treatment), 1e-4 * np.abs(treatment).mean()), treatment)
-    weights, values = rows.weights * treatment**2, outcome / treatment
-    weights /= weights.mean()
+    floor = 1e-4 * np.abs(treatment).mean()
 
-    def batch(start: int) -> Batch:
-        part = np.arange(start, min(start + BATCH_ROWS, rows.size))
-        bare = bare_batch(weights[part], rows.ids[part], rows.clusters[:, part], rows.positions[part])
-        return replace(bare, controls=block.take(part), targets=values[None, part], start=start)
+    def batch(part: slice) -> Batch:
+        floored = np.copysign(np.maximum(np.abs(treatment[part]), floor), treatment[part])
+        bare = bare_batch(rows.weights[part] * floored**2, rows.ids[part], rows.clusters[:, part], rows.positions[part])
+        view = Block(block.numbers[:, part], block.codes[:, part])
+        return replace(bare, controls=view, targets=outcome[None, part] / floored, start=part.start)
 
-    target = Target("the effect", attrgetter("targets"), float(np.average(values, weights=weights)))
-    sample = Resident([batch(start) for start in range(0, rows.size, BATCH_ROWS)], Workers(plan.threads))
+    sample = Resident([batch(part) for part in _spans(rows.size)], Workers(plan.threads))
+    mass = sum(each.weights.sum() for each in sample.batches)
+    centre = sum(each.weights @ each.targets[0] for each in sample.batches) / mass
+    for each in sample.batches:
+        np.divide(each.weights, mass / rows.size, out=each.weights)
+    target = Target("the effect", attrgetter("targets"), float(centre))
     work = Workspace(sample, rows.size, (target,), len(rows.clusters) > 0, plan.max_train_rows, plan.bytes_allowed)
-    features = Features(layout, attrgetter("controls"))
+    features = Features(layout, _controls)
     return Task(work, folds, features, target, seed, keep_models=True, may_be_saved=True)
 
 

@@ -9,14 +9,17 @@ import numpy as np
 import polars as pl
 import polars.selectors as cs
 import pytest
+import scipy.sparse.linalg  # noqa: F401  (or the first test to absorb would count its import)
 from helpers import TEXTBOOK, assert_same, names, quiet
 from sklearn.linear_model import Ridge
 
 import dmlframe
 from dmlframe.core.batches import Batch
 from dmlframe.core.memory import reserved
+from dmlframe.core.moments import Moments
+from dmlframe.core.sparse import Entries
 from dmlframe.core.workers import Workers
-from dmlframe.learners import Tree
+from dmlframe.learners import Lasso, Tree
 from dmlframe.learners.names import NAMED
 
 X = cs.starts_with("x")
@@ -72,16 +75,24 @@ def table(rows, controls, outcomes=1):
     return pl.from_numpy(np.column_stack([x, d, y]), [*names(controls), "d", *names(outcomes, "y")], orient="row")
 
 
-def peak(frame, **options):
-    """The most bytes that NumPy and Python hold at once during a fit."""
+def traced(call, frame, first=None):
+    """The most bytes that NumPy and Python hold at once during a call."""
     with quiet():
-        frame[:60].dml.fit("y1", "d", names(2), n_jobs=1, repeats=1, learner=options["learner"])  # loads the kernels
+        (first or call)(frame[:60])  # loads the kernels
         tracemalloc.start()
         try:
-            frame.dml.fit(cs.starts_with("y"), "d", X, n_jobs=1, repeats=1, **options)
+            call(frame)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
+
+
+def peak(frame, **options):
+    return traced(
+        lambda rows: rows.dml.fit(cs.starts_with("y"), "d", X, n_jobs=1, repeats=1, **options),
+        frame,
+        lambda rows: rows.dml.fit("y1", "d", names(2), n_jobs=1, repeats=1, learner=options["learner"]),
+    )
 
 
 @pytest.mark.parametrize(("learner", "outcomes"), [("lasso", 100), ("spline_lasso", 8)])
@@ -151,3 +162,77 @@ def test_models_that_were_dropped_refuse_to_predict():
 
     with pytest.raises(RuntimeError, match="dropped"):
         table(100, 2).dml.fit("y1", "d", X, learner=Asking())
+
+
+def panel(rows, controls):
+    row = pl.int_range(rows)
+    return table(rows, controls).with_columns(unit=row // 10, period=row % 10, store=row * 7919 % 400)
+
+
+@pytest.fixture
+def in_pieces(monkeypatch):
+    """Swept controls are made a piece at a time, as they are on many rows."""
+    monkeypatch.setattr("dmlframe.core.pieces._WORTH_HOLDING", 0)
+    monkeypatch.setattr("dmlframe.core.pieces._PIECE", 2000)
+    monkeypatch.setattr("dmlframe.core.pieces._FEWEST_ROWS", 70)
+
+
+def test_absorbing_holds_no_second_copy_of_the_controls(in_pieces, monkeypatch):
+    monkeypatch.setattr("dmlframe.core.pieces._FEWEST_ROWS", 1000)
+    few, many = (peak(panel(20_000, count), learner="lasso", absorb=["unit", "period"]) for count in (10, 20))
+    assert (many - few) / (10 * 8 * 20_000) < 1.5
+
+
+@pytest.mark.parametrize("learner", ["lasso", "ols", "tree"])
+@pytest.mark.parametrize("absorb", [["unit", "period"], ["unit", "store"]], ids=["dense", "sparse"])
+def test_controls_swept_in_pieces_give_the_same_fit(learner, absorb, request):
+    frame = panel(1200, 3).with_columns(
+        kind=(pl.col("x1") * 2).round().clip(-1, 1).cast(pl.String).cast(pl.Categorical),
+        fixed=pl.col("unit") % 7,
+        w=1 + pl.col("x2").abs(),
+    )
+    options = {"x": [*names(3), "fixed", "kind"], "absorb": absorb, "weights": "w", "learner": learner, "repeats": 1}
+    with quiet():
+        held = frame.dml.fit("y1", "d", **options)
+        request.getfixturevalue("in_pieces")
+        assert_same(frame.dml.fit("y1", "d", **options), held)
+
+
+def test_a_clustered_plugin_lasso_multiplies_out_a_few_controls_at_a_time(monkeypatch):
+    monkeypatch.setattr("dmlframe.learners.plugin_problems._AT_ONCE", 1)
+    few, many = (peak(panel(20_000, count), learner="plugin_lasso", cluster="unit") for count in (10, 20))
+    assert (many - few) / (10 * 8 * 20_000) < 1.5
+
+
+def test_pairs_of_clusters_as_many_as_the_rows_add_few_columns():
+    frame = panel(140_000, 2)
+    one, two = (peak(frame, learner="ols", cluster=cluster) for cluster in ("unit", ["unit", "period"]))
+    assert (two - one) / (8 * len(frame)) < 16
+
+
+def test_a_many_level_control_is_summed_once_and_gets_no_square_table(monkeypatch):
+    frame, passes = panel(20_000, 2).with_columns(x3=pl.col("store").cast(pl.String).cast(pl.Categorical)), []
+    join = Entries.join
+    monkeypatch.setattr(Entries, "join", lambda *parts: passes.append(None) or join(*parts))
+    assert peak(frame, learner="lasso") < 8 * 400**2 * 11
+    assert len(passes) == 1
+
+
+def test_a_sum_of_targets_has_the_products_that_its_own_rows_give(monkeypatch):
+    frame = table(3000, 2, 2).with_columns(
+        x3=(pl.int_range(3000) % 160).cast(pl.String).cast(pl.Categorical),
+        x4=pl.col("x1").sign().add(pl.col("x2").sign()).cast(pl.String).cast(pl.Categorical),
+    )
+    with quiet():
+        combined = frame.dml.fit(["y1", "y2"], "d", X, learner=Lasso(0.01), repeats=1)
+        monkeypatch.setattr(Moments, "combines", False)
+        assert_same(frame.dml.fit(["y1", "y2"], "d", X, learner=Lasso(0.01), repeats=1), combined)
+
+
+def test_effects_keep_less_of_their_fit_than_an_analysis_does():
+    frame, options = (
+        table(70_000, 2).with_columns(pl.col("d") + 2 * pl.col("y1").shuffle(0) > 0),
+        {"learner": "ols", "estimand": "ate", "n_jobs": 1},
+    )
+    effects = traced(lambda rows: rows.dml.with_effects("y1", "d", X, on="x1", learner_effect="ols", **options), frame)
+    assert (traced(lambda rows: rows.dml.analyze("y1", "d", X, **options), frame) - effects) / (8 * len(frame)) > 10

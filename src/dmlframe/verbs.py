@@ -11,10 +11,12 @@ from dmlframe.columns.folds import fold_columns
 from dmlframe.columns.lazy import with_lazy_folds, with_lazy_residuals
 from dmlframe.columns.residuals import residual_columns
 from dmlframe.core.errors import DMLError, check_free, one_of
+from dmlframe.core.memory import hand_back
 from dmlframe.core.workers import threads_for
 from dmlframe.design.roles import Columns
 from dmlframe.effects.cate import default_estimand, held_out_columns
 from dmlframe.effects.columns import further_columns
+from dmlframe.effects.meta_learners import offers_read
 from dmlframe.engine import fit as engine
 from dmlframe.learners.names import as_effect_learner
 from dmlframe.planning.options import Adjust, EffectOptions, FitOptions, ResidualOptions, Vcov, takes
@@ -113,7 +115,10 @@ def with_effects(frame: Frame, options: EffectOptions) -> Frame:
     names = further_columns(unfitted, plan.roles.x if options.on is None else options.on, "on")
     learner = as_effect_learner(options.learner_effect)
     check_free(["effect"], source.names)
-    columns = held_out_columns(engine.fit(source, plan, keep=True), names, learner)
+    plan = replace(plan, only_offers=offers_read(plan, names))
+    results = engine.fit(source, plan, keep=True)
+    hand_back(source.height)
+    columns = held_out_columns(results, names, learner)
     check_free(columns, source.names)
     return source.with_columns(columns)
 

@@ -153,7 +153,11 @@ class Batch:
 
         return self.once(("clusters", way), find)
 
-    def by_cluster(self, way: int, values: Floats) -> Keyed:
+    def forget_pairs(self) -> None:
+        """Drop the places of pairs of clusters, which may be as many as the rows."""
+        self.memo.pop(("clusters", 2), None)
+
+    def by_cluster(self, way: int, values: Floats | Sequence[Floats]) -> Keyed:
         return Keyed.of(*self.cluster_places(way), values)
 
     def by_every_cluster(self, values: Floats) -> Keyed:

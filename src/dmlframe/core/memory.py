@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dmlframe.core.interrupts import PATIENCE, checkpoint
 
+_MANY_ROWS = 500_000
+
 _changed = threading.Condition()
 _held: dict[object, float] = {}
+
+
+def hand_back(rows: int) -> None:
+    """After work on many rows, return what it freed to the system, where the allocator is glibc's.
+
+    It saves what each thread has freed for that thread, so the next step's arrays would come on top.
+    """
+    if rows > _MANY_ROWS and sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @contextmanager

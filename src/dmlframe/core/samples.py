@@ -15,11 +15,18 @@ from dmlframe.core.interrupts import PatientLock
 from dmlframe.core.workers import Workers
 
 BATCH_ROWS = 32_768
+_ONES = np.ones(BATCH_ROWS)
+_ONES.flags.writeable = False
 
 B = TypeVar("B")
 C = TypeVar("C")
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def ones(size: int) -> Floats:
+    """Batches share theirs, which therefore cannot be written to."""
+    return _ONES[:size] if size <= BATCH_ROWS else np.ones(size)
 
 
 class Sample(ABC, Generic[B]):
@@ -125,7 +132,7 @@ class Keyed:
     sums: Floats  # (values, ids)
 
     @staticmethod
-    def of(ids: Hashes, place: Ints, values: Floats) -> Keyed:
+    def of(ids: Hashes, place: Ints, values: Floats | Sequence[Floats]) -> Keyed:
         """Sum each row of `values` into `ids[place]`."""
         sums = np.empty((len(values), len(ids)))
         for out, row in zip(sums, values, strict=True):
@@ -147,7 +154,9 @@ def merge(summaries: Sequence[T]) -> T:
         merged = [item for part in parts for item in part]
     elif isinstance(first, Keyed):
         ids, place = np.unique(np.concatenate([part.ids for part in parts]), return_inverse=True)
-        merged = Keyed.of(ids, place, np.concatenate([part.sums for part in parts], axis=1))
+        merged = Keyed(ids, np.empty((len(first.sums), len(ids))))
+        for row, out in enumerate(merged.sums):  # one at a time, since the ids may be as many as the rows
+            out[:] = np.bincount(place, np.concatenate([part.sums[row] for part in parts]), len(ids))
     else:
         merged = first + parts[1]
         for part in parts[2:]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -31,7 +31,7 @@ class Summing:
     def products(self, left: Floats, right: Floats) -> Floats:
         return left @ right.T
 
-    def by_cluster(self, batch: Batch, way: int, values: Floats) -> Keyed:
+    def by_cluster(self, batch: Batch, way: int, values: Floats | Sequence[Floats]) -> Keyed:
         return batch.by_cluster(way, values)
 
 
@@ -111,7 +111,7 @@ class Runs(Summing):
             out[..., code] = left[:, span] @ right[..., span].T
         return out
 
-    def by_cluster(self, batch: Batch, way: int, values: Floats) -> Keyed:
+    def by_cluster(self, batch: Batch, way: int, values: Floats | Sequence[Floats]) -> Keyed:
         return Keyed.of(*batch.once((self, way), lambda batch: self._places(batch, way)), values)
 
     def _places(self, batch: Batch, way: int) -> tuple[Hashes, Ints]:

@@ -115,11 +115,14 @@ class Design:
     def joined(self, values: Callable[[Batch], Any]) -> Any:
         """An array, or a tuple of arrays, over all the rows of a design in memory. The rows lie on the last axis."""
         first, *rest = (values(batch) for batch in self.sample.resident or ())
-        if not rest:
-            return first
+        if not rest:  # a view of a target would keep all the controls alive
+            return first.copy() if isinstance(first, np.ndarray) and first.base is not None else first
         if not isinstance(first, tuple):
             return np.concatenate([first, *rest], axis=-1)
-        return getattr(first, "_make", tuple)(np.concatenate(each, axis=-1) for each in zip(first, *rest, strict=True))
+        parts = list(zip(first, *rest, strict=True))
+        keys = [tuple(map(id, each)) for each in parts]  # a score's regressors are often its instruments too
+        whole = {key: np.concatenate(each, axis=-1) for key, each in dict(zip(keys, parts, strict=True)).items()}
+        return getattr(first, "_make", tuple)(whole[key] for key in keys)
 
     @property
     def cluster_count(self) -> int | None:
@@ -131,11 +134,17 @@ class _Targets:
 
     def __init__(self) -> None:
         self.makers: list[Callable[[Raw], np.ndarray]] = []
+        self.unchanged: list[int] = []  # the rows of `Raw.numbers` that are targets as they are
 
     def add(self, name: Name, make: Callable[[Raw], np.ndarray], centre: float, **rest: float) -> Target:
         row = len(self.makers)
         self.makers.append(make)
         return Target(name, lambda batch: batch.targets[row : row + 1], centre, **rest)  # type: ignore[arg-type]
+
+    def of(self, raw: Raw) -> Floats:
+        if self.unchanged == list(range(len(self.makers))):
+            return raw.numbers[: len(self.makers)]
+        return np.array([make(raw) for make in self.makers], float)
 
     def number(self, name: Name, role: str, schema: Schema, profile: Profile) -> Target:
         row = schema.numbers[name]
@@ -149,6 +158,7 @@ class _Targets:
         if not profile.two_valued[row] and schema.keeps_unobserved and profile.incomplete[row]:
             return self.filled(name, schema, profile)
         if not profile.two_valued[row]:
+            self.unchanged.append(row)
             return self.add(name, lambda raw: raw.numbers[row], mean)
         share = (mean - low) / (high - low)
         return self.add(name, lambda raw: raw.numbers[row] == high, share, binary=True, scale=high - low, offset=low)
@@ -200,19 +210,19 @@ class _Recipe(NamedTuple):
     schema: Schema
     controls: Encoding
     excluded: Encoding
-    targets: list[Callable[[Raw], np.ndarray]]
+    targets: _Targets
     mean_weight: float
     fold_codes: list[Codes]
 
     def encode(self, raw: Raw) -> Batch:
         schema, roles, n = self.schema, self.schema.roles, len(raw.positions)
         controls, instruments = self.controls.apply(raw.numbers, raw.codes), self.excluded.apply(raw.numbers, raw.codes)
-        targets, folds = np.empty((len(self.targets), n)), np.empty((len(roles.folds), n), np.int32)
-        for values, make in zip(targets, self.targets, strict=True):
-            values[:] = make(raw)
+        targets, folds = self.targets.of(raw), np.empty((len(roles.folds), n), np.int32)
         for codes, name, new_codes in zip(folds, roles.folds, self.fold_codes, strict=True):
             codes[:] = new_codes[raw.codes[schema.codes[name]]]
         clusters, marked = raw.hashes[: len(roles.serial + roles.cluster)], roles.absorb + roles.marks
+        absorbed = [schema.hashes[name] for name in marked]
+        in_a_run = absorbed == list(range(start := min(absorbed, default=0), start + len(absorbed)))
         if roles.key:
             ids = raw.hashes[schema.hashes[roles.key[0]]]
             ids = ids if raw.copies is None else ids + raw.copies.astype(np.uint64)
@@ -227,7 +237,7 @@ class _Recipe(NamedTuple):
             schema.weights_of(raw) / self.mean_weight if roles.weights + roles.frequencies else np.ones(n),
             ids,
             clusters,
-            raw.hashes[[schema.hashes[name] for name in marked]] if marked else clusters[:0],
+            raw.hashes[start : start + len(absorbed)] if in_a_run else raw.hashes[absorbed],
             folds,
             raw.numbers[[schema.numbers[name] for name in roles.propensity]] if roles.propensity else None,
             raw.positions,
@@ -274,7 +284,7 @@ def build(raws: Sample[Raw], schema: Schema, profile: Profile) -> Design:
     fold_codes = [(seen.cumsum() - 1).astype(np.int32) for seen in present]
     design = Design(
         schema,
-        raws.map(_Recipe(schema, controls, excluded, targets.makers, mean_weight, fold_codes).encode),
+        raws.map(_Recipe(schema, controls, excluded, targets, mean_weight, fold_codes).encode),
         profile.rows,
         profile.dropped,
         outcomes,

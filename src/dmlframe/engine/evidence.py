@@ -28,9 +28,18 @@ def kept(prepared: Prepared, solved: dict[Equation, Solved]) -> dict[Equation, S
             return repeat
         own = [equation.offers(repeat.solution.root, j) for j in range(len(equation.labels))]
         repeat = replace(repeat, offers=[_about_rows(prepared, equation, j, each) | each for j, each in enumerate(own)])
+        repeat = repeat if (names := prepared.plan.only_offers) is None else _with_only(repeat, names)
         return repeat if design.sample.resident is None else repeat.holding(values_of)
 
     return dict(zip(solved, design.sample.each(keep, list(solved)), strict=True))
+
+
+def _with_only(repeat: Repeat, names: tuple[str, ...]) -> Repeat:
+    """Without the arrays that only intervals and diagnostics read, which are most of them."""
+    root = repeat.solution.root
+    root = root._replace(score=replace(root.score, leverage=None, noise=None))
+    offers = [{name: each[name] for name in names if name in each} for each in repeat.offers]
+    return replace(repeat, solution=repeat.solution._replace(root=root), offers=offers)
 
 
 def _about_rows(prepared: Prepared, equation: Equation, j: int, offers: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import numpy as np
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import InapplicableError
+from dmlframe.core.memory import hand_back
 from dmlframe.engine.prepare import Prepared
 from dmlframe.equations.base import Equation, Nuisance
 from dmlframe.equations.leftovers import widened
@@ -57,8 +58,11 @@ def solve_all(prepared: Prepared, equations: Sequence[Equation], seed: int) -> d
         except InapplicableError as error:
             solved[equation] = error
 
+    if prepared.within:  # its rows are one batch, so the variance needs several whole columns at once
+        hand_back(prepared.design.rows)
+
     def second_pass(batch: Batch) -> tuple[Any, ...]:
-        return tuple(
+        summaries = tuple(
             (
                 sandwich.meat(batch, root.influence(batch)),
                 equation.instrument and sandwich.meat(batch, weak.reduced_form(root, batch)),
@@ -67,6 +71,8 @@ def solve_all(prepared: Prepared, equations: Sequence[Equation], seed: int) -> d
             )
             for equation, (root, *_) in found.items()
         )
+        batch.forget_pairs()
+        return summaries
 
     for (equation, first), second in zip(found.items(), sample.reduce(second_pass), strict=True):
         try:

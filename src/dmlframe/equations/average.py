@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dmlframe.core import samples
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError
@@ -45,7 +46,7 @@ def effect(fits: Sequence[Fitted], contrast: Contrast, batch: Batch) -> Floats:
 
 
 def ones(batch: Batch) -> Floats:
-    return np.ones((1, batch.size))
+    return samples.ones(batch.size)[None]
 
 
 def equation(

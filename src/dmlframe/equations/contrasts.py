@@ -10,6 +10,7 @@ import numpy as np
 from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import InapplicableError, listed
+from dmlframe.core.samples import ones
 from dmlframe.design.absorb import Effects
 from dmlframe.design.survey import constant_within
 from dmlframe.equations.base import Own, RowValues
@@ -69,7 +70,7 @@ class Contrast:
             focus, arms = members[1].astype(float), members * (chances[1] / chances)
             unclipped = np.array([unclipped[0] / np.maximum(unclipped.sum(axis=0), 1e-300), np.ones(batch.size)])
         else:
-            focus, arms = np.ones(batch.size), members / chances
+            focus, arms = ones(batch.size), members / chances
         weights = Weights(focus, 1.0, arms, unclipped / propensity.slight[pair])
         if self.kept is not None:
             kept = self.kept(batch)

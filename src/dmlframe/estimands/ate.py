@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from dmlframe.core.batches import Batch, Target
 from dmlframe.equations import average
 from dmlframe.equations.arms import Arms
@@ -40,8 +42,8 @@ def _equation(context: Context, contrast: Contrast, learned: Sequence[Fitted]) -
     contrast = balanced(contrast, dict(enumerate(fits)))
 
     def terms(batch: Batch) -> Terms:
-        ones = average.ones(batch)
-        return Terms(average.effect(fits, contrast, batch), ones * contrast.weights(batch).scale, ones)
+        ones, scale = average.ones(batch), contrast.weights(batch).scale
+        return Terms(average.effect(fits, contrast, batch), ones * scale if np.ndim(scale) else ones, ones)
 
     def offers(root: Root) -> dict[str, Any]:
         return {"riesz": average.riesz(contrast, fits, root, context.design.rows), "precision": contrast.precision}

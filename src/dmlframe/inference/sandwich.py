@@ -123,12 +123,13 @@ class Sandwich:
             errors = np.atleast_2d(noise.residual)
             sizes = np.abs(errors) * batch.weights
             residual = np.array([over.sums(sizes), over.dots(sizes, errors)])
+            del sizes
         if self.clusters:
             parts = [scores, pulls * noise.loadings, squares, pulls][: 4 if automatic else 1 + self._corrects]
-            values = np.concatenate(parts)
+            values = [row for part in parts for row in part]
             sums = [over.by_cluster(batch, way, values) for way in range(len(self.clusters))]
-            if len(sums) == 2:
-                sums.append(over.by_cluster(self.independent(batch), 2, values))
+            if len(sums) == 2:  # pairs may be as many as the rows, and need only their scores and leverage
+                sums.append(over.by_cluster(self.independent(batch), 2, values[: 2 * len(scores)]))
             return Meat(tuple(sums), powers, residual)
         if self._corrects:
             leverage = noise.leverage(batch)
@@ -143,7 +144,8 @@ class Sandwich:
             return meat.scores * (self.rows / (self.rows - parameters) if self.kind == "HC1" else factor)
         timed = int(self.stretches is not None)
         parts = [self._long_run(keyed) for keyed in meat.scores[:timed]]
-        parts += [scores @ scores.T for scores in map(self._cluster_scores, meat.scores[timed:])]
+        by_way = (self._cluster_scores(keyed, way == 2) for way, keyed in enumerate(meat.scores) if way >= timed)
+        parts += [scores @ scores.T for scores in by_way]
         total = parts[0] if len(parts) == 1 else self._two_way(*parts)
         if self.kind == "HC0":
             return total
@@ -165,10 +167,10 @@ class Sandwich:
         """Each cluster's scores and leverage; under `auto`, also its sums of squared and of plain loadings."""
         return keyed.sums.reshape(4 if self.kind == "auto" else 2, -1, len(keyed.ids))
 
-    def _cluster_scores(self, keyed: Keyed) -> Floats:
+    def _cluster_scores(self, keyed: Keyed, of_pairs: bool = False) -> Floats:
         if not self._corrects:
             return keyed.sums
-        scores, leverage, *_ = self._parts(keyed)
+        scores, leverage, *_ = np.split(keyed.sums, 2) if of_pairs else self._parts(keyed)
         return self._inflated(scores, _shares(leverage))
 
     def _effective_clusters(self, keyed: Keyed) -> Floats:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlframe.core.arrays import Codes, Floats
-from dmlframe.core.batches import Block, Layout
+from dmlframe.core.batches import Batch, Block, Layout
 from dmlframe.kernels.products import linear_index
 from dmlframe.learners.task import Fitted, Task
 
@@ -43,3 +43,6 @@ class LinearModel(Fitted):
     def predict(self, block: Block, models: Codes) -> Floats:
         index = index_of(self.task.features.layout, block, self.coefs, models)
         return expit(index) if self.logistic else index
+
+    def disagreement(self, batch: Batch) -> Floats:
+        return self._disagreement(batch)  # too cheap to be worth remembering

@@ -21,6 +21,8 @@ from dmlframe.learners.solver import Penalty, each_lasso
 
 FEW_FOLDS = 20  # up to which an array with every row for every fold is small
 
+_AT_ONCE = 500_000  # values that are multiplied out together
+
 
 class Noise(NamedTuple):
     rows: Ints
@@ -137,9 +139,13 @@ def _noise(regression: Regression, solution: Solution) -> tuple[int, float, Floa
         pull = weights * residual
         scores: Any
         if clustered:
-            numbers = batch.by_cluster(
-                0, np.concatenate([pull[None], (block.numbers - means[1 : 1 + count, None]) * pull])
+            own, step, centres = (
+                batch.by_cluster(0, pull[None]),
+                max(_AT_ONCE // max(batch.size, 1), 1),
+                means[1 : 1 + count, None],
             )
+            parts = ((block.numbers[at : at + step] - centres[at : at + step]) * pull for at in range(0, count, step))
+            numbers = Keyed(own.ids, np.concatenate([own.sums, *(batch.by_cluster(0, part).sums for part in parts)]))
             scores = (
                 numbers,
                 *(

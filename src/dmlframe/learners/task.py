@@ -18,6 +18,7 @@ from dmlframe.core.batches import Arm, Batch, Block, Features, Target
 from dmlframe.core.folds import Folds
 from dmlframe.core.interrupts import aside
 from dmlframe.core.moments import Moments
+from dmlframe.core.pieces import piecewise
 from dmlframe.core.samples import Sample
 from dmlframe.core.workers import single_threaded_here
 
@@ -211,7 +212,7 @@ class Task:
                 return found, 1 + found.features + bundle.index(self.target)
             parts = self.target.parts if isinstance(self.target, Combination) else ()
             bundle = work.bundle_of(*(part for _, part in parts)) if parts and not wide else None
-            if bundle and (shared := self.moments_of(bundle, inner)).summed:
+            if bundle and (shared := self.moments_of(bundle, inner)).combines:
                 factors = {bundle.index(part): factor for factor, part in parts}
                 return room.once((self.target, shared), lambda: shared.combined(factors)), 1 + shared.features
         found = self.moments_of((self.target,), inner, room)
@@ -269,7 +270,8 @@ class Fitted(ABC):
         return batch.once(self.token, self._held_out)
 
     def _held_out(self, batch: Batch) -> Floats:
-        return self.predict(self.task.features.block(batch), self.task.folds.held_out(batch))
+        models = self.task.folds.held_out(batch)
+        return piecewise(self.task.features.block(batch), lambda span, piece: self.predict(piece, models[span]))
 
     def held_out_at(self, batch: Batch, block: Block) -> Floats:
         """The same, had the rows these features in place of their own. The task must keep its models."""
@@ -281,8 +283,10 @@ class Fitted(ABC):
 
     def _disagreement(self, batch: Batch) -> Floats:
         block, folds = self.task.features.block(batch), self.task.folds
-        first, second = (self.predict(block, folds.following(batch, step)) for step in (1, 2))
-        return first - second
+        first, second = (folds.following(batch, step) for step in (1, 2))
+        return piecewise(
+            block, lambda span, piece: self.predict(piece, first[span]) - self.predict(piece, second[span])
+        )
 
     def predicted(self, batch: Batch) -> Floats:
         """The held-out predictions in the target's own units."""

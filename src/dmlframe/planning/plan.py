@@ -44,6 +44,7 @@ class Plan(FitOptions):
     infers: bool  # whether to look for clusters; `cluster=[]` says not to
     carried: Carried | None = None  # the design that residual columns came with
     omitted: tuple[Name, ...] = ()  # controls that shape the folds but that no learner sees, for a benchmark
+    only_offers: tuple[str, ...] | None = None  # all that is kept beside the score, where no interval is to follow
 
     def check_unsplit(self) -> None:
         """Refuse what cannot do without folds."""

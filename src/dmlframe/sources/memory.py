@@ -86,9 +86,9 @@ class MemorySource(Source):
         return Column(name, series.dtype, series.unique)
 
     def read(self, field: Field) -> np.ndarray:
-        if field not in self._arrays:
-            self._arrays[field] = field.read(self.series(field.name))
-        return self._arrays[field]
+        if (values := self._arrays.get(field)) is None:
+            values = self._arrays[field] = field.read(self.series(field.name))
+        return values
 
     @cached_property
     def height(self) -> int:
@@ -107,10 +107,13 @@ class MemorySource(Source):
     def groups(self, by: tuple[Name, ...]) -> Groups:
         whole = (None, np.array([0, self.height]), [False])
         order, bounds, has_null = self.partition(by) if by else whole
-        edges = bounds.tolist()
+        edges, is_first = bounds.tolist(), order is None
 
         def sample(group: int, schema: Schema, workers: Workers) -> Resident[Raw]:
+            nonlocal is_first
             columns = [self.read(field) for field in schema.fields]
+            if is_first:  # a fit of one group seldom reads its columns again
+                self._arrays, is_first = {}, False
             start, size = edges[group], edges[group + 1] - edges[group]
             count = max(-(-size // BATCH_ROWS), 1 + (size * len(columns) > _WORTH_SPLITTING and size > 4096))
             count = 1 if schema.roles.absorb or schema.roles.unit else count

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -22,6 +22,11 @@ _FEWEST_BEYOND = 5  # units on each side of a dose or a knot
 _STRAYS = 0.1  # the share of rows that may lie off a list of points
 _HEAP, _END_SHARE, _INNER_SHARE = 3, 0.01, 0.05  # times a neighbouring value's rows; and shares of all the rows
 _GAP = 0.05  # of the doses' range: how far the nearest may be, unless there are few
+_NEAR, _THINNING = (
+    0.05,
+    2.0,
+)  # the share of rows at an end; at a limit they reach at most so many times the next as many
+_OFFSET = 0.3  # of the step between doses: from there, the slopes of a root at even steps add up to its whole rise
 _LEVELS = np.linspace(0.02, 0.98, 49)
 
 
@@ -54,10 +59,32 @@ class Scale:
         values = doses if self.width is None else np.arcsinh((doses - self.origin) / self.width)
         return (values - self.mean) / self.spread
 
+    def doses(self, scaled: Floats) -> Floats:
+        """The inverse."""
+        values = self.mean + self.spread * scaled
+        return values if self.width is None else self.origin + self.width * np.sinh(values)
+
     def slope(self, doses: Floats) -> Floats:
         return (
             1 / self.spread / (np.ones(len(doses)) if self.width is None else np.hypot(self.width, doses - self.origin))
         )
+
+
+class Limit(NamedTuple):
+    """An end of the continuous doses with many rows right beside it.
+
+    The average slope rests on the curve's height at that very end, which a spline misses if the curve is steep there.
+    """
+
+    end: float
+    sign: int  # of the way into the doses
+    gap: float  # from the last dose to where the root starts
+
+    def root(self, doses: Floats, derivative: bool) -> Floats:
+        """The square root of the distance from it, or its derivative."""
+        distance = self.sign * (doses - self.end)
+        root = np.sqrt(distance.clip(0) + self.gap)
+        return 0.5 * self.sign * (distance >= 0) / root if derivative else root
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +138,22 @@ class Axis:
             return np.zeros(len(self.points), bool)
         return (self.points < self.rest[0]) | (self.points > self.rest[-1])
 
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        """The ends at which the doses stop short, and do not thin out."""
+        count, found = max(round(_NEAR * len(self.rest)), FEWEST_IN_ARM), []
+        for sign in (1, -1) if not self.discrete and len(self.rest) >= 10 * count else ():
+            distances = np.abs(self.rest[::sign] - self.rest[::sign][0])
+            reach = float(distances[count])
+            if 0 < reach <= _THINNING * (distances[2 * count] - reach):
+                step = 0 if distances[1] else float(distances[distances > 0][0])  # of doses that were rounded
+                found.append(Limit(float(self.rest[::sign][0]), sign, _OFFSET * max(reach / count, step)))
+        return tuple(found)
+
+    def inner(self, doses: Floats) -> Mask:
+        """Which doses are not in a mass at an end."""
+        return self.members(doses)[self.ends].sum(axis=0) == 0
+
     def members(self, doses: Floats) -> Mask:
         """(points, doses): which dose is at which mass point."""
         return np.abs(doses - self.points[:, None]) <= self.tolerance
@@ -131,6 +174,11 @@ class Axis:
         """Where the curves of a coarser spline lie among those of the finest."""
         first = len(self.curves(np.empty(0), 1))
         return np.concatenate([np.arange(first), first + np.flatnonzero(self.knots_of(pieces))])
+
+    @property
+    def past_a_parabola(self) -> Ints:
+        """Where the curves of one piece lie that a parabola in the dose itself does not need."""
+        return len(self.points) + np.array([3] if self.scale.width is None else [1, 2, 3])
 
     def knots_of(self, pieces: int) -> Mask:
         """Which of the knots a spline has."""

@@ -18,8 +18,9 @@ from dmlframe.core.batches import Batch, Target
 from dmlframe.core.samples import Keyed
 from dmlframe.design.absorb import Effects
 from dmlframe.equations.base import Check, Context, Equation
-from dmlframe.equations.dose_axis import PIECES, Axis, powers
+from dmlframe.equations.dose_axis import PIECES, Axis, Limit, powers
 from dmlframe.equations.dose_indices import Assignment, Response
+from dmlframe.equations.dose_spreads import level_spreads
 from dmlframe.inference.scores import Noise, Root, Terms
 
 _HIGHEST = 7  # degree of a product
@@ -32,7 +33,7 @@ _MOST_LEVERAGE, _MOST_CLUSTER_LEVERAGE = 0.4, 0.8
 _FEW_CLUSTERS = 2000
 
 # The indices' rows, and each modifier as a product of them with the degree that it counts for.
-_CENTRE, _PRECISION, _LEVEL, _RESPONSE = range(4)
+_CENTRE, _PRECISION, _LEVEL, _RESPONSE, _OF_LEVELS = range(5)  # from the last on, two for each column of levels
 _MODIFIERS = (
     *(((index,), 1) for index in (_CENTRE, _LEVEL, _RESPONSE)),
     *(((_CENTRE,) * power, power) for power in (2, 3, 4)),
@@ -51,12 +52,15 @@ class Modifiers:
     degrees: Ints
 
     @staticmethod
-    def of(context: Context, assignment: Assignment, response: Response) -> Modifiers:
+    def of(context: Context, assignment: Assignment, response: Response, effects: Effects | None) -> Modifiers:
         folds, outcome = context.folds, response.fit.task.target
+        of_levels = context.work.once(("spreads", assignment), partial(level_spreads, context, assignment, effects))
 
         def indices(batch: Batch) -> Floats:
             precision = (assignment.typical / assignment.width(batch)) ** 2 - 1
-            return np.array([assignment.location(batch), precision, *response.indices(batch)])
+            return np.vstack(
+                [assignment.location(batch), precision, response.indices(batch), *(each(batch) for each in of_levels)]
+            )
 
         def summarise(batch: Batch) -> tuple[Floats, Floats]:
             values = np.vstack([np.ones(batch.size), indices(batch), outcome.values(batch) - outcome.centre])
@@ -68,8 +72,10 @@ class Modifiers:
         spreads = np.sqrt(np.maximum(squares / squares[0] - means**2, 0))
         # An index that differs only between the folds' models says nothing about a row.
         inside = (squares - (sums**2 / np.maximum(sums[0], 1e-300)).sum(axis=1)) / squares[0]
-        varies = inside[1:-1] > 1e-10 * np.array([1, 1, spreads[-1] ** 2, spreads[-1] ** 2])
-        used = [each for each in _MODIFIERS if varies[list(each[0])].all()]
+        varies = inside[1:-1] > 1e-10 * np.array([1, 1, spreads[-1] ** 2, spreads[-1] ** 2, *[1, 1] * len(of_levels)])
+        own = range(_OF_LEVELS, len(varies))
+        offered = [*_MODIFIERS, *(((index,), 3) for index in own), *(((index, _CENTRE), 3) for index in own[::2])]
+        used = [each for each in offered if varies[list(each[0])].all()]
         degrees = np.array([degree for _, degree in used], int)
         return Modifiers(indices, means[1:-1], np.where(varies, spreads[1:-1], 1), tuple(f for f, _ in used), degrees)
 
@@ -83,39 +89,48 @@ class Modifiers:
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """The terms: curves of the dose alone, and then products of a shape of the dose with a modifier."""
+    """The terms: curves of the dose alone, products of a shape of the dose with a modifier, and any steep ends."""
 
     axis: Axis
     modifiers: Modifiers
     pieces: int
     pairs: Ints  # (3, products): each one's shape, modifier and degree
+    limits: tuple[Limit, ...]
 
     @staticmethod
-    def richest(axis: Axis, modifiers: Modifiers) -> Series:
+    def richest(axis: Axis, modifiers: Modifiers, limits: tuple[Limit, ...]) -> Series:
         """Every product up to the highest degree. `shapes` gives the order of the dose's factors."""
         degrees = [*range(_power(axis) + 1), *np.where(axis.knots_of(_COARSE), 4, 5)[axis.knots_of(_FINE)].tolist()]
+        line = 1 if axis.scale.width is None else len(degrees)  # the dose itself
         degrees += [2] * (int(axis.scale.width is not None) + int(axis.ends.sum()))
         pairs = [
             (i, j, first + second) for i, first in enumerate(degrees) for j, second in enumerate(modifiers.degrees)
         ]
+        # The fit cannot show that a level's spread matters, since narrow levels add little to it. So these always stay.
+        always = {(line, j) for j, each in enumerate(modifiers.factors) if len(each) == 1 and each[0] >= _OF_LEVELS}
+        pairs = [(i, j, 1 if (i, j) in always else degree) for i, j, degree in pairs]
         found = np.array([each for each in pairs if each[2] <= _HIGHEST], int).reshape(-1, 3).T
-        return Series(axis, modifiers, PIECES[-1], found)
+        return Series(axis, modifiers, PIECES[-1], found, limits)
 
-    def columns(self, pieces: int, degree: int) -> Ints:
+    def columns(self, pieces: int, degree: int, limits: tuple[Limit, ...] = ()) -> Ints:
         """Where a smaller series' terms lie among those of the richest."""
         first = len(self.axis.columns(self.pieces))
-        return np.concatenate([self.axis.columns(pieces), first + np.flatnonzero(self.pairs[2] <= degree)])
+        kept = np.append(self.pairs[2] <= degree, [each in limits for each in self.limits])
+        return np.concatenate([self.axis.columns(pieces), first + np.flatnonzero(kept)])
 
-    def within(self, pieces: int, degree: int) -> Series:
-        return replace(self, pieces=pieces, pairs=self.pairs[:, self.pairs[2] <= degree])
+    def within(self, pieces: int, degree: int, limits: tuple[Limit, ...]) -> Series:
+        return replace(self, pieces=pieces, pairs=self.pairs[:, self.pairs[2] <= degree], limits=limits)
 
     def at(self, doses: Floats, modifiers: Floats, derivative: bool = False) -> Floats:
         """(terms, doses), or their derivatives."""
         curves = (self.axis.slopes if derivative else self.axis.curves)(doses, self.pieces)
-        out = np.empty((len(curves) + self.pairs.shape[1], len(doses)))
+        last = len(curves) + self.pairs.shape[1]
+        out = np.empty((last + len(self.limits), len(doses)))
         out[: len(curves)], shapes = curves, self.shapes(doses, derivative)
-        for row, shape, modifier in zip(out[len(curves) :], *self.pairs[:2], strict=True):
+        for row, shape, modifier in zip(out[len(curves) : last], *self.pairs[:2], strict=True):
             np.multiply(shapes[shape], modifiers[modifier], out=row)
+        for row, limit in zip(out[last:], self.limits, strict=True):
+            np.multiply(limit.root(doses, derivative), self.axis.inner(doses), out=row)
         return out
 
     def shapes(self, doses: Floats, derivative: bool = False) -> Floats:
@@ -127,7 +142,7 @@ class Series:
         return np.concatenate([*shapes, axis.members(doses)[axis.ends] * (not derivative)])
 
     def curves_of_rows(self, coefs: Floats, doses: Floats, modifiers: Floats) -> Floats:
-        """(doses, rows): each row's fitted curve, with no table of terms for each dose."""
+        """(doses, rows): each row's fitted curve, with no table of terms for each dose. It takes no `limits`."""
         curves, shapes = self.axis.curves(doses, self.pieces), self.shapes(doses)
         table = np.zeros((len(shapes), len(modifiers)))
         table[self.pairs[0], self.pairs[1]] = coefs[len(curves) :]
@@ -143,6 +158,7 @@ class Margin(NamedTuple):
 
     power: float  # of the number that fits best
     growth: float  # times the fourth root of the units
+    steep_ends: bool = False  # whether it may also get the root of a `Limit`
 
 
 class Rows(NamedTuple):
@@ -178,8 +194,9 @@ class Regression:
     @staticmethod
     def of(context: Context, plain: Context, axis: Axis, outcome: Target, margin: Margin) -> Regression:
         assignment, response = Assignment.of(plain, axis), Response.of(plain, axis, outcome)
-        series = Series.richest(axis, Modifiers.of(plain, assignment, response))
         effects = context.within.effects if context.within else None
+        modifiers = Modifiers.of(plain, assignment, response, effects)
+        series = Series.richest(axis, modifiers, axis.limits if margin.steep_ends else ())
 
         few = (plain.design.cluster_count or np.inf) <= _FEW_CLUSTERS and not plain.design.schema.roles.serial
 
@@ -195,7 +212,8 @@ class Regression:
 
         products, noisy, by_cluster = context.work.sample.reduce(summarise)
         products /= (rows := plain.design.rows)
-        size = _size(series, products, noisy / max(noisy[-1, -1], 1e-300), margin)
+        free = 1.0 if effects is None else max(1 - float(effects.leverage.mean()), 0.1)
+        size = _size(series, products, noisy / max(noisy[-1, -1], 1e-300), margin, free)
         used = series.columns(*size)
         whiten = _whiten(gram := products[np.ix_(used, used)])
         coefs, clusters = whiten.T @ (whiten @ products[used, -1]), None
@@ -269,30 +287,36 @@ def _trace(whiten: Floats, products: Floats) -> float:
     return float(((whiten @ products) * whiten).sum())
 
 
-def _size(series: Series, products: Floats, noisy: Floats, margin: Margin) -> tuple[int, int]:
-    """The spline's pieces and the products' degree: each richer than fits best, so that bias is small beside noise.
+def _size(
+    series: Series, products: Floats, noisy: Floats, margin: Margin, free: float
+) -> tuple[int, int, tuple[Limit, ...]]:
+    """The spline's pieces, the products' degree and the steep ends: richer than fits best, so that bias is small.
 
     `noisy` is the terms' products, weighted by each row's share of the squared errors. By Takeuchi's criterion, a term
-    that reaches only noisy rows then costs more.
+    that reaches only noisy rows then costs more. `free` is the share of the noise that absorbed effects leave.
     """
     units = series.axis.units
 
-    def cost(pieces: int, degree: int) -> float:
-        used = series.columns(pieces, degree)
+    def cost(used: Ints) -> float:
         whiten = _whiten(gram := products[np.ix_(used, used)])
         left = products[-1, -1] - np.square(whiten @ products[used, -1]).sum()
         charged = max(_trace(whiten, gram), _trace(whiten, noisy[np.ix_(used, used)]))
-        return units * np.log(max(left, 1e-9 * products[-1, -1])) + _PENALTY * charged
+        return free * units * np.log(max(left, 1e-9 * products[-1, -1])) + _PENALTY * charged
 
     def affordable(pieces: int, degree: int) -> bool:
         return (len(series.columns(pieces, degree)) - len(series.axis.points)) * _UNITS_FOR_A_TERM <= units
 
+    def parabola(*limits: Limit) -> Ints:
+        return np.setdiff1d(series.columns(1, lowest, limits), series.axis.past_a_parabola)
+
     lowest = 3 if affordable(3, 3) else 2
     ladder = [each for each in PIECES if each == 1 or (len(series.axis.knots) and affordable(each, lowest))]
-    best = ladder[int(np.argmin([cost(each, lowest) for each in ladder]))]
+    best = ladder[int(np.argmin([cost(series.columns(each, lowest)) for each in ladder]))]
     # A spline may fit by the luck of its knots, and is only safe once each piece is halved.
     least = max(2 * best, best**margin.power, margin.growth * units**0.25)
     pieces = next((each for each in ladder if each >= least), ladder[-1])
     degrees = [each for each in range(1, _HIGHEST + 1) if each <= lowest or affordable(pieces, each)]
-    best = degrees[int(np.argmin([cost(pieces, each) for each in degrees]))]
-    return pieces, min(max(best + 1, lowest), degrees[-1])
+    best = degrees[int(np.argmin([cost(series.columns(pieces, each)) for each in degrees]))]
+    # Beside a whole spline, a steep end would stay hidden long after it had begun to matter.
+    limits = tuple(each for each in series.limits if cost(parabola(each)) < cost(parabola()))
+    return pieces, min(max(best + 1, lowest), degrees[-1]), limits

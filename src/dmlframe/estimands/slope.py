@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,8 @@ from dmlframe.estimands.base import Estimand
 from dmlframe.estimands.coef import check_variation
 from dmlframe.inference.scores import Noise, Terms
 
-_MARGIN = Margin(1.0, 0.35)  # an average over all doses forgives a coarser spline than one dose does
+# An average over all doses forgives a coarser spline than one dose does, except at their ends.
+_MARGIN = Margin(1.0, 0.35, steep_ends=True)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Slope(Estimand):
 
 
 def _counted(axis: Axis, batch: Batch) -> Mask:
-    return axis.members(axis.target.observed(batch))[axis.ends].sum(axis=0) == 0
+    return axis.inner(axis.target.observed(batch))
 
 
 def _slopes(series: Series, batch: Batch) -> Floats:
@@ -53,6 +55,26 @@ def _slopes(series: Series, batch: Batch) -> Floats:
     nearest = ((points[1:] + points[:-1]) / 2).searchsorted(doses)
     below, above = (points.take(nearest + step, mode="clip") for step in (-1, 1))
     return (series.at(above, modifiers) - series.at(below, modifiers)) / (above - below)
+
+
+def _directions(fit: Regression, batch: Batch) -> Floats:
+    """(2, 5, rows): a constant, the row's usual dose and fit, and how far its own lie from those; and their slopes."""
+    series, axis, modifiers = fit.series, fit.series.axis, fit.series.modifiers.values(batch)
+    doses, counted = axis.target.observed(batch), _counted(axis, batch)
+    known = axis.points if axis.discrete else axis.rest
+    usual = axis.scale.doses(fit.assignment.location(batch).clip(*axis.scale(known[[0, -1]])))
+
+    def fitted(at: Floats) -> Floats:
+        return fit.coefs @ series.at(at, modifiers)
+
+    if axis.discrete:
+        place = known.searchsorted(usual).clip(1, len(known) - 1)
+        below, above = known[place - 1], known[place]
+        height = (fitted(below) * (above - usual) + fitted(above) * (usual - below)) / (above - below)
+    else:
+        height = fitted(usual)
+    moves = np.array([usual - axis.plain.mean, height, doses - usual, fitted(doses) - height]) * counted
+    return np.array([[counted, *moves], [*np.zeros((3, batch.size)), counted, fit.coefs @ _slopes(series, batch)]])
 
 
 def _equation(context: Context, plain: Context, axis: Axis, outcome: Target) -> Equation:
@@ -74,8 +96,11 @@ def _equation(context: Context, plain: Context, axis: Axis, outcome: Target) -> 
     if not fit.balances(goal)[0]:
         return refused(made, f"{name!r} varies too little among rows that are alike: no slope is identified.")
     own, count, rows = Own(), round(count), plain.design.counted or rows
+    offers: dict[str, Any] = {"directions": partial(_directions, fit)}
     if count < rows:
         ends = " or ".join(f"{point:g}" for point in axis.points[axis.ends])
         remark = f"A mass at an end has no slope, so this leaves out the {rows - count:,} rows with {name!r} = {ends}."
         own = Own(rows=count, remarks=(remark,))
-    return replace(made, screen=partial(check_variation, plain, made), own=own)
+        left_out = f"A mass at an end has no slope, so this leaves out any rows with {name!r} = {ends}."
+        offers |= {"kept": partial(_counted, axis), "left_out": left_out}
+    return replace(made, screen=partial(check_variation, plain, made), own=own, offers=lambda root, coefficient: offers)

@@ -93,6 +93,59 @@ def test_each_group_has_its_own_slope():
     assert_near(analysis.group_effects("high").sort("high"), [-1, 2], 0.05)
 
 
+@pytest.mark.parametrize("options", [{"absorb": "store"}, {"x": [*X, "store"]}])
+def test_stores_count_alike_though_they_differ_in_slope_and_spread(options):
+    store = np.arange(2000) % 100
+    kind = np.random.default_rng(1).standard_normal(100)[store]
+    slopes = 1 + kind - kind.mean()
+    frame = draw(
+        dose=lambda rng, a, b: np.exp(0.5 * kind) * rng.standard_normal(len(a)),
+        mean=lambda d, a, b: slopes * d + a - a.mean(),
+        noise=0.1,
+    ).with_columns(store=pl.Series(np.char.add("s", store.astype(str))), slope=slopes)
+    analysis = dmlframe.analyze(
+        frame, **{"y": "y", "d": "d", "x": X} | options, estimand=[DoseResponse(0.5), Slope()], learner="lasso"
+    )
+    np.testing.assert_allclose(analysis.tidy()["estimate"], [0.5, 1], atol=0.04)
+    each = analysis.group_effects("store").join(frame.unique("store"), on="store")
+    assert each.select(pl.col("slope").is_between("conf_low", "conf_high").mean()).item() > 0.88
+
+
+def test_a_column_that_is_no_control_may_move_the_spread_of_the_dose():
+    wide = np.arange(3000) % 2 == 1
+    frame = draw(
+        n=3000,
+        dose=lambda rng, a, b: 0.5 * a + np.where(wide, 2, 0.7) * rng.standard_normal(len(a)),
+        mean=lambda d, a, b: np.where(wide, -3, -1) * d + a,
+        noise=1,
+    ).with_columns(wide=wide)
+    options = {"estimand": "slope", "learner": "lasso", "key": "id"}
+    analysis = dmlframe.analyze(frame, "y", "d", X, **options)
+    groups = analysis.group_effects("wide").sort("wide")
+    assert_near(groups, [-1, -3], 0.06)
+    np.testing.assert_allclose(analysis.cate("wide").predict(groups.select("wide"))["effect"], groups["estimate"])
+    lazy = dmlframe.analyze(frame.lazy(), "y", "d", X, **options).group_effects("wide")
+    assert_same(lazy.lazy().collect().sort("wide"), groups)
+    panel = frame.with_columns(store=pl.col("id") // 10)
+    with quiet():
+        groups = dmlframe.analyze(panel, "y", "d", X, absorb="store", **options).group_effects("wide").sort("wide")
+    assert_near(groups, [-1, -3], 0.06)
+
+
+def test_each_group_has_its_own_effect_of_two_doses():
+    frame = draw(dose=lambda rng, a, b: rng.integers(0, 2, len(a)), mean=lambda d, a, b: d * (1 + (b > 0)) + a, noise=1)
+    analysis = frame.with_columns(high=pl.col("b") > 0).dml.analyze("y", "d", ["a"], estimand="slope", learner="lasso")
+    assert_near(analysis.group_effects("high").sort("high"), [1, 2], 0.08)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_slope_of_a_curve_that_is_steep_at_a_limit_of_the_dose(sign):
+    frame = draw(
+        dose=lambda rng, a, b: sign * rng.random(len(a)), mean=lambda d, a, b: np.sqrt(sign * d) + a, noise=0.002
+    )
+    assert abs(fit(frame, "slope", learner="linear")["estimate"][0] - sign) < 0.025
+
+
 def test_a_mass_at_zero_has_its_own_mean_and_no_slope():
     frame = draw(
         dose=lambda rng, a, b: (a + rng.logistic(size=len(a)) > 0) * rng.lognormal(0.2 * b, 0.4),
@@ -103,6 +156,14 @@ def test_a_mass_at_zero_has_its_own_mean_and_no_slope():
     assert result["n_obs"][-1] == (frame["d"] > 0).sum()
     assert "leaves out" in result["note"][-1]
     assert fit(frame, "dose_response")["dose"][0] == 0
+    frame = frame.with_columns(high=pl.col("a") > 0)
+    groups = frame.dml.analyze("y", "d", X, estimand="slope", learner="lasso").group_effects("high").sort("high")
+    assert_near(groups, [1, 1], 0.15)
+    assert (
+        groups["n_obs"].to_list()
+        == frame.filter(pl.col("d") > 0)["high"].value_counts().sort("high")["count"].to_list()
+    )
+    assert groups["note"].str.contains("leaves out").to_list() == [True, True]
 
 
 def test_weights_choose_the_population_and_absorbed_effects_keep_the_level(data):

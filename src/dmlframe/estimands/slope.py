@@ -58,7 +58,10 @@ def _slopes(series: Series, batch: Batch) -> Floats:
 
 
 def _directions(fit: Regression, batch: Batch) -> Floats:
-    """(2, 5, rows): a constant, the row's usual dose and fit, and how far its own lie from those; and their slopes."""
+    """(2, 5, rows): a constant, the row's usual dose and fit, and how far its own lie from those; and their slopes.
+
+    Each row is left out of its own fit, since weights that balance the fit would otherwise follow its noise.
+    """
     series, axis, modifiers = fit.series, fit.series.axis, fit.series.modifiers.values(batch)
     doses, counted = axis.target.observed(batch), _counted(axis, batch)
     known = axis.points if axis.discrete else axis.rest
@@ -73,13 +76,25 @@ def _directions(fit: Regression, batch: Batch) -> Floats:
         height = (fitted(below) * (above - usual) + fitted(above) * (usual - below)) / (above - below)
     else:
         height = fitted(usual)
-    moves = np.array([usual - axis.plain.mean, height, doses - usual, fitted(doses) - height]) * counted
+    moves = (
+        np.array([usual - axis.plain.mean, height, doses - usual, fitted(doses) - _own_part(fit, batch) - height])
+        * counted
+    )
     return np.array([[counted, *moves], [*np.zeros((3, batch.size)), counted, fit.coefs @ _slopes(series, batch)]])
+
+
+def _own_part(fit: Regression, batch: Batch) -> Floats:
+    """How much of each row's fit is owed to its own outcome."""
+    # The other directions may nearly span a short series, and leave this part to fit the noise.
+    if fit.series.axis.discrete or not fit.series.pairs.size:
+        return np.zeros(batch.size)
+    residual, leverage = fit.parts(batch, np.empty((len(fit.coefs), 0)))[1], fit.leverage(batch)
+    return residual * leverage / (1 - leverage)
 
 
 def _equation(context: Context, plain: Context, axis: Axis, outcome: Target) -> Equation:
     fit, rows, token = Regression.of(context, plain, axis, outcome, _MARGIN), plain.design.rows, object()
-    totals, count = context.work.sample.reduce(
+    totals, inner = context.work.sample.reduce(
         lambda batch: (_slopes(fit.series, batch) @ batch.weights, _counted(axis, batch) @ batch.stands_for)
     )
     goal = totals[:, None] / rows
@@ -95,8 +110,8 @@ def _equation(context: Context, plain: Context, axis: Axis, outcome: Target) -> 
     made, name = fit.equation({}, terms, noise), axis.target.name
     if not fit.balances(goal)[0]:
         return refused(made, f"{name!r} varies too little among rows that are alike: no slope is identified.")
-    own, count, rows = Own(), round(count), plain.design.counted or rows
-    offers: dict[str, Any] = {"directions": partial(_directions, fit)}
+    own, count, rows = Own(), round(float(inner)), plain.design.counted or rows
+    offers: dict[str, Any] = {"directions": partial(_directions, fit), "own_part": partial(_own_part, fit)}
     if count < rows:
         ends = " or ".join(f"{point:g}" for point in axis.points[axis.ends])
         remark = f"A mass at an end has no slope, so this leaves out the {rows - count:,} rows with {name!r} = {ends}."

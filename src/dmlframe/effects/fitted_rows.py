@@ -85,6 +85,10 @@ class Rows:
         kept = self._fit.repeats[0].offers[self._fit.coefficient].get("kept")
         return kept and kept(self._whole)
 
+    def offered(self, name: str, number: int) -> Floats:
+        """The values of one repeat's offer."""
+        return self._fit.repeats[number].offers[self._fit.coefficient][name](self._whole)
+
 
 def _fit_of(row: Estimate, evidence: Evidence) -> _Fit:
     if evidence.rows.resident is not None:

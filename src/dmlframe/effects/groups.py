@@ -18,7 +18,7 @@ from dmlframe.core.workers import SERIAL
 from dmlframe.design.columns import label_field
 from dmlframe.design.limits import FEWEST_ROWS
 from dmlframe.design.roles import Columns, Name
-from dmlframe.effects import joint_tests, shrinkage
+from dmlframe.effects import joint_tests, rebalancing, shrinkage
 from dmlframe.effects.columns import further_columns
 from dmlframe.effects.fitted_rows import Further, Rows, cluster_ids, resident_rows
 from dmlframe.effects.levels import Divided, solve_levels
@@ -62,6 +62,7 @@ def group_effects(
     def work(row: Estimate, evidence: Evidence) -> list[Estimate]:
         division, own = Division(len(examples), cluster_ids(evidence)), further.rows(row, evidence)
         sample = own.map(lambda rows: Divided.of(rows, rows.repeats, division, [codes_of(rows)]))
+        sample = rebalancing.in_levels(sample, evidence.effects) if "directions" in evidence.offers else sample
         findings = solve_levels(results.plan, row, sample, division, adjust == "romano_wolf")
         findings = _compared(results.plan, evidence, findings, level if joint else None)
         findings = shrinkage.shrunk(findings, evidence, level) if shrink else findings
@@ -83,6 +84,8 @@ def group_effects(
         if isinstance(own, str):
             present = np.unique(codes[members[edges[row.group] : edges[row.group + 1]]])
             own = [row.finding({"level": code}, None, own) for code in present]
+        elif row.evidence and (left_out := row.evidence.offers.get("left_out")):
+            own = [replace(each, notes=(*each.notes, left_out)) for each in own]
         findings += own
     keys = {name: source.take(name, examples[[each.details["level"] for each in findings]]) for name in names}
     _, numbers = tested_together(

@@ -13,7 +13,7 @@ from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError, InapplicableError
 from dmlframe.core.samples import BATCH_ROWS, Sample
-from dmlframe.effects import joint_tests
+from dmlframe.effects import joint_tests, rebalancing
 from dmlframe.effects.basis import Basis, basis_of
 from dmlframe.effects.fitted_rows import Rows
 from dmlframe.effects.modifiers import Modifiers
@@ -92,7 +92,7 @@ def project(
     layout, first, resident = modifiers.layout, evidence.repeats[0], fitted.resident is not None
     terms, rows = len(first.solution.estimate), first.sandwich.rows
     needed = 48.0 * terms * (rows if resident else min(rows, BATCH_ROWS))
-    needed *= layout.width + len(layout.names) * (knots or 0)
+    needed *= (layout.width + len(layout.names) * (knots or 0)) * (4 if "directions" in evidence.offers else 1)
     if needed > limit:
         raise DMLError(
             f"A projection of {rows:,} rows on {layout.width:,} columns needs about {needed / 1e9:.3g} GB, past the "
@@ -130,14 +130,17 @@ def _solved(
     repeat, effects = evidence.repeats[number], evidence.effects if evidence.offers.get("partialled") else None
     sandwich, instrument = repeat.sandwich, repeat.instrument
 
-    def expand(pair: tuple[Rows, Floats]) -> tuple[Scored, Floats]:
-        scored = pair[0].repeats[number].times(pair[1])
+    def expand(pair: tuple[Scored, Floats]) -> tuple[Scored, Floats]:
+        scored = pair[0].times(pair[1])
         if effects:  # a residual's product with the basis is no longer free of the absorbed effects
             outcome, *products = scored.terms
             scored = replace(scored, terms=Terms(outcome, *map(effects.sweep_all, products)))
         return scored, pair[1]
 
-    sample = valued.map(expand)
+    if "directions" in evidence.offers:
+        sample = rebalancing.along(valued, number, evidence.effects).map(expand)
+    else:
+        sample = valued.map(lambda pair: expand((pair[0].repeats[number], pair[1])))
     sums, mass = sample.reduce(lambda pair: (pair[0].score.sums(pair[0].batch), pair[0].batch.weights.sum()))
     try:
         root = root_of(repeat.solution.root.score, sums)

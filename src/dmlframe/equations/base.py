@@ -207,6 +207,9 @@ class Equation:
     - `partialled`: true if the score regresses one residual on another.
     - `arms`, `members`, `chances`: two arms' names, who is in each, and the second's propensity before clipping.
     - `weights`: of the rows that the effect is about, and of the two arms. `kept`: the rows that a trim left.
+    - `left_out`: a note for each level on the rows that were not `kept`.
+    - `directions`: functions of the dose and their slopes, which `rebalancing.py` balances along a further column.
+    - `own_part`: what each row's fit there owes to its own outcome.
     - `levels`, `scale`: what `scales.py` needs to compare the arms afresh on some of the rows.
     - `bounds`, `clipped`, `precision`: where propensities are clipped, for which rows, and a signal's precision.
     - `modelled`, `errors`: which of the arms have an outcome model, and its predictions and residuals there.

@@ -29,13 +29,18 @@ from dmlframe.learners.tree_ensemble import Grove, grow
 Bits = NDArray[np.uint8]  # (bytes, rows): a bit for each bag
 
 BAG = 10  # trees
-_FEWEST_IN_A_LEAF = 5  # rows behind any stored mean, so that none gives a row away
+_FEWEST_IN_A_LEAF = 5  # rows, and clusters, behind any stored mean, so that it gives none of them away
 _BINS = 256
 _MOST_SEARCHED = 25_000  # rows on which one tree chooses its splits
 _USUAL_LEAF, _MOST_LEAVES = 15, 128
 _ROWS_AT_ONCE, _MEASURED = 4096, 1000
 _TINY = np.finfo(float).tiny
 _SLIGHT = 0.05  # of the mean of instrument · treatment: below it, a ratio is mostly its denominator's noise
+_WEAK = 0.25  # of the same mean: a region below it is set apart from the others
+_FEWEST_TELLING = 10  # equal rows that a weak region's strength must be worth; with an instrument, its F statistic
+_APART = 10  # standard deviations of the slopes, which is more than any difference between effects
+_ROWS_FOR_RARITY = 12  # puts about three rare events in a leaf
+_COMMON = 8  # the rarity of normal noise with 5% treated, where larger leaves would only hide bias
 
 
 class Local(NamedTuple):
@@ -93,7 +98,9 @@ class HonestForest:
         within = np.maximum(of_trees - of_bags / size, 0) / (size - 1)
         # What a bag's own few trees add is taken off, but never so far that chance could leave no variance at all.
         variance = np.maximum(between - within, within * np.sqrt(2 / bags)) + between / bags
-        return np.array([effect * self.unit, variance * (self.unit / slope) ** 2])
+        # Without strength the bags agree on nothing at all, and the effect is as unknown as from a single row.
+        unknown = np.clip(1 - b / _SLIGHT, 0, 1) ** 2
+        return np.array([effect * self.unit, np.maximum(variance / slope**2, unknown) * self.unit**2])
 
 
 def _bag_sums(
@@ -147,14 +154,19 @@ def grow_forest(
     floored = np.copysign(np.maximum(np.abs(instrument), 1e-4 * np.abs(instrument).mean()), instrument)
     slopes, precision = training.outcome / floored, floored**2
     each = weights if training.counts is None else weights / training.counts
+    counts = np.ones(len(weights), np.int64) if training.counts is None else training.counts
+    weak, slight, blind = _weak_rows(binned, bins, products[:, 1], each, counts, training.clusters, seed)
+    if weak.any():
+        slopes, precision = _set_apart(weak * (1 + (slight | blind)), slopes, precision, weights)
+        products[blind] = 0  # the ratio of a few rows fits them exactly, and would show no variance
 
-    def tree(rows: Ints, drawn: Ints, number: int, rng: np.random.Generator) -> _Tree:
+    def tree(rows: Ints, drawn: Ints, usual: int, number: int, rng: np.random.Generator) -> _Tree:
         choosing = _half(drawn, [place[rows] for place in training.clusters[:1]], rng)[0]
         searched, filling = np.flatnonzero(choosing), np.flatnonzero(drawn - choosing)
         if len(searched) > _MOST_SEARCHED:
             searched = np.sort(rng.choice(searched, _MOST_SEARCHED, replace=False))
         own, nodes, sets = rows[searched], np.zeros((1, 3), np.int32), np.empty(0, np.uint16)
-        leaf = min_leaf or max(_USUAL_LEAF, len(own) // _MOST_LEAVES)
+        leaf = min_leaf or max(usual, len(own) // _MOST_LEAVES)
         if len(own) >= 2 * leaf:
             grove = grow(
                 binned.take(own, axis=1), bins, np.arange(len(own)), slopes[own],
@@ -166,16 +178,19 @@ def grow_forest(
         walk = Walk.of(numbers, np.array([0, len(nodes)]), nodes, sets)
         shares = each[own] * (drawn - choosing)[filling]
         fill_leaves(binned, own.astype(np.uint32), shares, products, _FEWEST_IN_A_LEAF, walk, sums)
-        return _Tree(nodes, sets, sums[:, :2])
+        if not training.clusters:
+            return _Tree(nodes, sets, sums[:, :2])
+        leaves = _leaves(Grove(numbers, len(binned), walk.roots, nodes, walk.places, sets), binned, own)
+        return _Tree(nodes, sets, sums[_lenders(nodes, leaves, [place[own] for place in training.clusters]), :2])
 
     def bag(first: int) -> tuple[list[_Tree], NDArray[np.uint8]]:
         rng = np.random.default_rng(salt(seed, first))
-        counts = np.ones(len(weights), np.int64) if training.counts is None else training.counts
         drawn, unseen = _half(counts, training.clusters, rng)
         rows, grown = np.flatnonzero(drawn), []
+        usual = max(_USUAL_LEAF, _leaf_for_rare_events(each[rows] * products[rows, 0], drawn[rows]))
         for number in range(first, first + BAG):
             checkpoint()
-            grown.append(tree(rows, drawn[rows], number, rng))
+            grown.append(tree(rows, drawn[rows], usual, number, rng))
         return grown, np.packbits(unseen)
 
     bags, unseen = zip(*workers.map(bag, range(0, trees, BAG)), strict=True)
@@ -185,6 +200,90 @@ def grow_forest(
     forest = _joined([each for grown in bags for each in grown], bins, float(scales[0] / scales[1]))
     effect, variance, _ = forest.at(block.take(np.arange(min(len(weights), _MEASURED))))
     return replace(forest, signal=max(float(np.mean(effect**2 / np.maximum(variance, _TINY))) - 1, 0.0)), usable
+
+
+def _leaves(grove: Grove, binned: Binned, rows: Ints) -> Ints:
+    """The node of a single tree in which each of the rows ends."""
+    return replace(grove, values=np.arange(len(grove.nodes), dtype=float)).total(binned, rows).astype(np.int64)
+
+
+def _weak_rows(
+    binned: Binned, bins: Bins, strengths: Floats, each: Floats, counts: Ints, clusters: Sequence[Ints], seed: int
+) -> Mask:
+    """Three masks. The first has the regions where the treatment hardly varies, or the instrument hardly moves it.
+
+    Among those, the second has the ones of next to no strength, and the third those whose strength is uncertain.
+    A pruned tree of the strengths proposes regions from each half of the rows, and the other half has to confirm them.
+    """
+    masks, everyone = np.zeros((3, len(each)), bool), np.arange(len(each))
+    if np.ptp(strengths) == 0:
+        return masks
+    first = _half(counts, clusters[:1], np.random.default_rng(seed))[0]
+    for proposing in first, counts - first:
+        rows = np.flatnonzero(proposing)[: 4 * _MOST_SEARCHED]
+        if len(rows) < 2 * _FEWEST_IN_A_LEAF:
+            continue
+        size = proposing[rows].sum()
+        grove = grow(
+            binned, bins, rows, strengths, each * proposing, trees=range(1), seed=seed, max_depth=8, bootstrap=False,
+            min_leaf=max(_USUAL_LEAF * len(rows) // size, 1), features=len(binned), prune=8 / size,
+        )  # fmt: skip
+        leaves = _leaves(grove, binned, everyone)
+        others, nodes = counts - proposing, len(grove.nodes)
+        total, found = (np.bincount(leaves, each * others * values, nodes) for values in (1, strengths))
+        # The variance of a leaf's sum, were its rows like any others.
+        spread = np.average((strengths - 1) ** 2, weights=each * counts) * np.bincount(leaves, each**2 * others, nodes)
+        spread *= _design_effect(each * counts * (strengths - 1), clusters)
+        weak = (found < _WEAK * total) & (total - found > 3 * np.sqrt(spread))
+        sums, squares = (np.bincount(leaves, counts * (each * strengths) ** power, nodes) for power in (1, 2))
+        blind = sums <= np.sqrt(_FEWEST_TELLING * squares)
+        masks |= (weak & np.array([weak, found < _SLIGHT * total, blind]))[:, leaves]
+    return masks
+
+
+def _design_effect(values: Floats, clusters: Sequence[Ints]) -> float:
+    """How many times the clusters raise the variance of the values' sum."""
+    return max([1.0, *(np.sum(np.bincount(place, values) ** 2) / (values @ values) for place in clusters)])
+
+
+def _set_apart(grades: Ints, slopes: Floats, precision: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """Slopes and precisions on which a tree first parts the rows by their grade of weakness, which is 0 for most.
+
+    Weak rows' own slopes weigh next to nothing, so they would share the others' leaves, and with them their intervals.
+    """
+    usual = np.average(precision, weights=weights)
+    apart = _APART * np.sqrt(np.average(slopes**2, weights=weights * precision)) or 1.0
+    return np.where(grades, grades * apart, slopes), np.where(grades, usual, precision)
+
+
+def _leaf_for_rare_events(scores: Floats, counts: Ints) -> int:
+    """The rows that a leaf needs where a few hold most of the variance, since leaves without any would show none.
+
+    For events of chance p, the mean square is about 1 / 4p times the squared mean size. For normal noise it is π/2.
+    """
+    if not scores.any():
+        return 0
+    rarity = np.average((scores / np.average(np.abs(scores), weights=counts)) ** 2, weights=counts)
+    return int(_ROWS_FOR_RARITY * (rarity - _COMMON) / counts.mean())
+
+
+def _lenders(nodes: Codes, leaves: Ints, clusters: Sequence[Ints]) -> Ints:
+    """For each node, the nearest at or above it that holds five clusters of each kind, or all that the root holds."""
+    inner = np.flatnonzero(nodes[:, CHILD])
+    left, parents, enough = nodes[inner, CHILD], np.zeros(len(nodes), np.int64), np.ones(len(nodes), bool)
+    parents[left] = parents[left + 1] = inner
+    for place in clusters:
+        # A bit for each cluster. Past 64 some share one, which can only make a count too low.
+        marks, bits = np.zeros(len(nodes), np.uint64), (np.bincount(place) > 0).cumsum()[place] % 64
+        np.bitwise_or.at(marks, leaves, np.uint64(1) << bits.astype(np.uint64))
+        while ((joined := marks[left] | marks[left + 1]) != marks[inner]).any():
+            marks[inner] = joined
+        held = np.unpackbits(marks.view(np.uint8)).reshape(-1, 64).sum(axis=1)
+        enough &= held >= min(_FEWEST_IN_A_LEAF, held[0])
+    lenders = np.where(enough, np.arange(len(nodes)), parents)
+    while not enough[lenders].all():
+        lenders = lenders[lenders]
+    return lenders
 
 
 def _half(counts: Ints, clusters: Sequence[Ints], rng: np.random.Generator) -> tuple[Ints, Mask]:

@@ -155,6 +155,61 @@ def test_a_region_without_overlap_gets_no_wild_effects():
     assert found.filter("far")["effect_std_error"].min() > 1  # nothing is known there, and the interval says so
 
 
+@pytest.mark.parametrize("options", [{"estimand": "coef"}, {"estimand": "late", "z": "z"}])
+@pytest.mark.parametrize("forest", [QUICK, PLAIN])
+def test_a_segment_that_says_nothing_gets_wide_intervals_and_the_others_do_not(options, forest):
+    """Nobody in it is treated, or the offer moves nobody."""
+    frame = draw().with_columns(pl.col("x3") > 0.67, z=pl.Series(np.random.default_rng(1).integers(2, size=2000)))
+    d = pl.when("x3").then("d").otherwise("z") if "z" in options else pl.col("d") * ~pl.col("x3")
+    frame = frame.with_columns(d=d, y=pl.col("y") - pl.col("truth") * pl.col("d") + d)
+    with quiet():
+        found = analyze(frame, **options).cate(X, learner=forest).predict(frame)
+    assert found.filter("x3")["effect_std_error"].min() > 1
+    assert found.filter(~pl.col("x3"))["effect_std_error"].median() < 0.3
+    assert (found["effect"] - 1).abs().max() < 1
+
+
+def test_rare_events_invent_no_variation():
+    rng = np.random.default_rng(0)
+    frame = draw(rows=12_000).with_columns(d=rng.random(12_000) < 0.05, truth=0.02)
+    frame = frame.with_columns(y=pl.Series(rng.random(12_000)) < 0.005 + 0.02 * pl.col("d"))
+    with quiet():
+        found = analyze(frame, estimand="ate").cate(X, learner=PLAIN).predict(frame.head(1000))
+    assert found["effect"].std() < 0.01
+    assert covered(found) > 0.9
+
+
+@pytest.mark.parametrize("options", [{"cluster": "id"}, {"frequencies": "n"}])
+def test_no_leaf_holds_one_customers_score(options):
+    frame = draw(rows=200).with_row_index("id").with_columns(n=12)
+    with quiet():
+        model = analyze(pl.concat([frame] * 12) if "cluster" in options else frame, estimand="ate", **options)
+    model = model.cate(X, learner=PLAIN)._models[0]
+    scores, forest = np.unique(model.repeats[0].terms.outcome - model.held_out[0]), model.forests[0]
+    leaves = np.unique(forest.grove.values) * forest.unit
+    assert len(leaves) > 300
+    assert np.isclose(leaves[:, None], scores, rtol=2e-7, atol=0).sum() < 3  # seven digits can agree by chance
+
+
+@pytest.mark.parametrize("learner", [QUICK, "lasso"])
+def test_a_curve_is_the_weighted_mean_of_all_the_rows_predictions(learner):
+    frame = draw(effect=lambda x: x[0] + 5 * x[2]).with_columns(w=np.random.default_rng(1).lognormal(size=2000))
+    cate = analyze(frame, estimand="ate", weights="w").cate(X, learner=learner)
+    curve = cate.curve("x1")[::8]
+    means = [np.average(cate.predict(frame.with_columns(x1=at))["effect"], weights=frame["w"]) for at in curve["x1"]]
+    assert curve["estimate"].to_list() == approx(means, abs=0.02)
+
+
+def test_importances_stay_within_the_predictions_variance_under_long_tails():
+    frame = draw(effect=lambda x: 1.0)
+    frame = frame.with_columns(y=pl.col("y") + np.random.default_rng(0).standard_t(1.5, 2000))
+    with quiet():
+        cate = analyze(frame, estimand="ate").cate(X, learner=dmlframe.learners.Tree(max_depth=4))
+    table = cate.importance()
+    assert table["importance"].abs().max() <= cate.predict(frame)["effect"].var()
+    assert (table["importance"] < 3 * table["std_error"]).all()
+
+
 def test_weights_decide_whose_effect_it_is():
     frame = draw(rows=4000, effect=lambda x: 2.0 * (x[2] > 0)).with_columns(w=1 + 8 * (pl.col("x3") > 0))
     found = analyze(frame, estimand="ate", weights="w").cate("x1", learner=PLAIN).predict(frame)
@@ -268,6 +323,7 @@ def test_importance_is_the_variance_explained_and_ignores_noise_of_many_values(l
     assert table["column"][:2].to_list() == ["x1", "x3"]
     assert table["importance"][:2].to_list() == approx([1, 0.16], rel=0.3)
     assert table["importance"][2:].abs().max() < 0.015
+    assert 0.02 < table["std_error"][0] < 0.1
 
 
 def test_a_projections_importance_is_least_squares_own_less_its_noise():
@@ -276,6 +332,8 @@ def test_a_projections_importance_is_least_squares_own_less_its_noise():
     slope = cate.tidy().row(1, named=True)
     expected = (slope["estimate"] ** 2 - slope["std_error"] ** 2) * frame["x1"].var(ddof=0)
     assert row(cate.importance())["importance"] == approx(expected)
+    delta = 2 * slope["estimate"] * slope["std_error"] * frame["x1"].var(ddof=0)
+    assert row(cate.importance())["std_error"] == approx(delta, rel=0.01)
     y, d, x1, x2 = frame["y", "d", "x1", "x2"].to_numpy().T
     ols = sm.OLS(y, sm.add_constant(np.column_stack([d * x1, d, x1, x2, x1 * x2]))).fit()
     assert expected == approx(ols.params[1] ** 2, abs=0.03)

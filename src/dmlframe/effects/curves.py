@@ -12,6 +12,9 @@ import polars as pl
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError, listed, unknown
+from dmlframe.core.folds import shuffle
+from dmlframe.core.samples import Resident
+from dmlframe.core.workers import SERIAL
 from dmlframe.design.columns import Field, control_field
 from dmlframe.design.computed import inputs_of, is_rowwise
 from dmlframe.design.roles import Name, among
@@ -21,8 +24,9 @@ from dmlframe.effects.fitted_rows import Further
 from dmlframe.effects.meta_learners import MetaLearner
 from dmlframe.effects.modifiers import beside_modifiers
 from dmlframe.effects.projection import Projection
+from dmlframe.effects.scored import Scored
+from dmlframe.inference.scores import Score, Terms, solve
 from dmlframe.inference.summary import t_columns
-from dmlframe.kernels.hashing import scramble
 from dmlframe.results.tidy import floats, frame
 from dmlframe.results.values import Estimate, Results
 from dmlframe.sources.backend import joined, named
@@ -31,7 +35,8 @@ from dmlframe.sources.memory import MemorySource
 
 _NUMBERS = ("estimate", "std_error", "conf_low", "conf_high", "band_low", "band_high")
 _LIMITED = [place for place, name in enumerate(_NUMBERS) if name != "std_error"]
-_AVERAGED = 200  # rows over which a learner's predictions are averaged
+_SAMPLED = 200  # rows that a learner predicts at every point
+_PREDICTIONS = 30_000  # for the points that are averaged over all the rows, of which there are at least three
 
 
 def axis(on: Sequence[Name], column: Name) -> Name:
@@ -82,10 +87,7 @@ def curve(
                 _projected(model, moved, model.modifiers.of(source, positions[grid]), level, results.plan.seed)
             )
         else:
-            ids, weights = model.repeats[0].batch.ids, model.repeats[0].batch.weights
-            sample = scramble(ids, 0).argsort()[:_AVERAGED]
-            block = model.modifiers.mixed(moved, np.repeat(grid, len(sample)), np.tile(sample, len(grid)))
-            numbers.append(_learned(model, block, weights[sample], level))
+            numbers.append(_learned(model, moved, grid, level))
         limit = limits[model.row]
         numbers[-1][_LIMITED] = numbers[-1][_LIMITED].clip(-limit, limit)
         rows += [model.row] * len(grid)
@@ -117,14 +119,43 @@ def _grid(values: Floats, points: int | None) -> Ints:
     return present[first]
 
 
-def _learned(model: MetaLearner, block: Block, weights: Floats, level: float) -> Floats:
-    """Means over each run of rows. The mean of a forest's standard errors is at least their mean's own."""
-    values = model.at(block) if isinstance(model, ForestLearner) else [model.predict(block)]
-    means = [np.average(each.reshape(-1, len(weights)), axis=1, weights=weights) for each in values]
+def _learned(model: MetaLearner, moved: Sequence[Name], grid: Ints, level: float) -> Floats:
+    """Means over the fitted rows, with the `moved` columns taken from each row of `grid` in turn.
+
+    A few of the points are averaged over all the rows. Between those, a sample gives the curve's shape.
+    """
+    scored, points = model.repeats[0], np.arange(len(grid))
+    everyone, order = np.arange(scored.batch.size), shuffle(scored.batch.ids, None, 0)
+    sample = by_weight(order, scored.batch.weights[order], _SAMPLED)
+    block = model.modifiers.mixed(moved, np.repeat(grid, _SAMPLED), np.tile(sample, len(grid)))
+    found = model.at(block) if isinstance(model, ForestLearner) else [model.predict(block)]
+    effects, *errors = (each.reshape(len(grid), _SAMPLED) for each in found)
+    exact = np.unique(np.linspace(0, points[-1], max(_PREDICTIONS // len(everyone), 3)).round().astype(int))
+    blocks = (model.modifiers.mixed(moved, np.full(len(everyone), row), everyone) for row in grid[exact])
+    means, variances = np.array([mean_and_variance(scored, model.predict(each)) for each in blocks]).T
+    between = np.array([np.interp(points, exact, own) for own in np.eye(len(exact))]).T
+    bends = effects - between @ effects[exact]
+    numbers = [between @ means + bends.mean(axis=1)]
     if isinstance(model, ForestLearner):
-        bounds = t_columns(means[0], means[1], np.array(model.dof), level)
-        means += [bounds["conf_low"], bounds["conf_high"]]
-    return np.vstack([means, np.full((len(_NUMBERS) - len(means), len(means[0])), np.nan)])
+        # The mean of a forest's standard errors is at least their mean's own.
+        numbers.append(np.sqrt(errors[0].mean(axis=1) ** 2 + between @ variances + bends.var(axis=1) / _SAMPLED))
+        bounds = t_columns(numbers[0], numbers[1], np.array(model.dof), level)
+        numbers += [bounds["conf_low"], bounds["conf_high"]]
+    return np.vstack([numbers, np.full((len(_NUMBERS) - len(numbers), len(grid)), np.nan)])
+
+
+def by_weight(rows: Ints, weights: Floats, count: int) -> Ints:
+    """So many of the rows, evenly spaced along their weights, so that a plain mean over them is a weighted one."""
+    return rows[weights.cumsum().searchsorted((np.arange(count) + 0.5) / count * weights.sum())]
+
+
+def mean_and_variance(scored: Scored, values: Floats) -> tuple[float, float]:
+    """The mean of a value for each row, and that mean's variance, with the fit's weights and clusters."""
+    if not np.ptp(values):
+        return float(values[0]), 0.0
+    ones = np.ones((1, len(values)))
+    found = solve(Resident([scored.batch], SERIAL), Score(lambda batch: Terms(values, ones, ones)), scored.sandwich)
+    return float(found.estimate[0]), float(found.covariance[0, 0])
 
 
 def _projected(model: Projection, moved: Sequence[Name], block: Block, level: float, seed: int) -> Floats:

@@ -16,7 +16,7 @@ from dmlframe.core.batches import Block
 from dmlframe.core.workers import SERIAL
 from dmlframe.kernels.honest_trees import Walk, fill_leaves
 from dmlframe.learners import CausalForest, Stack
-from dmlframe.learners.honest_forest import Training, grow_forest
+from dmlframe.learners.honest_forest import Training, _lenders, grow_forest
 from dmlframe.saving.kinds import DamagedError
 
 X = names(3)
@@ -177,6 +177,13 @@ def test_rare_events_invent_no_variation():
         found = analyze(frame, estimand="ate").cate(X, learner=PLAIN).predict(frame.head(1000))
     assert found["effect"].std() < 0.01
     assert covered(found) > 0.9
+
+
+def test_a_leaf_of_fewer_than_five_customers_takes_the_values_of_a_node_with_five():
+    """Customer 0 is in both of the lowest leaves, so their parent holds four customers and not five."""
+    nodes = np.array([[0, 0, 1], [0, 0, 0], [0, 1, 3], [0, 0, 0], [0, 0, 0]], np.int32)
+    leaves, customers = np.repeat([1, 3, 4], [5, 2, 3]), np.array([4, 5, 6, 7, 8, 0, 1, 0, 2, 3])
+    assert _lenders(nodes, np.tile(leaves, 12), [np.tile(customers, 12)]).tolist() == [0, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("options", [{"cluster": "id"}, {"frequencies": "n"}])

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.batches import Block, Layout
+from dmlframe.core.batches import Batch, Block, Layout
 from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import Folds, hash_order, salt
 from dmlframe.core.workers import Workers
@@ -175,7 +175,19 @@ def _grown(
         weights=batch.weights[order],
         clusters=[batch.cluster_places(way)[1][order] for way in range(len(batch.clusters))],
         counts=None if batch.counts is None else np.ceil(batch.counts[order]).astype(np.int64),
+        originals=_originals(batch, order),
     )
     features = settings.features(len(layout.sources))
     forest, unseen = grow_forest(training, settings.trees, settings.min_leaf, features, seed, Workers(plan.threads))
     return forest, unseen[:, order.argsort()]
+
+
+def _originals(batch: Batch, order: Ints) -> list[Ints]:
+    """Under `frequencies`, a number that the copies of a row share, so that no leaf holds only those.
+
+    A table of 0/1 outcomes and treatments is exempt: it counts people, and has at most four rows for any leaf's cell.
+    """
+    if batch.counts is None or len(batch.clusters) or all(len(np.unique(each)) <= 2 for each in batch.targets):
+        return []
+    _, first, place = np.unique(batch.positions[order], return_index=True, return_inverse=True)
+    return [first[place]]

@@ -132,6 +132,7 @@ class Training(NamedTuple):
     weights: Floats
     clusters: Sequence[Ints]  # for each cluster column, each row's number in it
     counts: Ints | None  # how many independent rows each stands for
+    originals: Sequence[Ints] = ()  # where rows are copies, each one's number of its original
 
 
 class _Tree(NamedTuple):
@@ -178,10 +179,10 @@ def grow_forest(
         walk = Walk.of(numbers, np.array([0, len(nodes)]), nodes, sets)
         shares = each[own] * (drawn - choosing)[filling]
         fill_leaves(binned, own.astype(np.uint32), shares, products, _FEWEST_IN_A_LEAF, walk, sums)
-        if not training.clusters:
+        if not (owners := [*training.clusters, *training.originals]):
             return _Tree(nodes, sets, sums[:, :2])
         leaves = _leaves(Grove(numbers, len(binned), walk.roots, nodes, walk.places, sets), binned, own)
-        return _Tree(nodes, sets, sums[_lenders(nodes, leaves, [place[own] for place in training.clusters]), :2])
+        return _Tree(nodes, sets, sums[_lenders(nodes, leaves, [place[own] for place in owners]), :2])
 
     def bag(first: int) -> tuple[list[_Tree], NDArray[np.uint8]]:
         rng = np.random.default_rng(salt(seed, first))

@@ -244,7 +244,7 @@ def _weak_rows(
 
 def _design_effect(values: Floats, clusters: Sequence[Ints]) -> float:
     """How many times the clusters raise the variance of the values' sum."""
-    return max([1.0, *(np.sum(np.bincount(place, values) ** 2) / (values @ values) for place in clusters)])
+    return max([1.0, *(float(np.sum(np.bincount(place, values) ** 2) / (values @ values)) for place in clusters)])
 
 
 def _set_apart(grades: Ints, slopes: Floats, precision: Floats, weights: Floats) -> tuple[Floats, Floats]:

@@ -224,6 +224,7 @@ class Cate(files.PicklesAsFile, Generic[Frame]):
         """Each `column`'s `importance`, largest first: the variance of the effect that the model explains through it.
 
         It is measured so that a column of noise gets about zero, on either side, however many values it has.
+        `std_error` says how much of it may be chance.
         """
         return importance.importance(self._fit("importance"), self._rows, self._models, self.on)
 

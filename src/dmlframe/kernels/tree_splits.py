@@ -86,24 +86,31 @@ def scan_numbers(
         bins = max(bins, sizes[scan.columns[lane]])
     compared, packed = size <= FEW and 2 * size < bins <= 2**15, 3 * size < bins
     width = size if compared else 0 if packed else bins
+    listed = scan.columns
+    a, b, c, d = binned[listed[0]], binned[listed[1]], binned[listed[2]], binned[listed[3]]
     if compared:
-        listed = scan.columns
-        a, b, c, d = binned[listed[0]], binned[listed[1]], binned[listed[2]], binned[listed[3]]
         for i in range(size):
             row = members[i]
             scan.bins[i] = a[row] | b[row] << 16 | c[row] << 32 | d[row] << 48
         for start in range(0, size, RANKED):
             rank_rows(scan.bins, size, start, scan.ranks)
-    for lane in range(lanes):
-        levels = binned[scan.columns[lane]]
-        if compared:
-            for i in range(size):
-                add_row(slots, lane * stride + scan.ranks[i, lane], pairs, i)
-        elif packed:
-            width = max(width, _add_packed(levels, bins, members, pairs, lane, scan))
-        else:
-            for i in range(size):
-                add_row(slots, lane * stride + levels[members[i]], pairs, i)
+        for i in range(size):
+            for lane in range(LANES):
+                if lane < lanes:
+                    add_row(slots, lane * stride + scan.ranks[i, lane], pairs, i)
+    elif packed:
+        for lane in range(lanes):
+            width = max(width, _add_packed(binned[scan.columns[lane]], bins, members, pairs, lane, scan))
+    else:  # row by row: a column of few values adds to one slot again and again, and would wait on itself
+        for i in range(size):
+            row = members[i]
+            add_row(slots, a[row], pairs, i)
+            if lanes > 1:
+                add_row(slots, stride + b[row], pairs, i)
+            if lanes > 2:
+                add_row(slots, 2 * stride + c[row], pairs, i)
+            if lanes > 3:
+                add_row(slots, 3 * stride + d[row], pairs, i)
     try_cuts(slots, stride, width, size, mean, weight, min_leaf, gains)
 
     best, chosen, tie = NO_SPLIT, 0, tolerance / weight

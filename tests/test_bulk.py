@@ -59,6 +59,21 @@ def test_the_default_in_bulk_equals_each_own_fit(monkeypatch, sizes, width, leas
     assert len(in_bulk(draw(sizes, width), monkeypatch, learner="auto")) >= least
 
 
+@pytest.mark.parametrize(
+    ("sizes", "width", "learner", "least"),
+    [
+        ([100] * 30 + [41, 57, 333], 6, "lasso", 26),
+        ([35, 49] * 10, 2, "lasso", 12),
+        ([470, 500, 640] * 3, 8, "auto", 4),
+    ],
+)
+def test_a_key_decides_the_folds_in_bulk_too(monkeypatch, sizes, width, learner, least):
+    frame = draw(sizes, width).with_columns(id=pl.format("r{}", pl.int_range(pl.len()).over("g")))
+    spoilt = pl.when(g=0, id="r1").then(pl.lit("r2")).when(g=1, id="r1").then(None).otherwise("id")
+    done = in_bulk(frame.with_columns(id=spoilt), monkeypatch, key="id", learner=learner)
+    assert len(done) >= least and done.isdisjoint({0, 1})
+
+
 def test_a_group_with_curves_takes_the_general_path(monkeypatch):
     frame = draw([600] * 8, 3).with_columns(
         d=pl.col("d") + (pl.col("g") == 0) * pl.col("x1").abs(), y=pl.col("y") + (pl.col("g") == 1) * pl.col("x1") ** 2

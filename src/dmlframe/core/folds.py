@@ -159,7 +159,10 @@ def deal(order: Ints, count: int) -> Places:
 
 def by_key(ids: Hashes, count: int, seed: int) -> Places:
     """Folds as a function of the key and the seed alone."""
-    hashes = scramble(ids, seed)
+    return of_hashes(scramble(ids, seed), count)
+
+
+def of_hashes(hashes: Hashes, count: int) -> Places:
     block = ((hashes >> np.uint64(32)) * np.uint64(count)) >> np.uint64(32)
     return block.astype(np.int32), (hashes & np.uint64(2**31 - 1)).astype(np.int32)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Hashes, Ints, Mask
 from dmlframe.core.errors import DMLError
+from dmlframe.core.folds import by_key, salt
 from dmlframe.core.workers import SERIAL, Workers, single_threaded_blas
 from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.raw import Schema
@@ -51,17 +52,21 @@ def fit_ordinary_groups(source: Source, groups: Groups, job: Job[Estimate]) -> d
         rows = sizes[chosen]
         present = np.arange(rows.max()) < rows[:, None]
         places = order[starts[chosen, None] + np.arange(rows.max()) * present]
-        values = np.array([column[places] for column in columns], float)
+        values = np.array([column[places] for column in columns[: len(schema.numbers)]], float)
         no_levels = np.empty((0, places.size), np.int32)
         ids = hash_rows(values[2:].reshape(len(roles.x), -1), no_levels).reshape(places.shape)
         usable, surely = _screen(values, ids, rows)
+        if roles.key:
+            ids = columns[-1][places]
+            usable &= _are_keys(ids, present, plan)
         for place in np.flatnonzero(usable & ~surely):
             usable[place] = _survey_finds_nothing(groups, int(chosen[place]), schema, plan)
         if not usable.any():
             return []
         chosen, rows, ids = chosen[usable], rows[usable], ids[usable]
         y, d, controls = _centred(values if usable.all() else values[:, usable], present[usable])
-        together = Bulk(controls, ids, rows, request.learners.y, plan.folds, plan.seed, np.ones(len(rows), bool))
+        ordinary = np.ones(len(rows), bool)
+        together = Bulk(controls, ids, bool(roles.key), rows, request.learners.y, plan.folds, plan.seed, ordinary)
         with np.errstate(all="ignore"):  # a group that divides by zero gets NaN, and then the general path's message
             found = bulk.estimates(together, y, d, plan.steadies)
         return [
@@ -110,11 +115,11 @@ def _is_plain(plan: Plan, schemas: Sequence[Schema]) -> bool:
         1,
         None,
     )
+    fields = schema.fields[:-1] if roles.key else schema.fields
     numbers = all(
-        each.kind == "number" and not each.note and not (each.dtype and each.dtype.is_temporal())
-        for each in schema.fields
+        each.kind == "number" and not each.note and not (each.dtype and each.dtype.is_temporal()) for each in fields
     )
-    alone = len(schema.fields) == 2 + len(roles.x) and not roles.always and 0 < len(roles.x) <= _MOST_CONTROLS
+    alone = len(fields) == 2 + len(roles.x) and not roles.always and 0 < len(roles.x) <= _MOST_CONTROLS
     return known and defaults and numbers and alone and 2 < plan.folds <= FEW_FOLDS
 
 
@@ -137,6 +142,15 @@ def _screen_one_size(values: Floats, ids: Hashes) -> tuple[Mask, Mask]:
     wild = may_be_wild(ordered, high - low) & (levels > 2)
     plain = (levels[1] == rows) & ~(tied & (levels > _FEW_LEVELS))[2:].any(axis=0) & ~wild.any(axis=0)
     return usable, plain & (rows <= _ALL_SURVEYED)
+
+
+def _are_keys(ids: Hashes, present: Mask, plan: Plan) -> Mask:
+    """Whether each group's keys are all there and distinct, and leave no fold with half of its rows."""
+    ordered = np.sort(np.where(present, ids, np.iinfo(np.uint64).max), axis=1)
+    block = by_key(ids.ravel(), plan.folds, salt(plan.seed, 0, 0))[0].reshape(ids.shape)
+    largest = np.max([((block == fold) & present).sum(axis=1) for fold in range(plan.folds)], axis=0)
+    distinct = ((np.diff(ordered, axis=1) > 0) | ~present[:, 1:]).all(axis=1)
+    return (ordered[:, 0] > 0) & distinct & (2 * largest < present.sum(axis=1))
 
 
 def _centred(values: Floats, present: Mask) -> tuple[Floats, Floats, Floats]:

@@ -18,19 +18,22 @@ def tuned(
     """For each of `targets` and each fold, the lasso on its group's `controls` of least loss over the inner folds.
 
     `controls` is (groups, the constant and the columns, rows), and all zero in rows that only pad a group. A target's
-    row `order[i]` lies in `cell[i]`, of `shape` = (folds, inner folds). A problem that fails gets NaN.
+    row `order[i]` lies in `cell[i]`, of `shape` = (folds, inner folds); `cell` has one row, or one for each target. A
+    problem that fails gets NaN.
     """
     (_, columns, _), count = controls.shape, len(targets)
     size = (columns + 1) * (columns + 2) // 2
-    by_cell = cell.argsort(kind="stable")
-    starts = cell[by_cell].searchsorted(np.arange(shape[0] * shape[1] + 1))
+    places = cell + 1 + (shape[0] * shape[1] + 1) * np.arange(len(cell))[:, None]
+    starts = np.bincount(places.ravel(), minlength=len(cell) * (shape[0] * shape[1] + 1)).reshape(len(cell), -1)
+    starts = np.broadcast_to(starts.cumsum(axis=1), (count, starts.shape[1])).copy()
+    order = np.take_along_axis(order, cell.astype(np.uint16).argsort(axis=1, kind="stable"), axis=1)
     tile, cells = _aligned(int(np.diff(starts).max()), columns + 1), _aligned(shape[0] + 1, shape[1] + 1, size)
     out = np.zeros((count, shape[0], columns))
     record, losses = np.empty((WIDTH, len(grid) + 1, 4)), np.empty((2, len(grid)))
     side = -(-(columns - 1) // 4) * 4 + 1  # rows go in fours, and those of an odd length share no sets of the cache
     ends = np.empty((2, WIDTH), np.int64)
     _tune(
-        controls, groups, targets, np.ascontiguousarray(order[:, by_cell]), starts, tile, cells, _aligned(2, size),
+        controls, groups, targets, np.ascontiguousarray(order), starts, tile, cells, _aligned(2, size),
         _aligned(3, columns), _aligned(columns, side), offsets(columns - 1, side), _aligned(side, side),
         _aligned(WORK_ROWS, side), _aligned(STATES), record, losses, ends, grid, places_of(grid), padded(columns), out,
     )  # fmt: skip
@@ -101,11 +104,15 @@ def _sum_cells(
     for at in range(0, cells.size, WIDTH):
         store(cells, at, zero())
     for cell in range(folds * inner):
-        count, fold, part = starts[cell + 1] - starts[cell], cell // inner, cell % inner
+        count, fold, part = 0, cell // inner, cell % inner
+        for job in range(first, min(first + WIDTH, len(targets))):
+            count = max(count, starts[job, cell + 1] - starts[job, cell])
+        for at in range(0, count * stride, WIDTH):
+            store(tile, at, zero())
         for lane in range(WIDTH):
             job = min(first + lane, len(targets) - 1)
-            for i in range(count):
-                row = order[job, starts[cell] + i]
+            for i in range(starts[job, cell + 1] - starts[job, cell]):
+                row = order[job, starts[job, cell] + i]
                 for c in range(columns):
                     put(tile, i * stride + c * WIDTH + lane, item(controls, (groups[job] * columns + c) * rows + row))
                 put(tile, i * stride + columns * WIDTH + lane, targets[job, row])

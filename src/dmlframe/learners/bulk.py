@@ -10,7 +10,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.core.batches import Block, Layout
-from dmlframe.core.folds import Places, deal, salt
+from dmlframe.core.folds import Places, deal, of_hashes, salt
 from dmlframe.kernels import many_lassos
 from dmlframe.kernels.hashing import scramble
 from dmlframe.learners.auto import FEWEST_FOR_CURVES
@@ -44,6 +44,7 @@ class Bulk:
 
     controls: Floats  # (groups, the constant and the centred controls, rows)
     ids: Hashes
+    keyed: bool  # whether the ids are those of a key, which alone decides a row's fold
     rows: Ints
     learner: Learner
     folds: int
@@ -75,24 +76,26 @@ class Bulk:
     def inner(self, count: int) -> Codes:
         """Each row's inner fold on the first split."""
         every = np.arange(len(self.rows))
-        return _placed(self._shuffled(every, np.zeros_like(every)), self._places()[1] % np.int32(count))
+        order, (_, rank) = self._shuffled(every, np.zeros_like(every))
+        return _placed(order, rank % np.int32(count))
 
-    def _places(self) -> Places:
-        """Of the rows in shuffled order. They do not depend on how many follow, so all sizes share them."""
-        return deal(np.arange(self.ids.shape[1]), self.folds)
-
-    def _shuffled(self, groups: Ints, splits: Ints) -> Ints:
+    def _shuffled(self, groups: Ints, splits: Ints) -> tuple[Ints, Places]:
+        """Each group's rows in shuffled order, and their places. Dealt places are one row, which all sizes share."""
         hashes = self.ids[groups]
         for split in np.unique(splits).tolist():
             own = splits == split
             hashes[own] = scramble(hashes[own].ravel(), salt(self.seed, split, 0)).reshape(-1, hashes.shape[1])
-        hashes[np.arange(hashes.shape[1]) >= self.rows[groups, None]] = np.iinfo(np.uint64).max
-        return hashes.argsort(axis=1)
+        shuffled = np.where(np.arange(hashes.shape[1]) < self.rows[groups, None], hashes, np.iinfo(np.uint64).max)
+        order = shuffled.argsort(axis=1)
+        if self.keyed:
+            return order, of_hashes(np.take_along_axis(hashes, order, axis=1), self.folds)
+        block, rank = deal(np.arange(hashes.shape[1]), self.folds)
+        return order, (block[None], rank[None])
 
     def _cross_fit(self, groups: Ints, splits: Ints, targets: Floats) -> tuple[Floats, Mask, Codes]:
         """Each fold's coefficients, the columns that every fold's lasso kept, and each row's fold."""
         lasso = self.learner if isinstance(self.learner, Lasso) else Lasso()
-        order, (block, rank), width = self._shuffled(groups, splits), self._places(), self.controls.shape[1] - 1
+        (order, (block, rank)), width = self._shuffled(groups, splits), self.controls.shape[1] - 1
         cell, grid = block * lasso.cv + rank % lasso.cv, tuned_grid(int(self.rows.min()), width, lasso.penalties)
         coefs, block = np.zeros((len(groups), self.folds, 1 + width)), _placed(order, block)
 
@@ -102,10 +105,11 @@ class Bulk:
             self.ordinary[groups[~np.isfinite(coefs).all(axis=(1, 2))]] = False
             coefs[~self.ordinary[groups]] = 0
 
-        shape = self.folds, lasso.cv
-        where_ordinary(
-            lambda due: many_lassos.tuned(self.controls, groups[due], targets[due], order[due], cell, shape, grid)
-        )
+        def tuned(due: Mask) -> Floats:
+            cells, shape = cell[due] if self.keyed else cell, (self.folds, lasso.cv)
+            return many_lassos.tuned(self.controls, groups[due], targets[due], order[due], cells, shape, grid)
+
+        where_ordinary(tuned)
         kept = (coefs != 0).all(axis=1)
         if lasso is not self.learner:
             (held_out,) = _predictions(coefs, self.controls[groups], block, 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,14 @@ from dmlframe.core.samples import Sample
 from dmlframe.core.sparse import Entries, level_products
 from dmlframe.kernels import products
 from dmlframe.kernels.gram import Gram, Source, summarise
-from dmlframe.kernels.lanes import padded
+from dmlframe.kernels.lanes import WIDTH, padded
 
 MANY_LEVELS = 150  # past this, most products are between levels that never meet
 _SMALL = 150e6  # bytes of cells that are always worth summing in advance
 _NO_COLUMNS = np.empty(0, np.int64), np.empty((0, 0))
 _NOTHING = Source(
     cells=np.empty((0, 0, 0, 0)),
-    rows=np.empty((0, 0)),
+    rows=np.empty((0, 0, 0)),
     others=np.empty((0, 0), np.int32),
     values=np.empty((0, 0)),
     weights=np.empty(0),
@@ -85,7 +86,9 @@ class Moments:
         slots = int(min(size, max(16, self.memory_limit / 8 / (8 * (inner + 1) * size))))
         slots = slots if self.entries is None else min(slots, 16)  # descent needs no column of those
         parts, slot = np.empty((slots + 3, inner + 1, size)), np.empty(size + 1, np.int64)
-        return Gram(self.source, np.empty(blocks, bool), parts[3:], slot, parts[0], parts[1], parts[2, 0])
+        rows = len(self.source.weights)
+        ahead = np.zeros(size if rows else 0), np.empty((rows, WIDTH))
+        return Gram(self.source, np.empty(blocks, bool), parts[3:], slot, parts[0], parts[1], parts[2, 0], *ahead)
 
     def gram(self, training: Mask) -> Gram:
         view = self.blank()
@@ -204,10 +207,16 @@ class _Pass:
         values = Block.join([self.features.block(batch) for batch in batches])
         parts = zip(*map(self.rows, batches), strict=True)
         targets, weights, block, inner = (np.concatenate(part, axis=-1) for part in parts)
-        rows = np.zeros((len(weights), padded(leading)))
-        rows[:, 0] = 1
-        np.subtract(values.numbers.T, layout.centre, out=rows[:, 1:leading])
-        levels = np.where(values.codes >= 0, values.codes + layout.first[:, None], -1)
+        order = np.lexsort((block, inner))
+        targets, weights, block, inner = (each.take(order, axis=-1) for each in (targets, weights, block, inner))
+        rows = np.zeros((padded(leading) // WIDTH, len(weights), WIDTH))
+        rows[0, :, 0] = 1
+        for lane in range(WIDTH):
+            own = slice((lane - 1) % WIDTH, None, WIDTH)
+            centred = values.numbers[own].take(order, axis=1) - layout.centre[own, None]
+            rows[int(lane == 0) :][: len(centred), :, lane] = centred
+        codes = values.codes.take(order, axis=1)
+        levels = np.where(codes >= 0, codes + layout.first[:, None], -1)
         others = np.concatenate([levels, np.broadcast_to(self.dense[leading:, None], targets.shape)]).T.astype(
             np.int32, order="C"
         )
@@ -216,8 +225,8 @@ class _Pass:
         cell, count = block.astype(np.int64) * self.shape[1] + inner, self.shape[0] * self.shape[1]
         places, terms = (cell[:, None] * self.size + others.clip(0)).ravel(), (amounts**2 * weights[:, None]).ravel()
         squares = np.bincount(places, terms, count * self.size).astype(float).reshape(count, -1)
-        for index, out in enumerate(squares):
-            out[: rows.shape[1]] += weights[cell == index] @ rows[cell == index] ** 2
+        for first, stop in pairwise([0, *np.flatnonzero(np.diff(cell)) + 1, len(cell)]):
+            squares[cell[first], : padded(leading)] += (weights[first:stop] @ rows[:, first:stop] ** 2).ravel()
         cells = {"weights": weights, "block": block, "inner": inner, "squares": squares.reshape(*self.shape, -1)}
         return _NOTHING._replace(rows=rows, others=others, values=amounts, **cells)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dmlframe.core.arrays import Floats
-from dmlframe.kernels.gram import COLLINEAR, Gram, fetch
+from dmlframe.kernels.gram import COLLINEAR, Gram, fetch, foresee
 from dmlframe.kernels.jit import kernel, step
 from dmlframe.kernels.lanes import WIDTH, item, load, plus, store
 
@@ -60,6 +60,7 @@ def sweep(
                     pulls[0, source.partners[at]] -= change * source.nonzero[whole, at]
                     pulls[1, source.partners[at]] -= change * source.nonzero[fold, at]
             elif change != 0:
+                foresee(gram, c, pulls[0], loadings)
                 start = fetch(gram, c) * (whole + 1) * size
                 for j in range(0, size, WIDTH):
                     store(pulls, j, plus(load(pulls, j), -change, load(gram.parts, start + whole * size + j)))
@@ -81,16 +82,20 @@ descend = kernel(sweep)
 def tune_mixed(gram: Gram, target: int, loadings: Floats, levels: Floats, ridges: Floats, mass: Floats) -> int:
     """The place of least loss over the inner folds, along penalties whose ridge term falls too.
 
-    Such a path is curved, so it is walked by warm starts, until the loss has clearly turned up.
+    Such a path is curved, so it is walked by warm starts, until the loss has clearly turned up. Each start carries on
+    the line through the last two solutions, which leaves descent about a third of the sweeps.
     """
     whole, size = len(mass) - 1, len(loadings)
-    coefs, pulls = np.zeros((whole, size)), np.empty((2, size))
+    coefs, before, pulls = np.zeros((whole, size)), np.zeros((whole, size)), np.empty((2, size))
     best, least = 0, np.inf
     for i in range(len(levels)):
-        loss = 0.0
+        loss, onward = 0.0, (levels[i] + ridges[i]) / (levels[i - 1] + ridges[i - 1]) if i > 1 else 0.0
         for j in range(whole):
             rest = mass[whole] - mass[j]
             if mass[j] > 0 and rest > 0:
+                for c in range(size):
+                    last, ahead = coefs[j, c], coefs[j, c] + onward * (coefs[j, c] - before[j, c])
+                    before[j, c], coefs[j, c] = last, ahead if ahead * last > 0 else 0.0
                 level, ridge, tolerance = rest * levels[i], rest * ridges[i], 0.01 / np.sqrt(rest)
                 loss += sweep(gram, j, target, loadings, level, ridge, tolerance, 100, coefs[j], pulls)[1]
         if loss < least * (1 - 1e-11):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.kernels.gram import COLLINEAR, Gram, fetch
+from dmlframe.kernels.gram import COLLINEAR, Gram, fetch, foresee
 from dmlframe.kernels.jit import step
 from dmlframe.kernels.lanes import WIDTH, item, load, plus, store, zero
 
@@ -159,6 +159,7 @@ def _enter(path: Path, gram: Gram, c: int, sign: float) -> bool:
     if k == most or not left > COLLINEAR * gram.squares[whole, c]:
         return False
     scale = 1 / np.sqrt(left)
+    foresee(gram, c, columns[_CORRELATION], columns[_OPEN])
     products = fetch(gram, c) * (whole + 1) * size
     part = products + path.fold * size
     for j in range(0, size, WIDTH):

@@ -15,11 +15,13 @@ _VECTOR = ir.VectorType(_NUMBER, WIDTH)
 
 
 @operation
-def add_square(typing: Any, tile: Any, left: Any, right: Any, rows: Any, out: Any, at: Any, stride: Any) -> Any:
+def add_square(
+    typing: Any, lefts: Any, left: Any, rights: Any, right: Any, rows: Any, out: Any, at: Any, stride: Any
+) -> Any:
     """Add the products of `rows` rows of the panels at `left` and `right` to the 8 by 8 square of `out` at `at`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        values, left, right, rows, sums, at, stride = args
+        left_values, left, right_values, right, rows, sums, at, stride = args
         fused = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(_VECTOR, [_VECTOR] * 3), "llvm.fmuladd.v8f64"
         )
@@ -34,13 +36,14 @@ def add_square(typing: Any, tile: Any, left: Any, right: Any, rows: Any, out: An
             places = [place(out, sums, at, lane, stride) for lane in lanes]
             totals = [cgutils.alloca_once_value(builder, builder.load(each, align=8)) for each in places]
             with cgutils.for_range(builder, rows) as row:
-                x = builder.load(place(tile, values, right, row.index, at.type(WIDTH)), align=8)
+                x = builder.load(place(rights, right_values, right, row.index, at.type(WIDTH)), align=8)
                 for lane, total in zip(lanes, totals, strict=True):
                     scale = builder.load(
-                        place(tile, values, builder.add(left, lane), row.index, at.type(WIDTH), _NUMBER)
+                        place(lefts, left_values, builder.add(left, lane), row.index, at.type(WIDTH), _NUMBER)
                     )
                     builder.store(builder.call(fused, [spread(builder, scale, WIDTH), x, builder.load(total)]), total)
             for each, total in zip(places, totals, strict=True):
                 builder.store(builder.load(total), each, align=8)
 
-    return types.void(tile, types.int64, types.int64, types.int64, out, types.int64, types.int64), emit
+    whole = types.int64
+    return types.void(lefts, whole, rights, whole, whole, out, whole, whole), emit

@@ -65,7 +65,8 @@ def cell_products(
                 corner = (c * size + (a + gap * (a >= front)) * WIDTH) * size
                 for b in range(a, panels):
                     left, right = a * length + low * WIDTH, b * length + low * WIDTH
-                    add_square(tile, left, right, ends[c] - low, out, corner + (b + gap * (b >= front)) * WIDTH, size)
+                    at = corner + (b + gap * (b >= front)) * WIDTH
+                    add_square(tile, left, tile, right, ends[c] - low, out, at, size)
             for a in range(len(codes)):
                 for place in range(low, ends[c]):
                     i, root = rows[place], item(tile, place * WIDTH)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -81,8 +82,11 @@ def plain_lasso(task: Task, penalty: Penalty, inner: int) -> list[Solution]:
     )
     columns = first + np.arange(count) % task.target.count
 
+    grams: dict[int, Gram] = {}  # one for each thread, since a wide design's takes milliseconds to page in
+
     def solve(folds: slice) -> list[tuple[Solution, float]]:
-        gram = moments.blank()
+        thread = threading.get_ident()
+        gram = grams[thread] = grams.get(thread) or moments.blank()
         return _solve(
             task, gram, task.folds.training[folds], columns[folds], factors, penalty, 0.0, np.empty(len(gram.sums))
         )

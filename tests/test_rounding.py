@@ -1,4 +1,4 @@
-"""Rounding decides nothing in a lasso's choices, or where a logistic fit ends."""
+"""Rounding decides nothing in a lasso's choices, where a logistic fit ends, or in an inverse."""
 
 import numpy as np
 import polars as pl
@@ -7,6 +7,7 @@ from draws import controls
 from helpers import quiet
 
 from dmlframe import learners
+from dmlframe.core.arrays import pseudo_inverse
 from dmlframe.kernels import lasso
 
 
@@ -58,3 +59,9 @@ def test_rare_events_get_the_same_predictions_in_any_order_and_units(learner):
                 for each in (frame, moved)
             )
         np.testing.assert_allclose(first, second, atol=1e-6)
+
+
+def test_a_column_of_zeros_has_zeros_in_the_inverse():
+    columns = np.random.default_rng(0).standard_normal((5, 50)) * np.array([[1], [1], [0], [1], [1]])
+    products = columns @ columns.T
+    assert pseudo_inverse(products) == pytest.approx(np.linalg.pinv(products), abs=1e-12)

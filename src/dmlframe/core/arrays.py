@@ -28,14 +28,22 @@ def powers_of(values: Floats, degree: int) -> Floats:
 
 def as_correlations(products: Floats) -> tuple[Floats, Floats]:
     """Cross-products or covariances scaled to a diagonal of 1, and each column's size. A zero column stays zero."""
-    size = np.sqrt(np.maximum(products.diagonal(), 1e-300))
+    size = np.sqrt(np.where(products.diagonal() > 0, products.diagonal(), 1))
     return products / np.outer(size, size), size
 
 
-def pseudo_inverse(products: Floats) -> Floats:
-    """The inverse of some columns' cross-products, without any direction in which they are all but collinear."""
+def pseudo_inverse(products: Floats, cutoff: float = 1e-8) -> Floats:
+    """The inverse of some columns' cross-products, without any direction in which they are all but collinear.
+
+    Those are the eigenvectors of their correlations whose eigenvalue is below `cutoff` times the largest.
+    """
     correlations, size = as_correlations(products)
-    return np.linalg.pinv(correlations, 1e-8, hermitian=True) / np.outer(size, size)
+    return np.linalg.pinv(correlations, cutoff, hermitian=True) / np.outer(size, size)
+
+
+def dense(values: np.ndarray) -> Ints:
+    """Each value's place among the distinct ones, in their sorted order."""
+    return np.unique(values, return_inverse=True)[1]
 
 
 def one_each(values: np.ndarray, place: Ints) -> np.ndarray:
@@ -43,3 +51,8 @@ def one_each(values: np.ndarray, place: Ints) -> np.ndarray:
     out = np.empty(place.max() + 1, values.dtype)
     out[place] = values
     return out
+
+
+def constant_within(cells: Ints, values: np.ndarray) -> bool:
+    """Whether the rows of each cell all have one value."""
+    return bool((one_each(values, cells)[cells] == values).all())

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, pseudo_inverse
 from dmlframe.core.samples import Resident, Sample
 from dmlframe.core.summing import ByLevel
 from dmlframe.core.workers import SERIAL
@@ -73,9 +73,8 @@ def along(valued: Sample[tuple[Rows, Floats]], number: int, effects: Effects | N
     def parts(pair: tuple[Rows, Floats]) -> tuple[Scored, Floats]:
         rows, basis = pair
         directions = (rows.offered("directions", number)[:, :, None] * basis).reshape(2, -1, basis.shape[1])
-        return _held_out(
-            rows.repeats[number], rows.offered("own_part", number)
-        ), directions if effects is None else _swept(directions, effects)
+        scored = _held_out(rows.repeats[number], rows.offered("own_part", number))
+        return scored, directions if effects is None else _swept(directions, effects)
 
     solved = _solved(valued.reduce(lambda pair: _sums(*parts(pair), slice(None))))
 
@@ -109,10 +108,7 @@ def _sums(scored: Scored, directions: Floats, span: slice) -> Floats:
 
 def _solved(sums: Floats) -> Floats:
     """The coefficients of the residual and of the weights, beside the inverse of the products."""
-    gram = sums[:, 2:]
-    size = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
-    sizes = np.outer(size, size)
-    inverse = np.linalg.pinv(gram / sizes, _COLLINEAR, hermitian=True) / sizes
+    inverse = pseudo_inverse(sums[:, 2:], _COLLINEAR)
     return np.column_stack([inverse @ sums[:, :2], inverse])
 
 

@@ -12,7 +12,8 @@ from helpers import assert_same, polars_of, quiet
 from polars import col
 
 from dmlframe import DMLError
-from dmlframe.design.columns import Column, outcome_field
+from dmlframe.design.columns import Column
+from dmlframe.design.fields import outcome_field
 
 DATA = clean().with_columns(taken=((col("t") == 1) ^ (noise() > 1.3)).cast(pl.Int64))
 REGIONS = ["east", "north", "south", "west"]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints, constant_within, dense
 from dmlframe.core.batches import Batch, Block, Features, Layout, Target
 from dmlframe.core.errors import DMLError, listed
 from dmlframe.core.libraries import library
@@ -19,7 +19,6 @@ from dmlframe.core.pieces import deferred, pieces
 from dmlframe.core.samples import Resident
 from dmlframe.design.build import Design, Treatment
 from dmlframe.design.roles import Name
-from dmlframe.design.survey import constant_within, dense
 
 _FEWEST_FOR_MEANS = 10
 _SWEPT_AWAY = 1e-16  # a column with less than this share of its variance left was constant within the effects

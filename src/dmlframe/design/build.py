@@ -33,6 +33,7 @@ class Treatment:
     untreated: Target | None = None  # of a multi-arm treatment
 
     def arm(self, batch: Batch) -> Codes:
+        """Each row's arm, with 0 for the untreated."""
         return sum(i * target.values(batch) for i, target in enumerate(self.targets, 1)).astype(np.int32)  # type: ignore[union-attr]
 
     def members(self, arms: Sequence[int], batch: Batch) -> Mask:
@@ -92,6 +93,7 @@ class Design:
     denominator: Target | None = None  # of a ratio metric
     responses: dict[Target, Target] = field(default_factory=dict)  # who has a value, of a target that some lack
     counted: int | None = None  # under `frequencies`, the rows that these stand for
+    control_function: tuple[Name, ...] = ()  # the controls that were made from a response instrument
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -149,6 +151,7 @@ class _Targets:
         return np.array([make(raw) for make in self.makers], float)
 
     def number(self, name: Name, role: str, schema: Schema, profile: Profile) -> Target:
+        """A numeric column as it is, or as 0 and 1 if it has two values."""
         row = schema.numbers[name]
         low, high, mean = float(profile.low[row]), float(profile.high[row]), float(profile.mean[row])
         if np.isnan(low):
@@ -177,6 +180,7 @@ class _Targets:
         return self.add(f"{name} is observed", lambda raw: ~np.isnan(raw.numbers[row]), 0.5, binary=True)
 
     def treatment(self, name: Name, role: str, schema: Schema, profile: Profile) -> Treatment:
+        """A treatment or instrument, with the arms that occur in this group."""
         if name in schema.numbers:
             target = self.number(name, role, schema, profile)
             if not target.binary:
@@ -208,13 +212,15 @@ class _Targets:
         )
 
 
-class _Recipe(NamedTuple):
+class _Encoder(NamedTuple):
+    """All that turns one of a group's `Raw`s into a `Batch`."""
+
     schema: Schema
     controls: Encoding
     excluded: Encoding
     targets: _Targets
     mean_weight: float
-    fold_codes: list[Codes]
+    fold_codes: list[Codes]  # for each fold column, its codes renumbered over the folds that this group has
 
     def encode(self, raw: Raw) -> Batch:
         schema, roles, n = self.schema, self.schema.roles, len(raw.positions)
@@ -222,9 +228,6 @@ class _Recipe(NamedTuple):
         targets, folds = self.targets.of(raw), np.empty((len(roles.folds), n), np.int32)
         for codes, name, new_codes in zip(folds, roles.folds, self.fold_codes, strict=True):
             codes[:] = new_codes[raw.codes[schema.codes[name]]]
-        clusters, marked = raw.hashes[: len(roles.serial + roles.cluster)], roles.absorb + roles.marks
-        absorbed = [schema.hashes[name] for name in marked]
-        in_a_run = absorbed == list(range(start := min(absorbed, default=0), start + len(absorbed)))
         if roles.key:
             ids = raw.hashes[schema.hashes[roles.key[0]]]
             ids = ids if raw.copies is None else ids + raw.copies.astype(np.uint64)
@@ -233,24 +236,31 @@ class _Recipe(NamedTuple):
             if len(raw.hashes):
                 ids += raw.hashes.sum(axis=0)
         return Batch(
-            controls,
-            instruments,
-            targets,
-            schema.weights_of(raw) / self.mean_weight if roles.weights + roles.frequencies else np.ones(n),
-            ids,
-            clusters,
-            raw.hashes[start : start + len(absorbed)] if in_a_run else raw.hashes[absorbed],
-            folds,
-            raw.numbers[[schema.numbers[name] for name in roles.propensity]] if roles.propensity else None,
-            raw.positions,
-            raw.start,
-            raw.numbers[schema.numbers[roles.running[0]]] if roles.running else None,
-            raw.numbers[schema.numbers[roles.frequencies[0]]] if roles.frequencies else None,
-            raw.copies,
+            controls=controls,
+            instruments=instruments,
+            targets=targets,
+            weights=schema.weights_of(raw) / self.mean_weight if roles.weights + roles.frequencies else np.ones(n),
+            ids=ids,
+            clusters=raw.hashes[: len(roles.serial + roles.cluster)],
+            absorbed=_some(raw.hashes, [schema.hashes[name] for name in roles.absorb + roles.marks]),
+            given_folds=folds,
+            propensity=raw.numbers[[schema.numbers[name] for name in roles.propensity]] if roles.propensity else None,
+            positions=raw.positions,
+            start=raw.start,
+            running=raw.numbers[schema.numbers[roles.running[0]]] if roles.running else None,
+            counts=raw.numbers[schema.numbers[roles.frequencies[0]]] if roles.frequencies else None,
+            copies=raw.copies,
         )
 
 
+def _some(hashes: Hashes, rows: list[int]) -> Hashes:
+    """`hashes[rows]`, without a copy if the rows lie side by side."""
+    start = min(rows, default=0)
+    return hashes[start : start + len(rows)] if rows == list(range(start, start + len(rows))) else hashes[rows]
+
+
 def build(raws: Sample[Raw], schema: Schema, profile: Profile) -> Design:
+    """Encode one group's rows. Constant outcomes and treatments, and too few instruments, are refused."""
     roles, targets = schema.roles, _Targets()
     outcomes = tuple(targets.number(name, "Outcome", schema, profile) for name in roles.y)
     treatments = tuple(targets.treatment(name, "Treatment", schema, profile) for name in roles.d)
@@ -284,17 +294,17 @@ def build(raws: Sample[Raw], schema: Schema, profile: Profile) -> Design:
     mean_weight = profile.weight / profile.rows
     fold_codes = [(seen.cumsum() - 1).astype(np.int32) for seen in present]
     design = Design(
-        schema,
-        raws.map(_Recipe(schema, controls, excluded, targets, mean_weight, fold_codes).encode),
-        profile.rows,
-        profile.dropped,
-        outcomes,
-        treatments,
-        instruments,
-        Features(controls.layout, attrgetter("controls"), frozenset(roles.always), roles.x),
-        Features(excluded.layout, attrgetter("instruments"), order=roles.z + roles.response_instrument),
-        controls,
-        fold_labels,
+        schema=schema,
+        sample=raws.map(_Encoder(schema, controls, excluded, targets, mean_weight, fold_codes).encode),
+        rows=profile.rows,
+        dropped=profile.dropped,
+        outcomes=outcomes,
+        treatments=treatments,
+        instruments=instruments,
+        controls=Features(controls.layout, attrgetter("controls"), frozenset(roles.always), roles.x),
+        excluded=Features(excluded.layout, attrgetter("instruments"), order=roles.z + roles.response_instrument),
+        encoding=controls,
+        fold_labels=fold_labels,
         cluster_names=tuple(map(repr, roles.serial + roles.cluster)),
         denominator=denominator,
         responses=responses,

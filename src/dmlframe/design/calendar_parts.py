@@ -63,11 +63,11 @@ class Calendar:
 
     def write(self, days: Floats, out: Floats) -> None:
         """Fill a row of `out` for each part. A missing time counts as average."""
-        gaps = np.isnan(days)
-        positions = _positions(np.where(gaps, 0, days), self.zone)
+        missing = np.isnan(days)
+        positions = _positions(np.where(missing, 0, days), self.zone)
         for values, part, centre in zip(out, self.parts, self.centre, strict=True):
             values[:] = part.values(positions[part.cycle])
-            values[gaps] = centre
+            values[missing] = centre
 
 
 def calendars_of(names: tuple[Name, ...], schema: Schema, profile: Profile, raws: Sample[Raw]) -> list[Calendar]:

@@ -15,8 +15,6 @@ from dmlframe.design import limits
 from dmlframe.design.build import Design
 from dmlframe.design.roles import Name
 
-_FEWEST_TO_LEARN = 5  # rows in an arm
-
 
 @dataclass(frozen=True, eq=False)
 class Count:
@@ -29,7 +27,24 @@ class Count:
     @property
     def learnable(self) -> bool:
         """Whether every training set will hold some of them."""
-        return self.rows >= _FEWEST_TO_LEARN and min(self.clusters, default=self.rows) >= limits.FEWEST_CLUSTERS_IN_ARM
+        clusters = min(self.clusters, default=self.rows)
+        return self.rows >= limits.FEWEST_TO_LEARN and clusters >= limits.FEWEST_CLUSTERS_IN_ARM
+
+
+def size_sums(batch: Batch, members: Floats, over: Summing = TOGETHER) -> tuple[Floats, tuple[Keyed, ...]]:
+    """What `counts_of` needs of one batch. `members` has a row of 0 and 1 for each set of rows to count."""
+    rows = batch.stands_for
+    sums = over.products(np.array([rows, batch.weights, batch.weights**2 / rows]), members)
+    return sums, tuple(over.by_cluster(batch, way, members) for way in range(len(batch.clusters)))
+
+
+def counts_of(sums: Floats, clusters: tuple[Keyed, ...]) -> list[Count]:
+    """The size of each set of rows, from the `size_sums` of all the batches."""
+    present = [np.count_nonzero(keyed.sums, axis=1) for keyed in clusters]
+    return [
+        Count(round(rows), mass**2 / max(squares, 1e-300), tuple(int(each[place]) for each in present))
+        for place, (rows, mass, squares) in enumerate(sums.T.tolist())
+    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +63,8 @@ class Census:
     @staticmethod
     def of(design: Design) -> Census:
         """Count the design's rows."""
-        parts, weights = (
-            [part for part in design.treatments + design.instruments if part.arms],
-            design.schema.roles.weights,
-        )
+        parts = [part for part in design.treatments + design.instruments if part.arms]
+        weights = design.schema.roles.weights
         arms = {part.name: [Count(rows, rows, ()) for rows in part.counts] for part in parts}
         instruments = () if design.assigned is design.treatments else tuple(part.name for part in design.assigned)
         whole, labels = Count(design.rows, design.rows, ()), {part.name: part.arms for part in parts}
@@ -66,32 +79,27 @@ class Census:
     ) -> tuple[Floats, tuple[Keyed, ...]]:
         """What `of_sums` needs of some rows, given the numbers of their arms."""
         each = (own == np.arange(len(labels))[:, None] for own, labels in zip(arms, self.labels.values(), strict=True))
-        members = np.concatenate([np.ones((1, batch.size)), *each])
-        rows = batch.stands_for
-        sums = over.products(np.array([rows, batch.weights, batch.weights**2 / rows]), members)
-        return sums, tuple(over.by_cluster(batch, way, members) for way in range(len(batch.clusters)))
+        return size_sums(batch, np.concatenate([np.ones((1, batch.size)), *each]), over)
 
     def of_sums(self, sums: Floats, clusters: tuple[Keyed, ...]) -> Census:
-        present = [np.count_nonzero(keyed.sums, axis=1) for keyed in clusters]
-        counts = (
-            Count(round(rows), mass**2 / max(squares, 1e-300), tuple(int(each[place]) for each in present))
-            for place, (rows, mass, squares) in enumerate(sums.T.tolist())
-        )
+        """The census of the rows whose `sums` these are."""
+        counts = iter(counts_of(sums, clusters))
         whole = next(counts)
         return replace(self, whole=whole, arms={name: [next(counts) for _ in own] for name, own in self.labels.items()})
 
     def shortfall(self, term: Name, arms: Collection[int] | None = None) -> str | None:
         """Why there can be no interval for a treatment, or for a comparison of some of its `arms`."""
-        if reason := self._reason(self.whole, "", limits.FEWEST_ROWS, limits.FEWEST_CLUSTERS):
+        if reason := self.too_few(self.whole, "", limits.FEWEST_ROWS, limits.FEWEST_CLUSTERS, limits.FEWEST_PERIODS):
             return reason
         for name, counts in self.arms.items():
             if name != term and name not in self.instruments:
                 continue
-            # Clusters count in the arms of what was assigned, which is the instrument if there is one.
-            clusters = limits.FEWEST_CLUSTERS_IN_ARM if name in (self.instruments or (term,)) else 0
+            # Clusters and periods count in the arms of what was assigned, which is the instrument if there is one.
+            assigned = name in (self.instruments or (term,))
+            clusters, periods = (limits.FEWEST_CLUSTERS_IN_ARM, limits.FEWEST_IN_ARM) if assigned else (0, 0)
             for arm in arms if arms is not None and name == term else range(len(counts)):
                 where = f" with {name!r} = {self.labels[name][arm]}"
-                if reason := self._reason(counts[arm], where, limits.FEWEST_IN_ARM, clusters):
+                if reason := self.too_few(counts[arm], where, limits.FEWEST_IN_ARM, clusters, periods):
                     return reason
         return None
 
@@ -103,7 +111,8 @@ class Census:
             counts += [count for arm, count in own if arms is None or name != term or arm in arms]
         return min(min(count.clusters, default=count.rows) for count in counts)
 
-    def _reason(self, count: Count, where: str, rows: int, clusters: int) -> str | None:
+    def too_few(self, count: Count, where: str, rows: int, clusters: int, periods: int = 0) -> str | None:
+        """Why a set of rows, described by `where`, falls short of so many rows, clusters or periods."""
         if count.rows < rows:
             return f"Too few rows{where}: {count.rows}. An interval needs at least {rows}."
         if count.effective < rows * (1 - 1e-9):
@@ -111,7 +120,6 @@ class Census:
                 f"Too few rows{where} carry the weight in {self.weights[0]!r}: the {count.rows:,} "
                 f"count as {count.effective:.1f} equal ones, and an interval needs {rows}. Trim the largest weights."
             )
-        periods = clusters and (limits.FEWEST_IN_ARM if where else limits.FEWEST_PERIODS)
         if self.serial and count.clusters and count.clusters[0] < periods:
             return (
                 f"Too few periods of {self.cluster_names[0]}{where}: {count.clusters[0]}. An interval needs at least "

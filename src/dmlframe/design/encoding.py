@@ -21,7 +21,7 @@ _ID_SHARE = 0.8  # a category with more levels than this for each row is an id
 
 
 class _Number(NamedTuple):
-    """One encoded number: a column with gaps filled, the flag of its gaps, or a two-level category."""
+    """One encoded number: a column with its missing values filled, the flag of those, or a two-level category."""
 
     name: str
     source: Name
@@ -33,6 +33,8 @@ class _Number(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
+    """The way from a `Raw`'s numbers and codes to a block of the `layout`."""
+
     layout: Layout
     numbers: slice | Sequence[_Number]  # a slice where the rows can be used as they are
     categories: Sequence[tuple[int, Codes]]  # each one's row, and its new code for each old one
@@ -50,8 +52,8 @@ class Encoding:
             if number.by_code is not None:
                 values[:] = number.by_code[codes[number.row]]
             else:
-                gaps = np.isnan(numbers[number.row])
-                values[:] = gaps if number.flag else np.where(gaps, number.mean, numbers[number.row])
+                missing = np.isnan(numbers[number.row])
+                values[:] = missing if number.flag else np.where(missing, number.mean, numbers[number.row])
         start = len(self.numbers)
         for calendar in self.calendars:
             calendar.write(numbers[calendar.row], encoded[start : start + len(calendar.parts)])
@@ -64,11 +66,8 @@ def encoding_of(names: tuple[Name, ...], schema: Schema, profile: Profile, raws:
 
     Given the rows, a column of times also gives its hour, weekday and season.
     """
-    varies, means, incomplete = (
-        (profile.low < profile.high).tolist(),
-        profile.mean.tolist(),
-        profile.incomplete.tolist(),
-    )
+    varies, means = (profile.low < profile.high).tolist(), profile.mean.tolist()
+    incomplete = profile.incomplete.tolist()
     numbers: list[_Number] = []
     categories, sources, levels = [], [], []
     originals: dict[Name, Original] = {}

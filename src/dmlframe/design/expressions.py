@@ -14,7 +14,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from dmlframe.core.errors import DMLError
-from dmlframe.design.columns import blank_to_null
+from dmlframe.design.columns import blank_to_null, by_place, unnamed
 from dmlframe.design.computed import Computed, Recipe, failure, outputs_of
 from dmlframe.design.roles import Name
 
@@ -114,18 +114,18 @@ def computed(expression: pl.Expr, types: Types, names: Mapping[str, Name], relab
 def _evaluate(expression: pl.Expr, frame: pl.DataFrame) -> pl.DataFrame:
     # Polars puts NaN above every number, so a missing value would pass a threshold.
     if not re.search(r'_nan\(|""', str(expression)):  # unless the expression itself looks for NaN or blank text
-        frame = pl.DataFrame([blank_to_null(series.alias("")).alias(series.name) for series in frame.get_columns()])
+        frame = pl.DataFrame([blank_to_null(unnamed(series)).alias(series.name) for series in frame.get_columns()])
     made = frame.select(expression).get_columns()
     return pl.DataFrame([_cells(series) if series.dtype == pl.Struct else series for series in made])
 
 
 def _cells(struct: pl.Series) -> pl.Series:
     """A label for each combination of a struct's fields, which is missing where any of them is."""
-    parts = [as_text(blank_to_null(series.alias(""))) for series in struct.struct.unnest().get_columns()]
+    parts = [as_text(blank_to_null(unnamed(series))) for series in struct.struct.unnest().get_columns()]
     if len(parts) > 1:
         parts = [part.str.replace_all(r"([\\,])", r"\$1") for part in parts]
-    frame = pl.DataFrame({str(place): part for place, part in enumerate(parts)})
-    return frame.select(pl.concat_str(pl.all(), separator=", ").cast(pl.Categorical)).to_series().alias(struct.name)
+    labels = by_place(parts).select(pl.concat_str(pl.all(), separator=", ").cast(pl.Categorical))
+    return labels.to_series().alias(struct.name)
 
 
 def as_text(series: pl.Series) -> pl.Series:

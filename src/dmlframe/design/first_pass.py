@@ -1,8 +1,8 @@
 """The first pass over a group: its profile, and on a stream a search for repeated keys and copied rows.
 
-A stream has no room to compare every row with every other.
-Equal rows have equal hashes, so the rows of lowest hash are a sample that keeps them together. The first pass keeps
-only those hashes. If some repeat, one more pass fetches their rows for the checks that a frame in memory gets.
+A stream has no room to compare every row with every other. But equal rows have equal hashes, so the rows of lowest hash
+are a sample that keeps them together. The first pass keeps only those hashes. If some repeat, one more pass fetches
+their rows for the checks that a frame in memory gets.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from dmlframe.design.build import Design, build
 from dmlframe.design.frequencies import expanded
 from dmlframe.design.profile import Profile, profile
 from dmlframe.design.raw import Raw, Schema
-from dmlframe.design.splitting import identify_rows
+from dmlframe.design.row_ids import identify_rows
 from dmlframe.kernels.hashing import hash_rows
 
 CHECKED_ROWS = 65_536
@@ -32,32 +32,41 @@ _FEW_COPIES = 0.02  # well under the share that earns a note
 
 @dataclass(frozen=True)
 class Lowest:
+    """The lowest hashes of some rows, up to `CHECKED_ROWS` of them."""
+
     hashes: Hashes  # sorted
 
     def __add__(self, other: Lowest) -> Lowest:
         fresh = other.hashes
         if len(self.hashes) >= CHECKED_ROWS:
             fresh = fresh[: fresh.searchsorted(self.hashes[-1])]
-        return (
-            Lowest(np.sort(np.concatenate([self.hashes, fresh]), kind="stable")[:CHECKED_ROWS]) if len(fresh) else self
-        )
+        if not len(fresh):
+            return self
+        return Lowest(np.sort(np.concatenate([self.hashes, fresh]), kind="stable")[:CHECKED_ROWS])
 
     @property
     def repeated(self) -> float:
+        """The share that repeat another."""
         return float((self.hashes[1:] == self.hashes[:-1]).sum() / max(len(self.hashes), 1))
 
 
 def _checks(schema: Schema) -> list[tuple[Callable[[Raw], Hashes], float]]:
     """How to hash a row, and the share of repeats that needs no closer look."""
-    roles, checks = schema.roles, list[tuple[Callable[[Raw], Hashes], float]]()
-    checks.append((lambda raw: raw.hashes[schema.hashes[roles.key[0]]], 0.0))
-    if not roles.cluster and not roles.frequencies:
-        checks.append((lambda raw: hash_rows(raw.numbers[:_HASHED_NUMBERS], raw.codes), _FEW_COPIES))
-    return checks
+    roles = schema.roles
+
+    def keys(raw: Raw) -> Hashes:
+        return raw.hashes[schema.hashes[roles.key[0]]]
+
+    def values(raw: Raw) -> Hashes:
+        return hash_rows(raw.numbers[:_HASHED_NUMBERS], raw.codes)
+
+    return [(keys, 0.0)] if roles.cluster or roles.frequencies else [(keys, 0.0), (values, _FEW_COPIES)]
 
 
 @dataclass(frozen=True, eq=False)
 class FirstPass:
+    """One group's rows, with what the first pass over them found."""
+
     raws: Sample[Raw]
     schema: Schema
     profile: Profile
@@ -80,7 +89,7 @@ class FirstPass:
                 continue
             # The rows of the last hash may be any number, so unless all rows were seen, each batch gives two at most.
             whole = len(lowest.hashes) == design.rows
-            raw = _joined(self.raws.reduce(partial(_excerpt, hashes, lowest.hashes[-1], whole)))
+            raw = Raw.join(self.raws.reduce(partial(_excerpt, hashes, lowest.hashes[-1], whole)))
             excerpt = replace(build(Resident([raw], SERIAL), self.schema, self.profile), rows=len(raw.positions))
             scope = "" if whole else f" (The count is among {excerpt.rows:,} rows checked, of {design.rows:,}.)"
             try:
@@ -101,9 +110,3 @@ def _excerpt(hashes: Callable[[Raw], Hashes], cut: np.uint64, whole: bool, raw: 
     values = hashes(raw)
     rows = np.concatenate([np.flatnonzero(values < cut), np.flatnonzero(values == cut)[: None if whole else 2]])
     return [raw.keep(rows)] if len(rows) else []
-
-
-def _joined(parts: list[Raw]) -> Raw:
-    names = ["numbers", "codes", "hashes", "positions", *([] if parts[0].copies is None else ["copies"])]
-    arrays: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts], -1) for name in names}
-    return replace(parts[0], **arrays)

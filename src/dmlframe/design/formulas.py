@@ -15,7 +15,7 @@ import polars as pl
 from dmlframe.core.errors import DMLError
 from dmlframe.core.libraries import library
 from dmlframe.design import expressions
-from dmlframe.design.columns import as_numbers, blank_to_null, is_number, is_text
+from dmlframe.design.columns import as_numbers, blank_to_null, by_place, is_number, is_text, unnamed
 from dmlframe.design.computed import Recipe, failure, outputs_of
 from dmlframe.design.roles import Name
 from dmlframe.design.text import check_not_numbers
@@ -150,7 +150,7 @@ class _Coder:
         """With what the term learns from these rows, and the names of its columns."""
         for series in frame.get_columns():
             if series.dtype == pl.String and series.name in self.levels and "C(" not in str(self.term):
-                check_not_numbers(series.name, blank_to_null(series.alias("")).drop_nulls().unique())
+                check_not_numbers(series.name, blank_to_null(unnamed(series)).drop_nulls().unique())
         try:
             rows = self._complete(frame)
             spec = self._matrix(rows).model_spec
@@ -167,14 +167,14 @@ class _Coder:
         if len(rows):
             matrix = self._matrix(rows)
             made[:, rows.index] = np.asarray(matrix)[:, matrix.model_spec.term_indices[self.term]].T
-        return pl.DataFrame({str(place): values for place, values in enumerate(made)})
+        return by_place(map(pl.Series, made))
 
     def _complete(self, frame: pl.DataFrame) -> pd.DataFrame:
         """The usable rows, in types that do not depend on the kind of frame. Floats keep products from overflowing."""
         types: dict[str, Any] = {}
         columns, usable = {}, np.ones(len(frame), bool)
         for named in frame.get_columns():
-            text, series = named.name, blank_to_null(named.alias(""))
+            text, series = named.name, blank_to_null(unnamed(named))
             usable &= series.is_not_null().to_numpy()
             if is_text(series.dtype):
                 values, types[text] = series.cast(pl.String).to_numpy(), "object"

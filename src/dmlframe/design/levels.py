@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints, constant_within, dense
 from dmlframe.core.batches import Batch, Block, Features, Layout
 from dmlframe.core.moments import slopes_from
 from dmlframe.core.samples import Keyed
 from dmlframe.design.build import Design
 from dmlframe.design.roles import Name
-from dmlframe.design.survey import Survey, Tied, constant_within, dense
+from dmlframe.design.survey import Survey, Tied
 
 _FEWEST_CODES, _FEWEST_THIN = 6, 15  # levels
 _MOST_FOUND = 3  # columns
@@ -25,6 +25,8 @@ _ROUGH, _MATTERS, _TOGETHER = 4.5, 2.5, 1.5
 
 
 class Levels(NamedTuple):
+    """The controls whose levels confound the effect, by what is to be done about each."""
+
     codes: list[Tied]  # numbers to offer as categories too
     swept: list[Tied]  # columns whose levels get an effect each, as under absorb=
     units: list[Tied]  # measurements, such as a state's price, that tell apart units with effects of their own
@@ -44,6 +46,7 @@ class Levels(NamedTuple):
 
 
 def find_levels(survey: Survey) -> Levels:
+    """Test each control with repeated values for effects of its levels on the outcome and the treatment."""
     found = Levels([], [], [])
     if not any(each.levels >= (3 if each.category else _FEWEST_CODES) for each in survey.tied):
         return found
@@ -67,7 +70,10 @@ def find_levels(survey: Survey) -> Levels:
         if thin if each.category else each.levels >= _FEWEST_CODES:
             values = each.read(survey.batch)
             labels = each.category or (values == np.rint(values)).all()
-            candidates.append((each, (found.swept if thin else found.codes) if labels else found.units))
+            if not labels:
+                candidates.append((each, found.units))
+            else:
+                candidates.append((each, found.swept if thin else found.codes))
     # Many columns of a panel describe the same units. Once the strongest is taken out, the others have nothing to add.
     for _ in range(_MOST_FOUND):
         strengths = [_confounding(each, left, design, clusters) for each, _ in candidates]
@@ -111,10 +117,8 @@ def _unexplained(survey: Survey) -> Floats:
         for codes, size in zip(block.codes, sizes, strict=True)
         if size < _FEWEST_THIN
     ]
-    controls, values = (
-        np.concatenate([block.numbers, *small]),
-        np.array([each.values(batch) for each in design.targets]),
-    )
+    controls = np.concatenate([block.numbers, *small])
+    values = np.array([each.values(batch) for each in design.targets])
     values = _less_a_line(values, controls if 4 * len(controls) < batch.size else controls[:0])
     values[:outcomes] = _less_a_line(values[:outcomes], values[outcomes:])
     return values
@@ -136,9 +140,8 @@ def _confounding(column: Tied, values: Floats, design: Design, clusters: list[In
     values = values.clip(-3 * spread, 3 * spread)  # long tails would make the z statistics too large
     values = (values - values.mean(axis=1, keepdims=True)) / np.maximum(values.std(axis=1, keepdims=True), 1e-300)
     outcomes, others = values[: len(design.outcomes)], values[len(design.outcomes) :]
-    if max(_evidence(codes, column.category, row, row, broad=True) for row in values) < (
-        _MATTERS if column.category else _ROUGH
-    ):
+    needed = _MATTERS if column.category else _ROUGH
+    if max(_evidence(codes, column.category, row, row, broad=True) for row in values) < needed:
         return 0.0
     own = [max(_evidence(codes, column.category, row, row) for row in rows) for rows in (outcomes, others)]
     shared = (
@@ -160,10 +163,8 @@ def _evidence(codes: Ints, category: bool, first: Floats, second: Floats, broad:
     if np.count_nonzero(pairs) < 4:
         return 0.0
     left, right = np.bincount(codes, first), np.bincount(codes, second)
-    terms, variance = (
-        (left * right - np.bincount(codes, first * second))[inner] / np.maximum(pairs, 1),
-        2 / np.maximum(pairs, 1),
-    )
+    terms = (left * right - np.bincount(codes, first * second))[inner] / np.maximum(pairs, 1)
+    variance = 2 / np.maximum(pairs, 1)
     if not category:  # neighbouring terms share levels, which the factor allows for
         left, right = left / counts, right / counts
         terms += left[:-2] * right[2:] - left[1:-1] * right[2:] - left[:-2] * right[1:-1]

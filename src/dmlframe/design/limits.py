@@ -14,11 +14,13 @@ FEWEST_CLUSTERS = 5
 FEWEST_PERIODS = 20
 FEWEST_IN_ARM = 10
 FEWEST_CLUSTERS_IN_ARM = 3
+FEWEST_TO_LEARN = 5  # rows of one kind, such as an arm's, so that every training set holds some
 _FEWEST_TO_FIT = 10
 _LARGEST = 1e60  # fourth powers must stay finite
 
 
 def null_counts(schema: Schema, profile: Profile) -> dict[object, int]:
+    """For each column, the rows that were dropped and have no value in it."""
     if not profile.dropped:
         return {}
     return {field.name: int(count) for field, count in zip(schema.fields, profile.nulls, strict=True) if count}
@@ -31,6 +33,7 @@ def describe_nulls(counts: dict[object, int]) -> str:
 
 
 def check_values(schema: Schema, profile: Profile) -> None:
+    """Refuse infinite or extreme numbers, impossible weights and propensities, and nulls under `missing="raise"`."""
     roles = schema.roles
     nulls = describe_nulls(null_counts(schema, profile))
     if nulls and schema.missing == "raise":

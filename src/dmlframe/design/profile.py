@@ -1,4 +1,4 @@
-"""The first pass over a group: counts, ranges and means, from which its encoding follows."""
+"""A group's counts, ranges and means, from which its encoding follows."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from dmlframe.design.raw import Raw, Schema
 
 
 class _Part(NamedTuple):
+    """One batch's summary of each numeric column. `at_` counts the rows that have exactly that value."""
+
     low: Floats
     high: Floats
     total: Floats
@@ -29,7 +31,7 @@ class Profile:
     rows: int
     dropped: int
     nulls: Ints  # for each of `schema.fields`
-    ragged: Ints
+    ragged: Ints  # for each outcome, the rows that were dropped for it alone
     level_counts: tuple[Ints, ...]
     weight: float  # of all the rows
     low: Floats
@@ -55,23 +57,35 @@ def profile(sample: Sample[Raw], schema: Schema) -> Profile:
             weight = float(schema.weights_of(raw).sum()) if roles.weights + roles.frequencies else n
         return n, raw.dropped, raw.nulls, ragged, counts, weight, [_part(raw.numbers, leading)] if n else []
 
-    *counts, parts = sample.reduce(summarise)
-    if not parts:
-        parts = [_part(np.zeros((len(schema.numbers), 1)), leading)]
-    low, high, total, present, at_low, at_high, at_zero = parts[0]
-    if len(parts) > 1:
-        lows, highs, totals, presents, at_lows, at_highs, at_zeros = map(np.array, zip(*parts, strict=True))
-        low, high, present = np.fmin.reduce(lows), np.fmax.reduce(highs), presents.sum(axis=0)
-        total = np.nan_to_num(totals, nan=0, posinf=0, neginf=0).sum(axis=0)
-        at_low, at_high = (at_lows * (lows == low)).sum(axis=0), (at_highs * (highs == high)).sum(axis=0)
-        at_zero = at_zeros.sum(axis=0)
-    mean = total / np.maximum(present, 1)
-    two_valued = (at_low + at_high == (present if schema.keeps_unobserved else counts[0])) & (low < high)
-    heaped = np.maximum(np.maximum(at_low, at_high), at_zero)
-    return Profile(*counts, low, high, mean, present < counts[0], two_valued, heaped)  # type: ignore[call-arg]
+    rows, dropped, nulls, ragged, level_counts, weight, parts = sample.reduce(summarise)
+    parts = parts or [_part(np.zeros((len(schema.numbers), 1)), leading)]
+    low, high, total, present, at_low, at_high, at_zero = parts[0] if len(parts) == 1 else _merged(parts)
+    return Profile(
+        rows=rows,
+        dropped=dropped,
+        nulls=nulls,
+        ragged=ragged,
+        level_counts=level_counts,
+        weight=weight,
+        low=low,
+        high=high,
+        mean=total / np.maximum(present, 1),
+        incomplete=present < rows,
+        two_valued=(at_low + at_high == (present if schema.keeps_unobserved else rows)) & (low < high),
+        heaped=np.maximum(np.maximum(at_low, at_high), at_zero),
+    )
+
+
+def _merged(parts: list[_Part]) -> _Part:
+    lows, highs, totals, presents, at_lows, at_highs, at_zeros = map(np.array, zip(*parts, strict=True))
+    low, high = np.fmin.reduce(lows), np.fmax.reduce(highs)
+    total = np.nan_to_num(totals, nan=0, posinf=0, neginf=0).sum(axis=0)
+    at_low, at_high = (at_lows * (lows == low)).sum(axis=0), (at_highs * (highs == high)).sum(axis=0)
+    return _Part(low, high, total, presents.sum(axis=0), at_low, at_high, at_zeros.sum(axis=0))
 
 
 def _part(numbers: Floats, leading: int) -> _Part:
+    """Only the `leading` columns get their counts of equal values."""
     low, high = numbers.min(axis=1), numbers.max(axis=1)
     present = np.full(len(numbers), numbers.shape[1])
     with np.errstate(all="ignore"):  # infinite and huge values are refused by name later

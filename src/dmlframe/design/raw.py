@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
-from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
+from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask, dense
 from dmlframe.core.workers import SERIAL, Workers
 from dmlframe.design.columns import Field
 from dmlframe.design.roles import Name, Roles
@@ -64,13 +65,15 @@ class Schema:
         return self._rows("hash")
 
     @cached_property
-    def tolerated(self) -> np.ndarray:
-        """For each field, whether a row stays when it is missing."""
+    def may_be_missing(self) -> Mask:
+        """For each field, whether a row stays when it has no value there. Of a column's roles, the strictest counts."""
         roles = self.roles
-        values = {*roles.design, *(roles.x if self.missing == "indicator" else ())}
-        values |= set(roles.y + roles.denominator if self.keeps_unobserved else ())
-        values -= {*roles.weights, *roles.propensity, *(() if self.keeps_unobserved else roles.denominator)}
-        if roles.unit and self.missing != "raise":  # the row still says when its unit is treated
+        optional, required = set(roles.design), {*roles.weights, *roles.propensity}
+        (optional if self.keeps_unobserved else required).update(roles.y + roles.denominator)
+        if self.missing == "indicator":
+            optional.update(roles.x)
+        values = optional - required
+        if roles.unit and self.missing != "raise":  # a panel's row still says when its unit is treated
             values |= {*roles.y, *roles.x} - set(roles.weights)
         hashes = set(roles.marks) - {*roles.serial, *roles.cluster, *roles.absorb}
         return np.array([field.name in (hashes if field.kind == "hash" else values) for field in self.fields])
@@ -95,6 +98,7 @@ class Schema:
         return replace(self, roles=replace(self.roles, y=outcomes))
 
     def instruments_as_targets(self) -> Schema:
+        """With the instruments among the treatments, so that each gets a residual."""
         roles = self.roles
         return replace(self, roles=replace(roles, d=roles.d + roles.z, z=()), residual_instruments=roles.z)
 
@@ -116,9 +120,22 @@ class Raw:
     start: int = 0
     copies: Ints | None = None  # under `frequencies`, each row's number among those made from one of the frame's
 
+    @property
+    def _of_rows(self) -> tuple[str, ...]:
+        """The arrays that have a value for each row."""
+        return ("numbers", "codes", "hashes", "positions", *(() if self.copies is None else ("copies",)))
+
     def keep(self, rows: Ints) -> Raw:
-        arrays = {name: getattr(self, name).take(rows, axis=-1) for name in ("numbers", "codes", "hashes", "positions")}
-        return replace(self, **arrays, copies=None if self.copies is None else self.copies[rows])
+        return replace(self, **{name: getattr(self, name).take(rows, axis=-1) for name in self._of_rows})
+
+    @staticmethod
+    def join(parts: Sequence[Raw]) -> Raw:
+        """The rows of several batches, with the first one's counts of dropped rows."""
+        first = parts[0]
+        arrays: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts], axis=-1) for name in first._of_rows
+        }
+        return replace(first, **arrays)
 
 
 def gather(
@@ -163,11 +180,12 @@ def _in_pair(schema: Schema, raw: Raw, name: Name, arm: int) -> Mask:
 
 
 def _complete(schema: Schema, raw: Raw) -> Raw:
+    """Count and drop the rows that lack a value which they need. A missing label that stays gets a level of its own."""
     missing = np.concatenate([np.isnan(raw.numbers), raw.codes < 0, raw.hashes == 0])
     for name, row in schema.codes.items():
-        if schema.tolerated[len(raw.numbers) + row]:
+        if schema.may_be_missing[len(raw.numbers) + row]:
             raw.codes[row, missing[len(raw.numbers) + row]] = len(schema.values[name].labels)
-    missing[schema.tolerated] = False
+    missing[schema.may_be_missing] = False
     incomplete = missing.any(axis=0)
     outcomes = len(schema.roles.y)
     usable = ~missing[outcomes:].any(axis=0) & ~missing[:outcomes].all(axis=0)
@@ -178,7 +196,7 @@ def _complete(schema: Schema, raw: Raw) -> Raw:
 
 def drop_singletons(schema: Schema, raw: Raw) -> Raw:
     """A row alone in an absorbed level says nothing, and counting it would make errors too small."""
-    places = [np.unique(raw.hashes[schema.hashes[name]], return_inverse=True)[1] for name in schema.roles.absorb]
+    places = [dense(raw.hashes[schema.hashes[name]]) for name in schema.roles.absorb]
     rows = np.arange(len(raw.positions))
     while (alone := np.logical_or.reduce([np.bincount(place[rows])[place[rows]] == 1 for place in places])).any():
         rows = rows[~alone]

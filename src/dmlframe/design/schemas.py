@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dmlframe.core.errors import DMLError, unknown
-from dmlframe.design import columns
-from dmlframe.design.columns import Column, Field
+from dmlframe.design import fields
+from dmlframe.design.columns import Column, Field, is_text, observed_levels
 from dmlframe.design.periods import period_field, serial_field
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name, Roles, among
@@ -36,26 +36,26 @@ def schema_of(
                 raise
 
     for name in roles.y:
-        read(name, columns.outcome_field)
+        read(name, fields.outcome_field)
     for name in roles.d:
-        read(name, columns.treatment_field, references.get(name), arms)
+        read(name, fields.treatment_field, references.get(name), arms)
     for role in ("weights", "frequencies", "propensity"):
         for name in getattr(roles, role):
-            read(name, columns.number_field, role)
+            read(name, fields.number_field, role)
     for name in roles.denominator:
         if name not in values:
-            read(name, columns.number_field, "denominator")
+            read(name, fields.number_field, "denominator")
     for name in roles.running:
-        read(name, columns.number_field, "running")
+        read(name, fields.number_field, "running")
     for role in ("x", "z", "response_instrument"):  # after the weights: a column that is both counts as a control
         for name in getattr(roles, role):
-            read(name, columns.control_field, role)
+            read(name, fields.control_field, role)
     if misread:
         raise MisreadTextError(misread)
-    values |= {name: columns.fold_field(column(name)) for name in roles.folds}
+    values |= {name: fields.fold_field(column(name)) for name in roles.folds}
     periods = {name: period_field(column(name)) for name in roles.time}
     labels = {
-        name: columns.label_field(column(name), role)
+        name: fields.label_field(column(name), role)
         for role in ("key", "absorb", "cluster", "by", "unit")
         for name in getattr(roles, role)
     }
@@ -66,10 +66,10 @@ def schema_of(
 def _references(roles: Roles, column: Callable[[Name], Column], reference: Any) -> dict[Name, Any]:
     if reference is None:
         return {}
-    labelled = roles.d if len(roles.d) == 1 else [name for name in roles.d if columns.is_text(column(name).dtype)]
+    labelled = roles.d if len(roles.d) == 1 else [name for name in roles.d if is_text(column(name).dtype)]
     if not labelled:
         raise DMLError("With several numeric treatments, reference= must be a dict of treatment to untreated level.")
     # Beside a treatment that has the level, a yes/no treatment keeps its own order.
     if len(labelled) > 1:
-        labelled = [name for name in labelled if str(reference) in columns.observed_levels(column(name))] or labelled
+        labelled = [name for name in labelled if str(reference) in observed_levels(column(name))] or labelled
     return dict.fromkeys(labelled, reference)

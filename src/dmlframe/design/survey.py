@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints, Mask, one_each
+from dmlframe.core.arrays import Floats, Ints, Mask, dense
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Resident
@@ -38,6 +38,8 @@ class Tied(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Survey:
+    """A design, with a sample of its rows."""
+
     design: Design
     batch: Batch
 
@@ -47,12 +49,11 @@ class Survey:
         return Survey(design, _excerpt(design, max(_FEWEST, int(8 * design.rows**0.5))))
 
     def enlarged(self) -> Survey:
+        """With enough rows to test whether the levels of a control have effects."""
         count = min(_MOST, _MOST_VALUES // max(len(self.design.controls.layout.sources), 1))
-        return (
-            Survey(self.design, _excerpt(self.design, count))
-            if self.batch.size < min(count, self.design.rows)
-            else self
-        )
+        if self.batch.size >= min(count, self.design.rows):
+            return self
+        return Survey(self.design, _excerpt(self.design, count))
 
     @cached_property
     def ordered(self) -> Floats:
@@ -80,22 +81,13 @@ class Survey:
             yield part, part.values(self.batch)
 
 
-def dense(values: np.ndarray) -> Ints:
-    """Each value's place among the distinct ones."""
-    return np.unique(values, return_inverse=True)[1]
-
-
-def constant_within(cells: Ints, values: np.ndarray) -> bool:
-    """Whether the rows of each cell all have one value."""
-    return bool((one_each(values, cells)[cells] == values).all())
-
-
 def _excerpt(design: Design, count: int) -> Batch:
-    if count >= design.rows:
-        return Batch.join(design.sample.reduce(lambda batch: [batch]))
-    return Batch.join(
-        design.sample.reduce(lambda batch: [batch.take(np.flatnonzero(drawn(batch, count / design.rows)))])
-    )
+    """About `count` of the rows, in one batch."""
+
+    def some(batch: Batch) -> list[Batch]:
+        return [batch if count >= design.rows else batch.take(np.flatnonzero(drawn(batch, count / design.rows)))]
+
+    return Batch.join(design.sample.reduce(some))
 
 
 def drawn(batch: Batch, share: float) -> Mask:

@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Hashes, Ints, distinct, one_each
+from dmlframe.core.arrays import Floats, Hashes, Ints, constant_within, dense, distinct, one_each
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import DMLError, listed
 from dmlframe.core.samples import Keyed
 from dmlframe.design.build import Design, Treatment, with_clusters
 from dmlframe.design.limits import FEWEST_CLUSTERS
 from dmlframe.design.roles import Name
-from dmlframe.design.survey import Survey, Tied, constant_within, dense
+from dmlframe.design.survey import Survey, Tied
 from dmlframe.kernels.hashing import hash_in_order
 
 _EVIDENCE = 20.0  # minus the log of the chance that independent rows would agree so
@@ -65,7 +65,7 @@ class _Cells(NamedTuple):
 
     names: tuple[Name, ...]  # the columns that tell them apart
     readers: list[Reader]
-    cells: int
+    cells: int  # how many there are
     formula: bool = False  # whether the treatment was worked out from those columns, which then make no units
 
 
@@ -112,6 +112,7 @@ def _candidates(survey: Survey, part: Treatment, values: Floats) -> Iterator[_Ce
 
 
 def _cells_of(survey: Survey, part: Treatment, columns: Sequence[Tied], values: Floats, doses: Ints) -> _Cells | None:
+    """The cells of one or two controls, if the treatment is constant in them, and not by chance."""
     cells = columns[0].codes if len(columns) == 1 else columns[0].codes * columns[1].levels + columns[1].codes
     if not constant_within(cells, doses):
         return None
@@ -127,11 +128,10 @@ def _cells_of(survey: Survey, part: Treatment, columns: Sequence[Tied], values: 
             f"identified. If it was set for each {names[0]!r}, move that column from x= to cluster=."
         )
     numbers = [each.read(survey.batch) for each in columns if not each.category]
-    formula = (
-        _monotone(cells, doses)
-        if len(columns) == 1
-        else len(numbers) == 2 and _is_product(numbers[0], numbers[1], values)
-    )
+    if len(columns) == 1:
+        formula = _monotone(cells, doses)
+    else:
+        formula = len(numbers) == 2 and _is_product(numbers[0], numbers[1], values)
     return _Cells(names, [each.read for each in columns], int(cells.max()), formula)
 
 
@@ -142,6 +142,7 @@ def _monotone(cells: Ints, values: Ints) -> bool:
 
 
 def _is_product(first: Floats, second: Floats, values: Floats) -> bool:
+    """Whether the values are exactly linear in two columns and their product."""
     first, second = ((each - each.mean()) / each.std() for each in (first, second))
     terms = np.column_stack([np.ones(len(values)), first, second, first * second])
     return bool((values - terms @ np.linalg.lstsq(terms, values, rcond=None)[0]).std() < 1e-5 * values.std())

@@ -6,12 +6,13 @@ import numpy as np
 import polars as pl
 
 from dmlframe.core import folds
-from dmlframe.core.arrays import Codes, Hashes, Ints
+from dmlframe.core.arrays import Codes, Hashes, Ints, dense
 from dmlframe.core.errors import DMLError, check_free, check_number
 from dmlframe.core.workers import Workers
-from dmlframe.design.columns import as_numbers, hash_labels, is_number, is_text, label_field
+from dmlframe.design.columns import as_numbers, hash_labels, is_number, is_text
+from dmlframe.design.fields import label_field
 from dmlframe.design.roles import Name, Roles
-from dmlframe.design.splitting import MOST_FOLDS
+from dmlframe.design.splitting import MOST_FOLDS, MOST_REPEATS
 from dmlframe.kernels.hashing import hash_in_order, hash_rows, scramble
 from dmlframe.sources.base import Source
 from dmlframe.sources.memory import MemorySource
@@ -22,7 +23,7 @@ _CACHED_ROWS = 16_384
 def fold_names(source: Source, roles: Roles, count: int, repeats: int, seed: int, name: str) -> list[str]:
     """Check the options, and name a column for each repeat."""
     check_number("folds", count, 2, MOST_FOLDS, whole=True)
-    check_number("repeats", repeats, 1, 10_000, whole=True)
+    check_number("repeats", repeats, 1, MOST_REPEATS, whole=True)
     check_number("seed", seed, 0, whole=True)
     if not isinstance(name, str):
         raise DMLError(f"name= must be text, not {name!r}.")
@@ -53,11 +54,7 @@ def fold_columns(
         raise DMLError(f"{len(ids)} {'clusters' if roles.cluster else 'rows'} are too few for {count} folds.")
     if roles.key and not roles.cluster:
         return {title: keyed_folds(every, count, seed, repeat) for repeat, title in enumerate(names)}
-    strata = (
-        np.unique(group.astype(np.int64) * (stratum.max() + 1) + stratum, return_inverse=True)[1].astype(np.int32)
-        if roles.by
-        else stratum
-    )
+    strata = dense(group.astype(np.int64) * (stratum.max() + 1) + stratum).astype(np.int32) if roles.by else stratum
     columns = {}
     for repeat, title in enumerate(names):
         salt, values = folds.salt(seed, repeat, 0), np.full(source.height, np.nan)
@@ -67,6 +64,7 @@ def fold_columns(
 
 
 def keyed_folds(ids: Hashes, count: int, seed: int, repeat: int) -> pl.Series:
+    """Each row's fold from the hash of its key alone, and null where it has none."""
     blocks = folds.by_key(ids, count, folds.salt(seed, repeat, 0))[0]
     return pl.Series(np.where(ids, blocks, np.nan), nan_to_null=True).cast(pl.Int64)
 
@@ -78,7 +76,7 @@ def _numbered(source: MemorySource, names: tuple[Name, ...]) -> Codes:
     hashes = np.zeros(source.height, np.uint64)
     for name in names:
         hashes = scramble(hashes ^ source.read(label_field(source.column(name), "by")), 0)
-    return np.unique(hashes, return_inverse=True)[1].astype(np.int32)
+    return dense(hashes).astype(np.int32)
 
 
 def _clusters(ids: Hashes, group: Codes, stratum: Codes) -> tuple[Hashes, Codes, Codes, Ints]:
@@ -89,6 +87,7 @@ def _clusters(ids: Hashes, group: Codes, stratum: Codes) -> tuple[Hashes, Codes,
 
 
 def _row_ids(source: MemorySource, threads: int) -> Hashes:
+    """A hash of all of a row's numbers and labels, which is made distinct where rows are equal."""
     plain = [series for series in source.plain_columns() if is_number(series.dtype) or is_text(series.dtype)]
     ids, numbers = np.zeros(source.height, np.uint64), []
     for series in plain:

@@ -113,8 +113,9 @@ class Added(NamedTuple):
         # The reference arm's rows are dealt anew for each pair, so no one column can hold their folds.
         names += [] if roles.folds or len(schemas) > 1 else ["fold"]
         check_free(names, taken)
-        source.kind.check_distinct([*names, carried.column_name(taken)], taken)
-        return Added(schemas, names, carried.column_name(taken))
+        design = carried.column_name(taken)
+        source.kind.check_distinct([*names, design], taken)
+        return Added(schemas, names, design)
 
     def text(self, plan: Plan, fits: Iterable[Residuals]) -> str:
         """What the design column holds for one group."""
@@ -143,15 +144,8 @@ class Added(NamedTuple):
 def computed_design(plan: Plan, fits: Iterable[Residuals], taken: Sequence[object]) -> dict[str, Computed]:
     """The expressions whose values `estimate` will need, by the names of the columns that are to hold them."""
     roles = plan.roles
-    names = [
-        *roles.by,
-        *roles.cluster,
-        *roles.serial,
-        *roles.weights,
-        *roles.absorb,
-        *roles.folds,
-        *(name for fit in fits for name in fit.marks),
-    ]
+    names = roles.by + roles.cluster + roles.serial + roles.weights + roles.absorb + roles.folds
+    names += tuple(name for fit in fits for name in fit.marks)
     found = {stored_name(name): name for name in names if isinstance(name, Computed) and not name.recipe.relabels}
     check_free(found, taken)
     return found

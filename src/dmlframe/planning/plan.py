@@ -12,7 +12,7 @@ from dmlframe.core.machine import usable_memory
 from dmlframe.core.workers import threads_for
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Name, Roles, as_list
-from dmlframe.design.splitting import MOST_FOLDS
+from dmlframe.design.splitting import MOST_FOLDS, MOST_REPEATS
 from dmlframe.equations.base import Chances, Learners
 from dmlframe.estimands import Coef, Estimand
 from dmlframe.estimands.base import CROSS_FITTED
@@ -159,6 +159,7 @@ def _propensity(given: Any, roles: Roles) -> float | str | Chances | None:
 
 
 def _resolved(source: S, options: FitOptions, estimands: Sequence[Estimand] = ()) -> tuple[S, Roles]:
+    """The columns of each role, including those that the estimands, `propensity` and `folds` name."""
     own = _of_estimands(estimands)
     listed = own | {"propensity": _propensity_columns(options.propensity)}
     source, roles = source.resolved(
@@ -175,6 +176,7 @@ def _resolved(source: S, options: FitOptions, estimands: Sequence[Estimand] = ()
 
 
 def _checked(options: FitOptions, roles: Roles, requests: tuple[Request, ...], carried: Carried | None = None) -> Plan:
+    """The plan, once the options that name no column have been checked."""
     one_of("score", options.score, get_args(Score))
     one_of("missing=", options.missing, get_args(Missing))
     one_of("vcov", options.vcov, get_args(Vcov))
@@ -185,12 +187,14 @@ def _checked(options: FitOptions, roles: Roles, requests: tuple[Request, ...], c
         raise DMLError(f"estimand={own.label!r} cannot take serial=. Pass units or stretches of time as cluster=.")
     if roles.serial and len(roles.cluster) > 1:
         raise DMLError("Beside serial=, cluster= takes one column: the unit that is followed through time.")
-    steadies = isinstance(options.repeats, str) and bool(one_of("repeats=", options.repeats, ("auto",)))
-    folds, repeats = options.folds if isinstance(options.folds, numbers.Number) else 1, steadies or options.repeats
+    if steadies := isinstance(options.repeats, str):
+        one_of("repeats=", options.repeats, ("auto",))
+    repeats = 1 if steadies else options.repeats
+    folds = options.folds if isinstance(options.folds, numbers.Number) else 1
     if roles.folds and repeats not in (1, len(roles.folds)):
         raise DMLError(f"repeats={repeats!r} needs a fold column for each repeat, but folds= names {len(roles.folds)}.")
     check_number("folds", folds, 1, MOST_FOLDS, whole=True)
-    check_number("repeats", 1 if steadies else repeats, 1, 10_000, whole=True)
+    check_number("repeats", repeats, 1, MOST_REPEATS, whole=True)
     check_number("seed", options.seed, 0, whole=True)
     check_number("clip", options.clip, 0, 0.49)
     check_number("max_train_rows", options.max_train_rows, 20, whole=True, optional=True)
@@ -198,10 +202,11 @@ def _checked(options: FitOptions, roles: Roles, requests: tuple[Request, ...], c
     threads_for(options.n_jobs)
     if options.progress not in (None, True, False):
         raise DMLError(f"progress= must be True, False or None, not {options.progress!r}.")
-    if options.missing == "weight" and (
-        own := next((e.estimand for e in requests if not e.estimand.takes_means), None)
-    ):
-        raise DMLError(f"estimand={own.label!r} cannot take missing='weight'. Leave it out, to drop those rows.")
+    for estimand in (each.estimand for each in requests):
+        if options.missing == "weight" and not estimand.takes_means:
+            raise DMLError(
+                f"estimand={estimand.label!r} cannot take missing='weight'. Leave it out, to drop those rows."
+            )
     resolved: dict[str, Any] = dict.fromkeys(_RESOLVED) | {  # what the caller gave may not pickle, and is not needed
         "folds": folds,
         "repeats": len(roles.folds) or int(repeats),

@@ -72,9 +72,8 @@ def run_group(groups: Groups, group: int, job: Job[T], workers: Workers, tick: T
                 if not (groups.by or isolated) or (seen.dropped and schema.missing == "raise"):
                     raise
                 if len(outcomes) == 1 or not job.failure:
-                    report.results += (
-                        job.failure(plan.requests, group, schema, seen.rows, str(error)) if job.failure else []
-                    )
+                    if job.failure:
+                        report.results += job.failure(plan.requests, group, schema, seen.rows, str(error))
                     report.causes.append(str(error))
                     tick(share)
                     return []

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import fields
 
 import polars as pl
 
 from dmlframe.core.errors import DMLError, warn
-from dmlframe.design.columns import label_field
-from dmlframe.design.roles import Roles
+from dmlframe.design.fields import check_type
+from dmlframe.design.roles import ROLES
 from dmlframe.planning.plan import Plan
 from dmlframe.sources.base import Source
 from dmlframe.sources.stream import StreamSource, Use
@@ -58,10 +57,10 @@ def choose_route(source: Source, plan: Plan, keep: bool) -> Source:
 
 def used_for(source: StreamSource, use: Use) -> StreamSource:
     """The stream for one use. It refuses a column of a type that no role takes, which an engine may not hand over."""
-    for role in fields(Roles):
-        for name in getattr(use.roles, role.name):
+    for role in ROLES:
+        for name in getattr(use.roles, role):
             if source.backend.schema[name].is_nested() or source.backend.schema[name] == pl.Object:
-                label_field(source.column(name), role.name)
+                check_type(source.column(name), role)
     return StreamSource(source.backend, use)
 
 

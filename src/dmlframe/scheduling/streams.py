@@ -20,11 +20,12 @@ from dmlframe.design.raw import Schema
 from dmlframe.scheduling.jobs import Job, Report, run_group, run_resident
 from dmlframe.scheduling.progress import Progress
 from dmlframe.scheduling.routes import why_not_streamable
+from dmlframe.sources.backend import BYTES_A_VALUE
 from dmlframe.sources.base import Groups
 from dmlframe.sources.checksum import changed
 from dmlframe.sources.collected import Held
 from dmlframe.sources.group_index import GroupIndex, rows_of_each
-from dmlframe.sources.stream import BYTES_A_VALUE, StreamGroups
+from dmlframe.sources.stream import StreamGroups
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ FEW_GROUPS = 8  # so few always stream, if they can
 _SIDE_BY_SIDE = 64  # groups that share their passes, as far as memory allows
 _WORKER_BYTES = 1e9  # a worker's memory is unknown and shared between tasks, so its buckets are kept small
 _FEWEST_BUCKETS = 16  # on a cluster, so that small data is spread too
+_GROUP = object()  # names a bucket's column of group numbers, as no column of the caller's is named
 
 
 def run_stream(groups: StreamGroups, chosen: Sequence[int], job: Job[T], progress: Progress) -> dict[int, Report[T]]:
@@ -62,6 +64,8 @@ def run_stream(groups: StreamGroups, chosen: Sequence[int], job: Job[T], progres
 
 
 def _side_by_side(groups: StreamGroups, chosen: list[int], job: Job[T], progress: Progress) -> dict[int, Report[T]]:
+    """Stream the groups, with as many sharing each pass as the memory limit allows."""
+
     def run(group: int) -> Report[T]:
         tick = progress.of_share(groups.sizes[group])
         return run_group(groups, group, job, SERIAL, tick)
@@ -83,6 +87,7 @@ def _side_by_side(groups: StreamGroups, chosen: list[int], job: Job[T], progress
 def _in_buckets(
     groups: StreamGroups, chosen: list[int], room: int, job: Job[T], progress: Progress
 ) -> dict[int, Report[T]]:
+    """Deal the groups into buckets of at most `room` rows, and fit each bucket in memory."""
     backend, sizes = groups.source.backend, groups.sizes
     fewest = min(_FEWEST_BUCKETS, len(chosen)) if backend.distributed else 1
     bucket_of = _pack(sizes, chosen, room, fewest)
@@ -115,9 +120,6 @@ def _pack(sizes: Sequence[int], largest_first: list[int], room: int, fewest: int
 
 def _deal(index: GroupIndex, bucket_of: Ints, batch: pl.DataFrame) -> dict[int, Ints]:
     return {bucket: rows for bucket, rows in rows_of_each(bucket_of[index.find(batch)]) if bucket >= 0}
-
-
-_GROUP = object()
 
 
 def _fit_bucket(

@@ -19,8 +19,9 @@ from dmlframe.core.errors import DMLError
 from dmlframe.core.interrupts import stoppable
 from dmlframe.core.machine import usable_memory
 from dmlframe.core.samples import BATCH_ROWS
+from dmlframe.design.columns import by_place
 from dmlframe.design.roles import Name
-from dmlframe.sources.base import Kind
+from dmlframe.sources.base import Kind, empty_frame
 from dmlframe.sources.conversion import to_polars
 from dmlframe.sources.tally import Summaries, tally
 
@@ -39,7 +40,9 @@ def batch_rows(names: Sequence[Name]) -> int:
 
 
 class Backend(ABC):
-    distributed = False
+    """One engine's lazy frame."""
+
+    distributed = False  # whether its batches are summarised in other processes
     index_names: Sequence[Name] = ()
 
     def __init__(self, frame: Any, kind: Kind, schema: Iterable[tuple[Name, pl.DataType]]) -> None:
@@ -60,7 +63,7 @@ class Backend(ABC):
 
     def collect(self, names: Sequence[Name]) -> pl.DataFrame:
         if not (found := self.scan(names, lambda batch: {"rows": [batch]}, 1)):
-            raise DMLError("The frame is empty: it has no rows.")
+            raise empty_frame()
         return joined(found["rows"])
 
     def declared_order(self, name: Name) -> pl.Series | None:
@@ -149,6 +152,7 @@ class CollectingBackend(LocalBackend):
 
 
 def _in_order(futures: Iterable[Future[T]], ahead: int) -> Iterator[T]:
+    """The results in order, with at most `ahead` more submitted. `Executor.map` would read every batch at once."""
     waiting: deque[Future[T]] = deque()
     for future in futures:
         waiting.append(future)
@@ -181,7 +185,7 @@ def resized(batches: Iterable[pl.DataFrame], most: int) -> Iterator[pl.DataFrame
 
 def named(columns: Iterable[pl.Series], names: Sequence[Name]) -> pl.DataFrame:
     """Engines read names as patterns or as SQL, so columns travel by their place and are named here."""
-    frame = pl.DataFrame({str(place): series for place, series in enumerate(columns)})
+    frame = by_place(columns)
     frame.columns = [str(name) for name in names]
     return frame
 

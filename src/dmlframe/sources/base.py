@@ -17,9 +17,11 @@ from dmlframe.core.workers import Workers
 from dmlframe.design.columns import Column, as_declared
 from dmlframe.design.computed import inputs_of
 from dmlframe.design.raw import Raw, Schema
+from dmlframe.design.resolving import resolve
 from dmlframe.design.roles import Name, Roles
-from dmlframe.design.selection import resolve
 from dmlframe.sources.conversion import to_polars
+
+_CASE_SENSITIVE = ("pyarrow", "dask", "unknown")  # besides Polars and pandas; the others are SQL engines
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,14 @@ class Kind:
 
     def check_distinct(self, added: Iterable[Name], taken: Iterable[Name] = ()) -> None:
         """Refuse new columns that this library would confuse with each other, or with those `taken`."""
-        blind = not (self.library.is_polars() or self.library.is_pandas_like() or self.library.value in _EXACT)
-        fold = str.lower if blind else str
+        exact = self.library.is_polars() or self.library.is_pandas_like() or self.library.value in _CASE_SENSITIVE
+        fold = str if exact else str.lower
         seen = {fold(str(name)): str(name) for name in taken}
         for text in map(str, added):
             if (other := seen.get(fold(text))) is not None:
                 why = "" if other == text else f", since {self.library} ignores case"
                 raise DMLError(f"The column {other!r} has the name of the result's column {text!r}{why}. Rename it.")
             seen[fold(text)] = text
-
-
-_EXACT = ("pyarrow", "dask", "unknown")  # the others are SQL engines
 
 
 class Values(dict[Name, Any]):
@@ -120,6 +119,7 @@ class Source(ABC):
                 raise unknown("column, which the fit used:", name, self.names)
 
     def check_complete(self, wanted: str) -> None:
+        """Refuse what is `wanted` if this source has been narrowed to some of the frame's columns."""
         if self.is_narrowed:
             raise left_out(wanted)
 
@@ -143,7 +143,12 @@ class Source(ABC):
     def _table(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> Any: ...
 
 
+def empty_frame() -> DMLError:
+    return DMLError("The frame is empty: it has no rows.")
+
+
 def left_out(wanted: str) -> DMLError:
+    """The error for something that a pickled analysis cannot give."""
     return DMLError(
         f"{wanted} needs data that this analysis does not hold: a pickled one keeps only the columns that its call "
         "used, and no rows of a lazy frame. Ask before pickling, or call analyze on the data again."

@@ -47,7 +47,7 @@ class Checksum(NamedTuple):
 
 @step
 def _finite(value: float) -> float:
-    """A gap or an infinity would hide every other value in its sums."""
+    """A missing or infinite value would hide every other in its sums."""
     return value if abs(value) < 1e100 else 0.0
 
 

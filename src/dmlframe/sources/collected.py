@@ -33,7 +33,7 @@ class Held(MemorySource):
     @staticmethod
     def of(batch: pl.DataFrame, types: Mapping[Name, pl.DataType]) -> Held:
         """Some columns of a lazy frame's batch."""
-        return Held({name: as_declared(unnamed(batch.get_column(str(name))), dtype) for name, dtype in types.items()})
+        return Held(_declared(batch, types))
 
     @property
     def names(self) -> Sequence[Name]:
@@ -60,7 +60,7 @@ class Collected(Held):
     """Some columns of a lazy frame, brought into memory. Results still go back as the lazy frame's kind."""
 
     def __init__(self, backend: Backend, names: Sequence[Name], rows: pl.DataFrame) -> None:
-        columns = {name: as_declared(unnamed(rows.get_column(str(name))), backend.schema[name]) for name in names}
+        columns = _declared(rows, {name: backend.schema[name] for name in names})
         super().__init__(columns, backend.kind, backend.table)
         self.backend = backend
 
@@ -91,6 +91,11 @@ class Collected(Held):
 
     def narrowed(self, names: Iterable[Name]) -> Source:
         return detached(self.backend, names)
+
+
+def _declared(batch: pl.DataFrame, types: Mapping[Name, pl.DataType]) -> dict[Name, pl.Series]:
+    """Some columns of a batch, by their own names and in their frame's types."""
+    return {name: as_declared(unnamed(batch.get_column(str(name))), dtype) for name, dtype in types.items()}
 
 
 def detached(backend: Backend, names: Iterable[Name]) -> Source:

@@ -122,9 +122,8 @@ def _objects(series: pd.Series) -> Any:
     if kind == "date" and not values.map(lambda value: type(value) is datetime.date).all():
         return pa.array(pd.to_datetime(series, utc=True))  # as dates, any times of day would be cut off
     if kind.startswith("mixed") and values.map(lambda value: isinstance(value, str)).any():
-        return pa.array(
-            series.astype(str).where(present, None)
-        )  # numbers among text: the checks on text then name the cause
+        # Numbers among text become text, whose checks then name the cause.
+        return pa.array(series.astype(str).where(present, None))
     series = series.where(present, None)
     if kind in ("integer", "decimal"):
         # Exact where it can be, since long ids differ only in their last digits.

@@ -61,8 +61,11 @@ class DaskBackend(Backend):
             start = 4 * start + 8
         return rows
 
+    def _schema_of(self, names: Sequence[Name]) -> Types:
+        return {name: self.schema[name] for name in names}
+
     def _on_partitions(self, task: Callable[..., Any], function: Any, names: Sequence[Name]) -> list[Any]:
-        packed, types = _shared(function), _shared({name: self.schema[name] for name in names})
+        packed, types = _shared(function), _shared(self._schema_of(names))
         run, own = dask.delayed(task, pure=False), [name for name in names if name not in self.index_names]
         return [run(packed, part, types, batch_rows(names)) for part in self.frame[own].to_delayed()]
 
@@ -76,21 +79,20 @@ class DaskBackend(Backend):
         self, names: Sequence[Name], deal: Deal, count: int, work: Callable[[pl.DataFrame], T]
     ) -> Iterator[T]:
         parts = self._on_partitions(_deal, deal, names)
-        parts += [
-            dask.delayed(_no_rows, pure=False)() for _ in range(count - len(parts))
-        ]  # a shuffle keeps their number
+        # A shuffle keeps the number of partitions, and each bucket needs one.
+        parts += [dask.delayed(_no_rows, pure=False)() for _ in range(count - len(parts))]
         buckets = dask.bag.from_delayed(parts).groupby(itemgetter(0), shuffle="tasks").to_delayed()
         packed, run = _shared(work), dask.delayed(_work_on, pure=False)
         return (remote.unpack(each) for part in _compute([run(packed, bucket) for bucket in buckets]) for each in part)
 
     def extend(self, names: Sequence[Name], make: Make, added: Mapping[str, pl.DataType]) -> dd.DataFrame:
-        packed = remote.pack((make, {name: self.schema[name] for name in names}))
+        packed = remote.pack((make, self._schema_of(names)))
         meta = _with_columns(self._meta, pl.DataFrame(schema=added))
         return self.frame.map_partitions(_extend, packed, meta=meta, enforce_metadata=False)
 
     def extend_whole(self, names: Sequence[Name], make: Make) -> dd.DataFrame:
         whole = self.frame.compute()
-        made = make(_to_polars(whole, {name: self.schema[name] for name in names}))
+        made = make(_to_polars(whole, self._schema_of(names)))
         return _from_pandas(_with_columns(whole, made), self.frame.npartitions)
 
     def table(self, table: pl.DataFrame, keys: Mapping[Name, pl.Series]) -> dd.DataFrame:
@@ -140,7 +142,7 @@ def _from_pandas(frame: pd.DataFrame, partitions: int) -> dd.DataFrame:
 
 
 def _to_polars(partition: pd.DataFrame, types: Types) -> pl.DataFrame:
-    """A partition's types can differ from the metadata's: one with only gaps in a text column holds floats."""
+    """A partition's types can differ from the metadata's: a text column with only missing values holds floats."""
     columns = []
     for name, dtype in types.items():
         series = to_polars(partition[name] if name in partition else index_levels(partition)[name], name)
@@ -180,7 +182,7 @@ def _extend(partition: pd.DataFrame, packed: bytes) -> pd.DataFrame:
 
 
 def _with_columns(frame: pd.DataFrame, made: pl.DataFrame) -> pd.DataFrame:
-    """Whole numbers are nullable in every partition, whether or not it has gaps."""
+    """Whole numbers are nullable in every partition, whether or not it has missing values."""
     frame = frame.copy(deep=False)
     for series in made.get_columns():
         values = from_polars(series)

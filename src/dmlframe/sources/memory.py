@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,14 +18,15 @@ from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import BATCH_ROWS, Resident
 from dmlframe.core.workers import SERIAL, Workers
-from dmlframe.design.columns import Column, Field, blank_to_null, is_text, unnamed
+from dmlframe.design.columns import Column, Field, blank_to_null, by_place, is_text, unnamed
 from dmlframe.design.computed import Computed, Recipe
 from dmlframe.design.encoding import Encoding
 from dmlframe.design.raw import Raw, Schema, drop_singletons, gather, with_starts
 from dmlframe.design.roles import Name
-from dmlframe.sources.base import Groups, Kind, Source, Values, left_out
+from dmlframe.sources.base import Groups, Kind, Source, Values, empty_frame, left_out
 
 _WORTH_SPLITTING = 250_000  # values in a group
+_FEWEST_TO_SPLIT = 4096  # rows
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class MemoryGroups(Groups):
 
 
 class MemorySource(Source):
+    """Columns in memory. Each is converted, or computed, when it is first asked for."""
+
     def __init__(self, kind: Kind, rows: int) -> None:
         self.kind, self._rows = kind, rows
         self._series = Values()
@@ -87,6 +91,7 @@ class MemorySource(Source):
         return [self.series(name) for name in sorted(self.names, key=str) if self.dtype(name) != pl.Object]
 
     def sortable(self, name: Name) -> pl.Series:
+        """The column in a type that sorts as the frame's own library would sort it."""
         return self.series(name)
 
     def column(self, name: Name) -> Column:
@@ -100,13 +105,14 @@ class MemorySource(Source):
 
     @cached_property
     def height(self) -> int:
+        """The number of rows, for work that needs some. `len` allows none."""
         if not self._rows:
-            raise DMLError("The frame is empty: it has no rows.")
+            raise empty_frame()
         return self._rows
 
     def partition(self, by: tuple[Name, ...]) -> tuple[Ints, Ints, list[bool]]:
         """The rows in group order, where each group starts and ends, and which groups have a null key."""
-        keys = pl.DataFrame({str(i): blank_to_null(self.sortable(name)) for i, name in enumerate(by)})
+        keys = by_place(blank_to_null(self.sortable(name)) for name in by)
         groups = keys.with_row_index("row").group_by(keys.columns).agg("row").sort(keys.columns, nulls_last=True)
         bounds = np.concatenate([[0], groups["row"].list.len().to_numpy().cumsum(dtype=np.int64)])
         has_null = groups.select(pl.any_horizontal(pl.col(keys.columns).is_null())).to_series().to_list()
@@ -115,23 +121,20 @@ class MemorySource(Source):
     def groups(self, by: tuple[Name, ...]) -> Groups:
         whole = (None, np.array([0, self.height]), [False])
         order, bounds, has_null = self.partition(by) if by else whole
-        edges, is_first = bounds.tolist(), order is None
+        edges, lets_go = bounds.tolist(), order is None
 
         def sample(group: int, schema: Schema, workers: Workers) -> Resident[Raw]:
-            nonlocal is_first
+            nonlocal lets_go
             columns = [self.read(field) for field in schema.fields]
-            if is_first:  # a fit of one group seldom reads its columns again
-                self._arrays, is_first = {}, False
+            if lets_go:  # a fit of one group seldom reads its columns again; if it does, they are then kept
+                self._arrays, lets_go = {}, False
             start, size = edges[group], edges[group + 1] - edges[group]
-            count = max(-(-size // BATCH_ROWS), 1 + (size * len(columns) > _WORTH_SPLITTING and size > 4096))
-            count = 1 if schema.roles.absorb or schema.roles.unit else count
+            count = _batch_count(schema, size)
 
             def batch(span: tuple[int, int]) -> Raw:
                 positions = np.arange(*span) if order is None else order[span[0] : span[1]]
                 rows = slice(*span) if order is None else positions
-                return gather(
-                    schema, columns, rows, positions, workers=workers if len(positions) > BATCH_ROWS else SERIAL
-                )
+                return gather(schema, columns, rows, positions, workers if len(positions) > BATCH_ROWS else SERIAL)
 
             raws = workers.map(batch, list(pairwise(start + size * i // count for i in range(count + 1))))
             if schema.roles.absorb:
@@ -153,11 +156,19 @@ class MemorySource(Source):
                 kind = "labels" if field.kind == "level" else "numbers"
                 raise DMLError(f"Column {name!r} held {kind} in the fit, but has type {series.dtype} here.")
             if field.kind == "level":
-                gap = len(field.labels) if schema.missing == "indicator" else -1
-                codes[schema.codes[name]] = np.where(series.is_null().to_numpy(), gap, field.read(series))
+                missing = len(field.labels) if schema.missing == "indicator" else -1
+                codes[schema.codes[name]] = np.where(series.is_null().to_numpy(), missing, field.read(series))
             else:
                 numbers[schema.numbers[name]] = field.read(series.cast(pl.Float64) if is_text(series.dtype) else series)
                 if np.isinf(numbers[schema.numbers[name]]).any():
                     raise DMLError(f"Column {name!r} holds infinite values. Drop those rows or make them null.")
         block = encoding.apply(numbers, codes)
         return Block(np.where(np.isnan(block.numbers), encoding.layout.centre[:, None], block.numbers), block.codes)
+
+
+def _batch_count(schema: Schema, rows: int) -> int:
+    """The batches of one group: at least two if threads would pay, but one where rows must be seen together."""
+    if schema.roles.absorb or schema.roles.unit:
+        return 1
+    large = rows > _FEWEST_TO_SPLIT and rows * len(schema.fields) > _WORTH_SPLITTING
+    return max(math.ceil(rows / BATCH_ROWS), 2 if large else 1)

@@ -21,6 +21,8 @@ from dmlframe.sources.memory import MemorySource
 
 
 class FrameSource(MemorySource):
+    """An eager frame."""
+
     def __init__(self, frame: nw.DataFrame[Any], kind: Kind) -> None:
         super().__init__(kind, len(frame))
         self.frame, self._names = frame, frame.columns
@@ -40,7 +42,7 @@ class FrameSource(MemorySource):
         if self._polars is not None:
             return self._read(name).dtype
         try:
-            return dtype_of(self.frame.get_column(name).head(1000).to_arrow().type)
+            return dtype_of(self._arrow_type(name))
         except pa.ArrowException:
             return pl.Object()
 
@@ -48,9 +50,12 @@ class FrameSource(MemorySource):
         added = nw.from_native(_eager(self.kind.library, {}, pl.DataFrame(dict(columns)), {}), eager_only=True)
         return self.kind.returned(self.frame.with_columns(*added.iter_columns()).to_native())
 
+    def _arrow_type(self, name: Any) -> pa.DataType:
+        return self.frame.get_column(name).head(1000).to_arrow().type
+
     def _maker(self, names: Iterable[Any]) -> Table:
-        own = [name for name in names if name in self.names and self._polars is None]
-        types = {name: self.frame.get_column(name).head(1000).to_arrow().type for name in own}
+        """A function that makes results whose keys have these columns' types. It holds no rows."""
+        types = {name: self._arrow_type(name) for name in names if name in self.names and self._polars is None}
         return partial(_eager, self.kind.library, types)
 
     def _table(self, table: pl.DataFrame, keys: Mapping[Name, Any]) -> Any:

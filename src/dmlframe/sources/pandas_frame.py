@@ -44,6 +44,8 @@ def pandas_table(table: pl.DataFrame, keys: Mapping[Name, Any]) -> pd.DataFrame:
 
 
 class PandasSource(FrameSource):
+    """A pandas frame. Keys and added columns come back in its own types, and under its index."""
+
     def __init__(self, frame: pd.DataFrame, kind: Kind, held: bool = False) -> None:
         MemorySource.__init__(self, kind, len(frame))
         self._native = frame.copy(deep=held and not _COPIES_ON_WRITE)

@@ -12,7 +12,7 @@ import polars as pl
 
 from dmlframe.core.arrays import Ints
 from dmlframe.core.samples import Recipe, Replayable
-from dmlframe.design.columns import Field, as_numbers, hash_labels, is_text, unnamed
+from dmlframe.design.columns import Field, as_numbers, blank_to_null, hash_labels, is_text, unnamed
 from dmlframe.design.raw import Raw, Schema, gather
 from dmlframe.design.roles import Name
 from dmlframe.sources import lockstep
@@ -20,7 +20,7 @@ from dmlframe.sources.backend import Summarise
 from dmlframe.sources.checksum import Checksum, changed
 from dmlframe.sources.collected import Held
 from dmlframe.sources.group_index import GroupIndex
-from dmlframe.sources.memory import MemorySource, blank_to_null
+from dmlframe.sources.memory import MemorySource
 from dmlframe.sources.tally import Failed, Summaries
 
 B = TypeVar("B")
@@ -56,6 +56,8 @@ class _Origin(NamedTuple):
 
 
 class Streamed(Replayable[B]):
+    """One group's batches, made from the frame anew in each pass."""
+
     def __init__(self, reader: Reader, origin: _Origin, recipe: Recipe | None = None) -> None:
         super().__init__(reader, recipe)
         self.origin = origin
@@ -113,6 +115,7 @@ class Reader:
         return lockstep.each(function, items, _answer, self._threads)
 
     def answer(self, questions: list[Question]) -> list[Any]:
+        """Make one pass, and give each question's summary. It raises if the rows differ from an earlier pass's."""
         origins = list(dict.fromkeys(sample.origin for sample, _ in questions))
         wanted: dict[int, dict[Schema, list[tuple[int, Question]]]] = {}
         for number, question in enumerate(questions):
@@ -152,7 +155,7 @@ def _summarise(
             if further:
                 out["further", questions[0][0]] = _checksum_beside(raw, columns, texts)
             for number, (sample, summarise) in questions:
-                # A batch with no complete rows still has gaps to count, but nothing to encode.
+                # A batch with no complete rows still has missing values to count, but nothing to encode.
                 if len(raw.positions) or sample.recipe.parent is None:
                     try:
                         out[number] = summarise(sample.recipe.replay(raw, made))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import io
 import pickle
-import sys
 from collections.abc import Iterable, Iterator
+from importlib import import_module
 from typing import Any
 
 import cloudpickle
@@ -32,8 +32,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _kernel(module: str, name: str) -> Any:
-    __import__(module)
-    return getattr(sys.modules[module], name)
+    return getattr(import_module(module), name)
 
 
 def pack(value: Any) -> bytes:

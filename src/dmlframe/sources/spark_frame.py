@@ -21,7 +21,7 @@ from dmlframe.core.errors import DMLError
 from dmlframe.design.roles import Name
 from dmlframe.sources import remote
 from dmlframe.sources.backend import Backend, Deal, Make, Summarise, batch_rows, from_arrow, resized
-from dmlframe.sources.base import Kind
+from dmlframe.sources.base import Kind, empty_frame
 from dmlframe.sources.conversion import to_arrow
 from dmlframe.sources.tally import Summaries, tally
 
@@ -42,7 +42,7 @@ class SparkBackend(Backend):
     distributed = True
 
     def __init__(self, frame: DataFrame, kind: Kind) -> None:
-        self._by_place = frame.toDF(*(f"c{place}" for place in range(len(frame.columns))))
+        self._by_place = _by_place(frame)
         declared = zip(frame.schema, nw.from_native(self._by_place).collect_schema().dtypes(), strict=True)
         super().__init__(frame, kind, ((field.name, _dtype(field.dataType, dtype)) for field, dtype in declared))
         self._partitions: int | None = None  # known after a pass; asking Spark would run the query's shuffles
@@ -87,10 +87,7 @@ class SparkBackend(Backend):
         packed, rows = remote.pack(summarise), batch_rows(names)
 
         def on_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            context = TaskContext.get()
-            yield _parcel(
-                context.partitionId() if context else 0, remote.summarise(packed, _batches(batches, names, rows))
-            )
+            yield _parcel(_partition(), remote.summarise(packed, _batches(batches, names, rows)))
 
         fan_in = max(remote.FAN_IN, int((self._partitions or 0) ** 0.5))
 
@@ -144,12 +141,11 @@ class SparkBackend(Backend):
     @_arrow_only()
     def extend_whole(self, names: Sequence[Name], make: Make) -> DataFrame:
         def on_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            context = TaskContext.get()
-            return (_parcel(context.partitionId() if context else 0, pickle.dumps(batch)) for batch in batches)
+            return (_parcel(_partition(), pickle.dumps(batch)) for batch in batches)
 
         parcels = self._collect(self._by_place.mapInArrow(on_partition, _PARCEL))
         if not parcels:
-            raise DMLError("The frame is empty: it has no rows.")
+            raise empty_frame()
         whole = pa.Table.from_batches(pickle.loads(parcel.data) for parcel in parcels)
         made = make(from_arrow((whole.column(self.names.index(name)) for name in names), names))
         return self._frame(list(zip(self.frame.schema, whole.columns, strict=True)), made)
@@ -157,7 +153,7 @@ class SparkBackend(Backend):
     def table(self, table: pl.DataFrame, keys: Mapping[Name, pl.Series]) -> DataFrame:
         made = self._frame([(_field(name, series), to_arrow(series)) for name, series in keys.items()], table)
         own = [self.frame.schema[self.names.index(name)].dataType if name in self.names else None for name in keys]
-        placed = made.toDF(*(f"c{place}" for place in range(len(made.columns))))
+        placed = _by_place(made)
         pairs = itertools.zip_longest(map(functions.col, placed.columns), own)
         return placed.select(*(column.cast(dtype) if dtype else column for column, dtype in pairs)).toDF(*made.columns)
 
@@ -174,6 +170,11 @@ class SparkBackend(Backend):
 
         made = self.frame.sparkSession.createDataFrame(parcels, _PARCEL).mapInArrow(on_partition, schema)
         return made.toDF(*(field.name for field, _ in columns))
+
+
+def _by_place(frame: DataFrame) -> DataFrame:
+    """With columns named c0, c1 and so on, since Spark reads a name as SQL."""
+    return frame.toDF(*(f"c{place}" for place in range(len(frame.columns))))
 
 
 def _dtype(declared: types.DataType, known: nw.dtypes.DType) -> pl.DataType:
@@ -198,6 +199,12 @@ def _written(batch: pa.RecordBatch) -> bytes:
 def _opened(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, bytes]]:
     for batch in batches:
         yield from zip(batch["place"].to_pylist(), batch["data"].to_pylist(), strict=True)
+
+
+def _partition() -> int:
+    """The number of the partition that this worker is on."""
+    context = TaskContext.get()
+    return context.partitionId() if context else 0
 
 
 def _parcel(place: int, data: bytes) -> pa.RecordBatch:

@@ -15,11 +15,11 @@ from dmlframe.core.errors import DMLError, listed
 from dmlframe.design.columns import Column, as_declared, is_text
 from dmlframe.design.computed import Computed
 from dmlframe.design.raw import Schema
+from dmlframe.design.resolving import resolve
 from dmlframe.design.roles import Name, Roles
-from dmlframe.design.selection import resolve
 from dmlframe.kernels.hashing import scramble
 from dmlframe.sources.backend import BYTES_A_VALUE, Backend, Summarise, joined, named
-from dmlframe.sources.base import Groups, Source, Values
+from dmlframe.sources.base import Groups, Source, Values, empty_frame
 from dmlframe.sources.checksum import changed
 from dmlframe.sources.collected import Collected, detached
 from dmlframe.sources.computing import ComputingBackend
@@ -57,13 +57,15 @@ class StreamGroups(Groups):
 
 
 class StreamSource(Source):
+    """A lazy frame, read through its backend."""
+
     def __init__(self, backend: Backend, use: Use | None = None) -> None:
         self.backend, self.use = backend, use or Use(Roles(), 1, 1e9)
         self.kind, self.index_names = backend.kind, backend.index_names
         if use is not None:
             backend.memory_limit = use.memory_limit
         self.on_pass: Callable[[], None] = lambda: None
-        self._found: dict[tuple[Name, ...], pl.DataFrame] = {}
+        self._found: dict[tuple[Name, ...], pl.DataFrame] = {}  # what `_distinct` has counted so far
 
     @property
     def names(self) -> Sequence[Name]:
@@ -98,7 +100,7 @@ class StreamSource(Source):
         self.on_pass()
         summaries = self.backend.scan(names, summarise, self.use.threads)
         if not summaries and not self._found:
-            raise DMLError("The frame is empty: it has no rows.")
+            raise empty_frame()
         return summaries
 
     def collect(self, names: Sequence[Name]) -> Collected:
@@ -129,6 +131,7 @@ class StreamSource(Source):
         yield from filter(None, [roles.by])
 
     def _most(self, names: tuple[Name, ...]) -> int:
+        """How many distinct rows of these columns are worth counting."""
         roles = self.use.roles
         if len(names) > 1 or names == roles.by:
             return max(MOST_LEVELS, int(self.use.memory_limit / _BYTES_A_GROUP))
@@ -139,11 +142,12 @@ class StreamSource(Source):
         if names not in self._found:
             sets = {each: self._most(each) for each in (names, *self._expected()) if each not in self._found}
             columns = list(dict.fromkeys(name for each in sets for name in each))
-            found = self.scan(columns, partial(_survey, sets))
+            found = self.scan(columns, partial(_count_distinct, sets))
             self._found |= {each: found[each].table() for each in sets}
         return self._found[names]
 
     def check_levels(self, schema: Schema) -> None:
+        """Refuse a category whose levels were too many to count."""
         for name in schema.codes:
             if len(self._distinct((name,))) > (most := self._most((name,))):
                 raise DMLError(
@@ -158,7 +162,7 @@ class StreamSource(Source):
         if most is None:
             most, table = self._most(names), self._distinct(names)
         else:
-            table = self.scan(names, partial(_survey, {names: most}))[names].table()
+            table = self.scan(names, partial(_count_distinct, {names: most}))[names].table()
         if len(table) > most:
             raise DMLError(
                 f"There are more than {most:,} distinct values of {listed(names)}, too many for the memory limit. "
@@ -194,5 +198,5 @@ def _excerpt(most: int, key: Sequence[Name], index: GroupIndex, group: int, batc
     return {"rows": Excerpt.of(hashes, portable(batch.get_columns()), most)}
 
 
-def _survey(sets: Mapping[tuple[Name, ...], int], batch: pl.DataFrame) -> Summaries:
+def _count_distinct(sets: Mapping[tuple[Name, ...], int], batch: pl.DataFrame) -> Summaries:
     return {names: Distinct.of([batch.get_column(str(name)) for name in names], most) for names, most in sets.items()}

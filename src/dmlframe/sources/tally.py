@@ -11,7 +11,7 @@ import polars as pl
 
 from dmlframe.core.arrays import Hashes
 from dmlframe.core.samples import grows, merge
-from dmlframe.design.columns import is_text
+from dmlframe.design.columns import by_place, is_text
 
 Summaries = Mapping[Hashable, Any]  # what each of the questions that share a pass learned from some rows
 
@@ -63,8 +63,7 @@ class Excerpt:
 
 def portable(columns: Sequence[pl.Series]) -> pl.DataFrame:
     """Columns by their place, with labels as plain text, since each batch can have categories of its own."""
-    plain = (each.cast(pl.String) if is_text(each.dtype) else each for each in columns)
-    return pl.DataFrame({str(place): series for place, series in enumerate(plain)})
+    return by_place(each.cast(pl.String) if is_text(each.dtype) else each for each in columns)
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Distinct:
 
     @staticmethod
     def of(columns: Sequence[pl.Series], most: int) -> Distinct:
-        frame = pl.DataFrame({str(place): series for place, series in enumerate(columns)})
+        frame = by_place(columns)
         counted = frame.group_by(frame.columns).agg(rows=pl.len().cast(pl.Int64))
         return Distinct((counted.with_columns(pl.col(pl.Categorical, pl.Enum).cast(pl.String)),), most)
 

@@ -43,12 +43,13 @@ class Arms:
     part: Treatment
     contrasts: Sequence[Contrast]  # of each arm with the first
     strata: Effects | None
-    whole: Context  # as it was given
+    whole: Context  # as it was given, with any effects swept out
 
     @staticmethod
     def of(
         context: Context, role: str, part: Treatment, treated_only: bool = False, trim: float | str | None = None
     ) -> Arms:
+        """Learn the propensities. With few effective rows in an arm, they are averaged over further splits."""
         whole, within, strata = context, context.within, None
         if within is not None:
             controls = context.work.once(("shares", within, part), partial(_with_shares, within, part))
@@ -57,14 +58,14 @@ class Arms:
 
         def contrasts() -> list[Contrast]:
             propensity = propensity_of(context, role, part, treated_only)
-            whole = [Contrast(propensity, arm, treated_only) for arm in range(1, len(part.arms))]
-            kept = [each if trim is None else trimmed(context.design, each, trim) for each in whole]
+            untrimmed = [Contrast(propensity, arm, treated_only) for arm in range(1, len(part.arms))]
+            kept = [each if trim is None else trimmed(context.design, each, trim) for each in untrimmed]
             return [replace(each, strata=strata, token=object()) for each in kept]
 
         found = contrasts()
         if context.refold is not None and context.design.rows <= MOST_ROWS:
-            squares = context.work.sample.reduce(partial(_weight_sums, found))
-            splits = math.ceil(_STEADY * (squares[1] / np.maximum(squares[0], 1e-300) ** 2).max())
+            totals, squares = context.work.sample.reduce(partial(_weight_sums, found))
+            splits = math.ceil(_STEADY * (squares / np.maximum(totals, 1e-300) ** 2).max())
             context = replace(context, fewest_splits=splits)
             found = contrasts() if splits > 1 else found
         return Arms(context, part, found, strata, whole)

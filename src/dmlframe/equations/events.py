@@ -9,10 +9,9 @@ import numpy as np
 
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import InapplicableError
-from dmlframe.design.limits import FEWEST_CLUSTERS_IN_ARM, FEWEST_IN_ARM
+from dmlframe.design.census import counts_of, size_sums
+from dmlframe.design.limits import FEWEST_CLUSTERS_IN_ARM, FEWEST_IN_ARM, FEWEST_TO_LEARN
 from dmlframe.equations.base import Context, treatment_targets
-
-_FEWEST_TO_LEARN = 5
 
 
 def shortfall_of_events(context: Context, outcome: Target) -> str | None:
@@ -28,32 +27,21 @@ def shortfall_of_events(context: Context, outcome: Target) -> str | None:
         sides = outcome.values(batch) == np.arange(2)[:, None]
         doses = np.array([target.values(batch) for target in targets])
         least = [np.where(side, [doses, -doses], np.inf).min(axis=2, initial=np.inf) for side in sides]
-        sums = np.array([batch.stands_for, batch.weights, batch.weights**2 / batch.stands_for]) @ sides.T
-        return sums, [least], tuple(batch.by_cluster(way, 1.0 * sides) for way in range(len(batch.clusters)))
+        return size_sums(batch, sides.astype(float)), [least]
 
-    (rows, mass, squares), least, clusters = context.work.sample.reduce(summarise)
+    sums, least = context.work.sample.reduce(summarise)
+    counts = counts_of(*sums)
     where = [f"{outcome.name!r} = {label}" for label in values_of(context, outcome)]
-    for count, side in zip(rows, where, strict=True):
-        if count < _FEWEST_TO_LEARN:
+    for count, side in zip(counts, where, strict=True):
+        if count.rows < FEWEST_TO_LEARN:
             raise InapplicableError(
-                f"Too few rows with {side}: {count:.0f}. A log odds ratio needs at least {_FEWEST_TO_LEARN}, "
+                f"Too few rows with {side}: {count.rows}. A log odds ratio needs at least {FEWEST_TO_LEARN}, "
                 f"and its interval {FEWEST_IN_ARM}."
             )
-    _check_overlap(context, targets, where, np.min(least, axis=0))
-    for place, side in enumerate(where):
-        if rows[place] < FEWEST_IN_ARM:
-            return f"Too few rows with {side}: {rows[place]:.0f}. An interval needs at least {FEWEST_IN_ARM}."
-        if (effective := mass[place] ** 2 / squares[place]) < FEWEST_IN_ARM * (1 - 1e-9):
-            return (
-                f"Too few rows with {side} carry the weight: the {rows[place]:,.0f} count as {effective:.1f} equal "
-                f"ones, and an interval needs {FEWEST_IN_ARM}. Trim the largest weights."
-            )
-        for name, keyed in zip(context.design.cluster_names, clusters, strict=True):
-            if (count := np.count_nonzero(keyed.sums[place])) < FEWEST_CLUSTERS_IN_ARM:
-                return (
-                    f"Too few clusters of {name} with {side}: {count}. "
-                    f"An interval needs at least {FEWEST_CLUSTERS_IN_ARM}."
-                )
+    _check_separation(context, targets, where, np.min(least, axis=0))
+    for count, side in zip(counts, where, strict=True):
+        if reason := context.census.too_few(count, f" with {side}", FEWEST_IN_ARM, FEWEST_CLUSTERS_IN_ARM):
+            return reason
     return None
 
 
@@ -64,8 +52,11 @@ def values_of(context: Context, outcome: Target) -> tuple[str, ...]:
     return f"{outcome.offset:g}", f"{outcome.offset + outcome.scale:g}"
 
 
-def _check_overlap(context: Context, targets: Sequence[Target], where: Sequence[str], least: Any) -> None:
-    """`least` holds, for each value of the outcome, the least of each treatment and of its negative."""
+def _check_separation(context: Context, targets: Sequence[Target], where: Sequence[str], least: Any) -> None:
+    """Refuse a treatment whose values among the events all lie on one side of those among the other rows.
+
+    `least` holds, for each value of the outcome, the least of each treatment and of its negative.
+    """
     low, high = least[:, 0], -least[:, 1]
     for place in np.flatnonzero(high.min(axis=0) <= low.max(axis=0)).tolist():
         target = targets[place]

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Mask
-from dmlframe.core.batches import Batch, Block
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
 from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.design.build import Design
-from dmlframe.design.survey import drawn
 from dmlframe.equations.base import Check, RowValues
 from dmlframe.equations.contrasts import Contrast
+from dmlframe.equations.regions import region_of
 
 _EVERYWHERE, _HOPELESS, _SLIGHT = 0.9, 0.5, 0.02  # shares of the weight
 _NOTED_ONE_ARMED = 0.25
@@ -28,7 +28,6 @@ _OVERCONFIDENT = (
     "Many rows are in an arm that the learner all but ruled out for them, so its propensities cannot be trusted and "
     "overlap cannot be judged. Try a smoother learner for the treatment."
 )
-_DESCRIBED = 5000  # rows
 
 
 def overlap_checks(
@@ -113,56 +112,30 @@ def _judge(
             f"No overlap in {part.name!r}: the controls all but decide it, so next to no rows have counterparts in "
             f"the other arm. Leave out any control that follows from it.{hint}"
         )
-    where = _where(design, contrast, side, _BOUNDS[bounds[side]])
+    refuses = shares.sum() > _HOPELESS or (shift > REFUSED * std_error and shares.sum() > _SLIGHT)
+    region = region_of(
+        design,
+        lambda batch: contrast.weights(batch).plenty[side] < _BOUNDS[bounds[side]],
+        lambda batch: contrast.weights(batch).focus,
+    )
+    if region.control in design.control_function:  # the caller gave no such control, and cannot leave those rows out
+        cause = (
+            f"response_instrument={design.schema.roles.response_instrument[0]!r} has too few values, or moves who is "
+            "observed too little, to match rows of the two arms that are equally likely to be observed."
+        )
+        if refuses:
+            raise InapplicableError(f"{cause} Use missing='weight' if outcomes are missing at random.")
+        return shift, f"{cause} The interval is wider for that."
+    where = region.words
+    if contrast.strata is not None and not region.clear:
+        where = f"in the levels of {listed(contrast.strata.names)} that have only the other arm"
     cause = (
         f"next to no rows have {part.name!r} = {part.arms[side * contrast.arm]} {where}, "
         f"which is {masses[side] / mass:.0%} of the {contrast.whom}"
     )
-    if shares.sum() > _HOPELESS or (shift > REFUSED * std_error and shares.sum() > _SLIGHT):
+    if refuses:
         raise InapplicableError(
             f"No overlap in {part.name!r}: {cause}. The data cannot say what the effect is there. "
             "Leave those rows out, or trim them as in ATE(trim='optimal'), to estimate it for the others."
         )
     return shift, f"Poor overlap: {cause}. The interval is wider for that; leave those rows out to narrow it."
-
-
-def _where(design: Design, contrast: Contrast, side: int, bound: float) -> str:
-    """Describe the rows that an arm does not reach."""
-    clear, words = described(
-        design, lambda batch: contrast.weights(batch).plenty[side] < bound, lambda batch: contrast.weights(batch).focus
-    )
-    if contrast.strata is not None and not clear:
-        return f"in the levels of {listed(contrast.strata.names)} that have only the other arm"
-    return words
-
-
-def described(design: Design, marked: RowValues, among: RowValues = lambda batch: 1) -> tuple[bool, str]:
-    """Whether one control picks out the marked rows clearly, and words for where they lie."""
-    controls = design.controls
-
-    def summarise(batch: Batch) -> list[tuple[Block, Mask]]:
-        rows = np.flatnonzero(drawn(batch, _DESCRIBED / design.rows) & (among(batch) > 0))
-        return [(controls.block(batch).take(rows), marked(batch)[rows])]
-
-    blocks, masks = zip(*design.sample.reduce(summarise), strict=True)
-    fit, condition = max(_conditions(design, Block.join(blocks), np.concatenate(masks)), default=(0.0, ""))
-    return fit > 0.8, f"where {condition}" if fit > 0.8 else f"in a corner of the controls, mostly where {condition}"
-
-
-def _conditions(design: Design, block: Block, lacking: Mask) -> list[tuple[float, str]]:
-    """For each control, the condition that best picks out the lacking rows, and how well (Jaccard's index)."""
-    layout, total, found = design.controls.layout, max(lacking.sum(), 1), []
-    for name, values in zip(layout.names, block.numbers, strict=True):
-        levels, place = np.unique(values, return_inverse=True)
-        hits, counts = np.bincount(place, lacking), np.bincount(place)
-        for words, step in (("at most", 1), ("at least", -1)):
-            inside, size = hits[::step].cumsum(), counts[::step].cumsum()
-            best = int((fits := inside / (size + total - inside)).argmax())
-            value = levels[::step][best]
-            text = str(bool(value)).lower() if set(levels) == {0, 1} else f"{words} {value:.4g}"
-            found.append((float(fits[best]), f"{name!r} is {text}"))
-    for source, labels, codes in zip(layout.sources[len(layout.names) :], layout.levels, block.codes, strict=True):
-        chosen = 2 * np.bincount(codes, lacking, len(labels)) > np.bincount(codes, minlength=len(labels))
-        text = f"{source!r} is {'one of ' * int(chosen.sum() > 1)}{listed(np.array(labels)[chosen].tolist())}"
-        found.append((float((chosen[codes] & lacking).sum() / max((chosen[codes] | lacking).sum(), 1)), text))
-    return found

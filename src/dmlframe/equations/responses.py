@@ -8,7 +8,7 @@ estimand that needs only this mean can go on as if nothing were missing.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,15 +19,15 @@ from scipy import special
 from dmlframe.core.arrays import Floats, Mask
 from dmlframe.core.batches import Arm, Batch, Features, Target
 from dmlframe.core.errors import InapplicableError, listed
-from dmlframe.design.limits import FEWEST_IN_ARM
+from dmlframe.design.limits import FEWEST_IN_ARM, FEWEST_TO_LEARN
 from dmlframe.equations.arms import arms_of
 from dmlframe.equations.base import Check, Context, Equation, RowValues, treatment_targets
-from dmlframe.equations.overlap import NOTED, REFUSED, described
+from dmlframe.equations.overlap import NOTED, REFUSED
+from dmlframe.equations.regions import region_of
 from dmlframe.inference.scores import Noise, Root
 from dmlframe.learners.steadiness import as_steady_as
 from dmlframe.learners.task import Fitted, Known, Sum
 
-_FEWEST_TO_LEARN = 5  # missing outcomes
 _SLIGHT = 0.05  # a chance of being observed; less where few rows are
 _STRONG = 10.0  # the F statistic that a response instrument needs
 _CONTROL_FUNCTION = ("chance of response", "inverse Mills ratio")
@@ -56,7 +56,7 @@ class Completed:
 
 def with_responses(context: Context, equations: Callable[[Context], list[Equation]]) -> list[Equation]:
     """An estimand's equations, for outcomes that may be missing."""
-    design, found = context.plain, []
+    design = context.plain
     if not design.responses:
         return equations(context)
     if context.within is not None:
@@ -69,27 +69,39 @@ def with_responses(context: Context, equations: Callable[[Context], list[Equatio
     def completed(target: Target) -> Completed:
         return context.work.once(("completed", target, context.folds, learners), partial(_completed, context, target))
 
+    found = []
     for outcome in design.outcomes:
         targets = {each: completed(each) for each in (outcome, design.denominator) if each and each in design.responses}
-        whole: dict[Target | None, Target] = {target: done.outcome for target, done in targets.items()}
-        controls = targets[outcome].controls if outcome in targets else design.controls
-        columns = (whole.get(outcome, outcome),), whole.get(design.denominator, design.denominator)
-        own = replace(context, design=replace(design, outcomes=columns[0], denominator=columns[1], controls=controls))
-        own = replace(own, learned={each.outcome: _in_arms(own, each) for each in targets.values() if each.models[1:]})
-        if controls is not design.controls:  # given the chance of being observed, the arms are no longer random
-            own = replace(own, propensity=None)
+        own = _for_outcome(context, outcome, targets)
         for equation in equations(own):
             for place, done in enumerate(targets.values()):
                 equation = _checked(own, done, equation) if place else _weighted(own, done, equation)
-            found.append(equation if controls is design.controls else _about_the_instrument(own, equation))
+            found.append(equation)
     return found
 
 
+def _for_outcome(context: Context, outcome: Target, completed: Mapping[Target, Completed]) -> Context:
+    """The context of one outcome, in which it and any denominator are replaced by their completed forms."""
+    design = replace(context.design, outcomes=(outcome,))
+    if (done := completed.get(outcome)) is not None:
+        design = replace(design, outcomes=(done.outcome,))
+        if done.controls is not design.controls:
+            design = replace(design, controls=done.controls, control_function=_CONTROL_FUNCTION)
+            context = replace(context, propensity=None)  # given the chance of being observed, arms are not random
+    if design.denominator is not None and design.denominator in completed:
+        design = replace(design, denominator=completed[design.denominator].outcome)
+    context = replace(context, design=design)
+    learned = {each.outcome: _in_arms(context, each) for each in completed.values() if len(each.models) > 1}
+    return replace(context, learned=learned)
+
+
 def _completed(context: Context, outcome: Target) -> Completed:
+    """Learn the chance of being observed and the observed rows' outcome, and complete the outcome from the two."""
     design, observed = context.design, context.design.responses[outcome]
     arms, mass = _observed_arms(context, outcome)
     rate, causes = mass / design.rows, context.work.once(("causes", design), partial(_with_causes, context))
-    learns = design.rows - sum(arm.rows for arm in arms) >= _FEWEST_TO_LEARN
+    learns = design.rows - sum(arm.rows for arm in arms) >= FEWEST_TO_LEARN
+    instrumented = learns and bool(design.schema.roles.response_instrument)
 
     def chance_from(features: Features) -> Fitted:
         given = replace(context, design=replace(design, controls=features))
@@ -98,17 +110,13 @@ def _completed(context: Context, outcome: Target) -> Completed:
     def chances(batch: Batch) -> Floats:
         return response.held_out(batch).clip(max(context.clip * min(rate / _SLIGHT, 1), 1e-6), 1)
 
-    response, controls, selects = (
-        chance_from(causes),
-        design.controls,
-        learns and design.schema.roles.response_instrument,
-    )
-    if selects:
+    response, controls = chance_from(causes), design.controls
+    if instrumented:
         without, response = response, chance_from(causes.beside(design.excluded))
         _check_strength(context, without, response)
         controls = _with_chance(context, chances)
     given = replace(design, controls=controls if len(arms) > 1 else causes)
-    local = replace(context, design=given, keep_models=bool(selects))
+    local = replace(context, design=given, keep_models=instrumented)
     models = context.together([partial(local.fit, "y", outcome, arm) for arm in arms])
 
     def in_own_arm(values: Callable[[Fitted], Floats], batch: Batch) -> Floats:
@@ -118,7 +126,7 @@ def _completed(context: Context, outcome: Target) -> Completed:
     def complete(batch: Batch) -> Floats:
         predicted, seen = in_own_arm(lambda model: model.held_out(batch), batch), observed.values(batch)
         values = predicted + seen / chances(batch) * (outcome.values(batch) - predicted)
-        if selects:
+        if instrumented:
             # The chance is a regressor that was itself estimated. This term cancels what its error does.
             ends = [(chances(batch) + step).clip(1e-3, 1) for step in (-_STEP, _STEP)]
             low, high = (_with_chance(context, lambda _, end=end: end).block(batch) for end in ends)  # type: ignore[misc]
@@ -211,7 +219,8 @@ def _weighted(context: Context, done: Completed, equation: Equation) -> Equation
     def noise(batch: Batch) -> Noise:
         assert plain is not None
         weights = np.where(observed.values(batch), 1 / done.chances(batch), 1)
-        return Noise(plain(batch).representer * weights, plain(batch).residual / weights)
+        representer, residual = plain(batch)
+        return Noise(representer * weights, residual / weights)
 
     def offers(root: Root, coefficient: int) -> dict[str, Any]:
         found = equation.offers(root, coefficient)
@@ -243,7 +252,7 @@ def _checked(context: Context, done: Completed, equation: Equation) -> Equation:
         shift, rows = max(pull, 0) * math.sqrt(squares / seen) / 2, context.design.rows
         if shift <= NOTED * std_error:
             return shift, None
-        where = described(replace(context.design, controls=done.response.task.features), lacking)[1]
+        where = region_of(replace(context.design, controls=done.response.task.features), lacking).words
         cause = (
             f"Next to no rows have a value of {done.outcome.name!r} {where}, which is {mass / rows:.0%} of the rows."
         )
@@ -254,25 +263,3 @@ def _checked(context: Context, done: Completed, equation: Equation) -> Equation:
     remark = f"Adjusted for the {1 - done.rate:.1%} of the rows that have no value of {done.outcome.name!r}."
     own = equation.own._replace(remarks=(*equation.own.remarks, remark))
     return replace(equation, checks=[*equation.checks, Check(summarise, judge)], own=own)
-
-
-def _about_the_instrument(context: Context, equation: Equation) -> Equation:
-    """Poor overlap in the control function is the instrument's doing, and its messages must say so."""
-    cause = (
-        f"response_instrument={context.design.schema.roles.response_instrument[0]!r} has too few values, or moves who "
-        "is observed too little, to match rows of the two arms that are equally likely to be observed."
-    )
-
-    def is_own(message: object) -> bool:
-        return any(repr(name) in str(message) for name in _CONTROL_FUNCTION)
-
-    def judge(check: Check, sums: Any, root: Root, std_error: float) -> tuple[float, str | None]:
-        try:
-            shift, note = check.judge(sums, root, std_error)
-        except InapplicableError as error:
-            if not is_own(error):
-                raise
-            raise InapplicableError(f"{cause} Use missing='weight' if outcomes are missing at random.") from None
-        return shift, f"{cause} The interval is wider for that." if is_own(note) else note
-
-    return replace(equation, checks=[check._replace(judge=partial(judge, check)) for check in equation.checks])

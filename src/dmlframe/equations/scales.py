@@ -151,6 +151,7 @@ def unadjusted(context: Context, scale: Scale, part: Treatment, outcome: Target,
         return Levels(each * observed, each * sizes, each[1] - each[0], np.array([observed, sizes]), observed)
 
     def terms(batch: Batch) -> Terms:
+        """Used only if the scale is refused: a score is summed before its refusal is raised."""
         return Terms(outcome.observed(batch), *np.ones((2, 1, batch.size)))
 
     def offers(root: Root, coefficient: int) -> dict[str, Any]:

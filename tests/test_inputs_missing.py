@@ -7,6 +7,8 @@ from clean_data import clean, fit, noise, put, refusal, warned
 from helpers import assert_same, polars_of, row
 from polars import col
 
+from dmlframe.estimands import RD
+
 DATA = clean()
 
 
@@ -26,6 +28,14 @@ def test_a_gap_in_any_used_column_drops_the_row(kind, role):
     result, messages = warned(fit, kind(data.with_columns(put("extra", None, [0, 1]))), **{role: "extra"})
     assert messages == ["Dropped 2 rows with missing values ('extra': 2)."]
     assert_same(result, fit(data[2:], **{role: "extra"}))
+
+
+def test_a_running_variable_that_is_also_a_control_gets_no_indicator(kind):
+    data = clean(600).with_columns(t=col("b") > 0).with_columns(put("b", None, range(9)))
+    options = {"d": "t", "estimand": RD("b", 0), "missing": "indicator"}
+    result, messages = warned(fit, kind(data), **options)
+    assert messages == ["Dropped 9 rows with missing values ('b': 9)."]
+    assert_same(result, fit(data[9:], **options))
 
 
 def test_a_row_without_an_interval_still_counts_its_dropped_rows(kind):

@@ -68,7 +68,7 @@ class Schema:
     def may_be_missing(self) -> Mask:
         """For each field, whether a row stays when it has no value there. Of a column's roles, the strictest counts."""
         roles = self.roles
-        optional, required = set(roles.design), {*roles.weights, *roles.propensity}
+        optional, required = set(roles.design), {*roles.weights, *roles.propensity, *roles.running}
         (optional if self.keeps_unobserved else required).update(roles.y + roles.denominator)
         if self.missing == "indicator":
             optional.update(roles.x)

@@ -51,6 +51,19 @@ def test_nan_and_blank_keys_are_the_null_group(kind):
         assert result["group"].is_null().to_list() == [False, False, False, True]
 
 
+@pytest.mark.parametrize("dtype", [pl.Categorical, pl.Enum(["", "apple", "fig", " ", "pear"])])
+@pytest.mark.parametrize("convert", [pl.DataFrame.clone, pl.DataFrame.lazy, pl.DataFrame.to_pandas])
+def test_a_category_s_blank_keys_are_the_null_group(convert, dtype):
+    blanks = pl.Series(["", " ", None] * 20 + [None] * 300)
+    data = DATA.with_columns(group=pl.when(col("id") < 60).then(blanks).otherwise(WORDS).cast(dtype))
+    frame, options = convert(data), {"key": "id", "learner": "ols"}
+    results = fit(frame, by="group", **options), frame.dml.analyze("y", "d", "a", **options).group_effects("group")
+    by, effects = (polars_of(each).lazy().collect() for each in results)
+    assert_same(by[3], fit(data[:60], **options))
+    for result in by, effects:
+        assert dict(result["group", "n_obs"].rows()) == {"apple": 100, "fig": 100, "pear": 100, None: 60}
+
+
 def test_several_keys_give_the_observed_combinations_in_order(kind):
     data = DATA.remove(group=1, t=0).with_columns(group=WORDS)
     result = polars_of(fit(kind(data), by=["t", "group"], x=["a", "b"], method=["ols", "dml2"]))

@@ -91,11 +91,15 @@ def is_number(dtype: pl.DataType) -> bool:
 
 
 def blank_to_null(series: pl.Series) -> pl.Series:
-    """NaN and blank text as null."""
+    """NaN and blank labels as null."""
     if series.dtype.is_float():
         return series.fill_nan(None)
     if series.dtype == pl.String:
         return series.set((series.str.strip_chars() == "").fill_null(False), None)
+    if is_text(series.dtype):  # a category, whose few labels are quicker to search than its rows
+        labels = series.unique()
+        if len(blank := labels.filter(labels.cast(pl.String).str.strip_chars() == "")):
+            return pl.select(pl.when(~series.is_in(blank.implode())).then(series)).to_series()
     return series
 
 

@@ -95,11 +95,12 @@ class PandasSource(FrameSource):
         series = self.series(name)
         if series.dtype == pl.Categorical and not isinstance(name, Computed):
             with suppress(AttributeError):  # an Arrow dictionary declares none
-                return pl.Series(self._own(name).cat.codes.to_numpy()).replace(-1, None)
+                codes = pl.Series(self._own(name).cat.codes.to_numpy())
+                return codes.set(blank_to_null(series).is_null(), None)
         return series
 
     def take(self, name: Name, rows: Ints) -> pd.Series:
-        keys = self.sortable(name).gather(rows)
+        keys = self.series(name).gather(rows)
         if isinstance(name, Computed):
             return pd.Series(from_polars(blank_to_null(keys)))
         values = self._own(name).take(rows).reset_index(drop=True)

@@ -44,8 +44,7 @@ def _read(batch: pl.DataFrame, field: Field) -> np.ndarray:
     if not is_text(field.levels.dtype):
         series = series.cast(field.levels.dtype, strict=False)
     values = field.read(series)
-    unknown = series.filter(~(values >= 0))
-    if blank_to_null(unknown.cast(pl.String) if is_text(series.dtype) else unknown).count():
+    if blank_to_null(series.filter(~(values >= 0))).count():
         raise changed()  # a label that the first pass did not see would otherwise count as missing
     return values
 

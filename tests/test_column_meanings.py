@@ -140,3 +140,11 @@ def test_an_outcome_is_reported_with_the_controls_but_never_made_a_category():
         fit(data)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     assert np.isfinite(fit(data.cast({"y": pl.Float64, "a": pl.Float64}), x="a")["estimate"][0])
+
+
+@pytest.mark.parametrize(("low", "high"), [(20240101, 20240105), (0.1234561, 0.1234562)])
+def test_two_numbered_arms_keep_the_digits_that_tell_them_apart(low, high):
+    data = DATA.with_columns(t=col("id") % 5 == 0).with_columns(variant=pl.when("t").then(high).otherwise(low))
+    found = fit(data, d="variant", estimand="ate", propensity={high: 0.2})
+    assert_same(found, fit(data, d="t", estimand="ate", propensity=0.2))
+    assert found["contrast"].item() == f"{high} - {low}"

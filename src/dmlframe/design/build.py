@@ -13,6 +13,7 @@ from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.core.batches import Batch, Features, Target
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Keyed, Sample
+from dmlframe.design.columns import labels_of_pair
 from dmlframe.design.encoding import Encoding, encoding_of
 from dmlframe.design.panel import Panel
 from dmlframe.design.profile import Profile
@@ -186,7 +187,7 @@ class _Targets:
             if not target.binary:
                 return Treatment(name, (target,), (None,))
             treated = round(target.centre * profile.rows)
-            arms = (f"{target.offset:g}", f"{target.offset + target.scale:g}")
+            arms = labels_of_pair(target.offset, target.offset + target.scale)
             return Treatment(name, (target,), (None,), arms, (profile.rows - treated, treated))
         row, labels = schema.codes[name], schema.level_names(name)
         counts = profile.level_counts[row]

@@ -72,6 +72,15 @@ def label_of(value: Any) -> str:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
+def labels_of_pair(low: float, high: float) -> tuple[str, str]:
+    """A number's two values as text: whole ones in full, and others in as few digits as tell them apart."""
+    for digits in range(6, 18):
+        first, second = (f"{value:.{15 if value.is_integer() else digits}g}" for value in (float(low), float(high)))
+        if first != second:
+            break
+    return first, second
+
+
 def unnamed(series: pl.Series) -> pl.Series:
     """Polars runs many Series methods as expressions, and there it takes a name such as `^a$` for a pattern."""
     return series.alias("")

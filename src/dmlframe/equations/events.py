@@ -10,6 +10,7 @@ import numpy as np
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import InapplicableError
 from dmlframe.design.census import counts_of, size_sums
+from dmlframe.design.columns import labels_of_pair
 from dmlframe.design.limits import FEWEST_CLUSTERS_IN_ARM, FEWEST_IN_ARM, FEWEST_TO_LEARN
 from dmlframe.equations.base import Context, treatment_targets
 
@@ -49,7 +50,7 @@ def values_of(context: Context, outcome: Target) -> tuple[str, ...]:
     """The outcome's two values as the caller wrote them, the event last."""
     if (field := context.design.schema.values[outcome.name]).levels is not None:
         return tuple(field.labels)
-    return f"{outcome.offset:g}", f"{outcome.offset + outcome.scale:g}"
+    return labels_of_pair(outcome.offset, outcome.offset + outcome.scale)
 
 
 def _check_separation(context: Context, targets: Sequence[Target], where: Sequence[str], least: Any) -> None:

@@ -148,3 +148,11 @@ def test_two_numbered_arms_keep_the_digits_that_tell_them_apart(low, high):
     found = fit(data, d="variant", estimand="ate", propensity={high: 0.2})
     assert_same(found, fit(data, d="t", estimand="ate", propensity=0.2))
     assert found["contrast"].item() == f"{high} - {low}"
+
+
+def test_a_reference_is_found_as_it_is_written():
+    prices = DATA.with_columns(d=(col("id") % 3).replace_strict({0: 4.99, 1: 5.0, 2: 6.99}))
+    single = fit(prices.cast({"d": pl.Float32}), reference=4.99)
+    assert single["contrast"].to_list() == ["5 - 4.99", "6.99 - 4.99"]
+    assert_same(single, fit(prices, reference=4.99))
+    assert_same(fit(prices.to_pandas().astype({"d": "category"}), reference=5.0), fit(prices, reference=5.0))

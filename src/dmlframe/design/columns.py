@@ -43,7 +43,9 @@ class Field:
     @cached_property
     def labels(self) -> tuple[str, ...]:
         assert self.levels is not None
-        return tuple(map(label_of, self.levels.to_list()))
+        # Widened as it is, a single-precision 4.99 would read 4.989999771118164.
+        levels = self.levels.cast(pl.String).cast(pl.Float64) if self.levels.dtype == pl.Float32 else self.levels
+        return tuple(map(label_of, levels.to_list()))
 
     @cached_property
     def _counts_up(self) -> bool:

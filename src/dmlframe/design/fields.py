@@ -11,7 +11,7 @@ import polars as pl
 
 from dmlframe.core.errors import DMLError, listed, unknown
 from dmlframe.design import text
-from dmlframe.design.columns import Column, Field, as_numbers, is_number, is_text, observed_levels
+from dmlframe.design.columns import Column, Field, as_numbers, is_number, is_text, label_of, observed_levels
 from dmlframe.design.label_order import place_of_no, place_of_untreated
 
 MOST_ARMS = 50
@@ -151,7 +151,8 @@ def _with_reference(field: Field, reference: Any) -> Field:
     if not isinstance(reference, Hashable):
         raise DMLError(f"reference= takes one level of {field.name!r}, or a dict of treatment to level.")
     pairs = zip(field.levels.to_list(), field.labels, strict=True)
-    matches = [i for i, (value, label) in enumerate(pairs) if value == reference or label == str(reference)]
+    spellings = str(reference), label_of(reference)
+    matches = [i for i, (value, label) in enumerate(pairs) if value == reference or label in spellings]
     if not matches:
         raise unknown(f"level of {field.name!r} in reference=:", reference, field.labels)
     return replace(field, levels=_with_first(field.levels, matches[0]))

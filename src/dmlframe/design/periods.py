@@ -11,7 +11,8 @@ import polars as pl
 from dmlframe.core.arrays import Hashes
 from dmlframe.core.errors import DMLError, listed
 from dmlframe.design import text
-from dmlframe.design.columns import Column, Field, is_text, label_field, observed_levels
+from dmlframe.design.columns import Column, Field, is_text, observed_levels
+from dmlframe.design.fields import label_field
 
 _COUNTED = re.compile(r"[^\d-]*(?:(?<=\w)-)?\d{1,4}\D*")  # such as "wave 3", but not a negative number
 _YEAR_FIRST = re.compile(r"\D*(?:1[89]|20)\d\d(?!\.\d+$)")  # but not a decimal year

@@ -15,8 +15,9 @@ from dmlframe.core.errors import DMLError, listed, unknown
 from dmlframe.core.folds import shuffle
 from dmlframe.core.samples import Resident
 from dmlframe.core.workers import SERIAL
-from dmlframe.design.columns import Field, control_field
+from dmlframe.design.columns import Field
 from dmlframe.design.computed import inputs_of, is_rowwise
+from dmlframe.design.fields import control_field
 from dmlframe.design.roles import Name, among
 from dmlframe.effects.causal_forest import ForestLearner
 from dmlframe.effects.curve_rows import ENDS, curve_rows

@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints, constant_within, dense
 from dmlframe.core.errors import DMLError
-from dmlframe.design.columns import is_number, is_text
+from dmlframe.design.columns import blank_to_null, is_number, is_text
 from dmlframe.design.roles import Name, Roles
-from dmlframe.design.survey import constant_within, dense
 from dmlframe.sources.base import Source
-from dmlframe.sources.memory import MemorySource, blank_to_null
+from dmlframe.sources.memory import MemorySource
 from dmlframe.sources.stream import StreamSource
 
 _MOST_ROWS = 20_000

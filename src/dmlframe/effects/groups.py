@@ -15,7 +15,7 @@ from dmlframe.core.errors import DMLError, check_flag, listed
 from dmlframe.core.samples import Resident
 from dmlframe.core.summing import Division
 from dmlframe.core.workers import SERIAL
-from dmlframe.design.columns import label_field
+from dmlframe.design.fields import label_field
 from dmlframe.design.limits import FEWEST_ROWS
 from dmlframe.design.roles import Columns, Name
 from dmlframe.effects import rebalancing, shrinkage

@@ -13,8 +13,9 @@ import polars as pl
 from dmlframe.core.arrays import Ints
 from dmlframe.core.batches import Block, Layout
 from dmlframe.core.errors import DMLError, listed, warn
-from dmlframe.design.columns import control_field, is_text
+from dmlframe.design.columns import is_text
 from dmlframe.design.encoding import Encoding, encoding_of
+from dmlframe.design.fields import control_field
 from dmlframe.design.limits import check_values
 from dmlframe.design.profile import Profile, profile
 from dmlframe.design.raw import Raw, Schema, gather

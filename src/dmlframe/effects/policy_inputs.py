@@ -13,14 +13,14 @@ import polars as pl
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.errors import DMLError, listed, unknown
-from dmlframe.design.columns import Field, is_number, is_text, number_field
+from dmlframe.design.columns import Field, blank_to_null, is_number, is_text
 from dmlframe.design.computed import inputs_of
 from dmlframe.design.expressions import is_pandas_expression
+from dmlframe.design.fields import number_field
 from dmlframe.design.roles import Name
 from dmlframe.effects.columns import check_pretreatment, one_column
 from dmlframe.effects.questions import in_memory
 from dmlframe.results.values import Results
-from dmlframe.sources.memory import blank_to_null
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.arrays import Floats, Ints, Mask, constant_within
 from dmlframe.core.batches import Batch, Block
 from dmlframe.core.samples import Keyed, Sample
 from dmlframe.core.summing import Division, Extent, Runs
 from dmlframe.design.census import Census
-from dmlframe.design.survey import constant_within
 from dmlframe.effects.fitted_rows import Rows, cluster_ids, dose_names
 from dmlframe.results.values import Estimate, Evidence
 

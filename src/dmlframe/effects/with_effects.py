@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from dmlframe.core.arrays import Floats
-from dmlframe.design.columns import is_text
+from dmlframe.design.columns import blank_to_null, is_text
 from dmlframe.design.roles import Name
 from dmlframe.effects.cate import learned
 from dmlframe.effects.limits import limits_of
@@ -20,7 +20,7 @@ from dmlframe.learners.causal_forest import CausalForest
 from dmlframe.planning.plan import Plan
 from dmlframe.results.tidy import floats
 from dmlframe.results.values import Results
-from dmlframe.sources.memory import MemorySource, blank_to_null
+from dmlframe.sources.memory import MemorySource
 
 
 def held_out_columns(results: Results, on: tuple[Name, ...], learner: Learner | CausalForest) -> dict[str, pl.Series]:

@@ -16,7 +16,7 @@ from dmlframe.design.census import Census, Count
 from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.panel import NEVER, Panel, numbered, panel_of, varies, without_stray_periods
 from dmlframe.design.raw import Raw
-from dmlframe.design.splitting import identify_rows
+from dmlframe.design.row_ids import identify_rows
 from dmlframe.design.survey import Survey
 from dmlframe.design.wild import check_wild
 from dmlframe.engine.prepare import Prepared

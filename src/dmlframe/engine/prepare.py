@@ -21,7 +21,8 @@ from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.levels import Levels, find_levels, with_codes
 from dmlframe.design.profile import Profile
 from dmlframe.design.roles import Name
-from dmlframe.design.splitting import check_folds, identify_rows, make_folds
+from dmlframe.design.row_ids import identify_rows
+from dmlframe.design.splitting import check_folds, make_folds
 from dmlframe.design.survey import Survey, in_one_batch
 from dmlframe.design.units import cluster_on_an_effect, cluster_on_levels, cluster_on_units, with_units
 from dmlframe.design.wild import check_wild

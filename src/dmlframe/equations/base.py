@@ -17,6 +17,7 @@ from dmlframe.core.folds import Folds, salt
 from dmlframe.design.absorb import Within
 from dmlframe.design.build import Design, Treatment
 from dmlframe.design.census import Census
+from dmlframe.design.columns import labels_of_pair
 from dmlframe.inference.scores import Root, Score, Terms
 from dmlframe.inference.weak import Instrument
 from dmlframe.learners.base import Learner
@@ -99,7 +100,8 @@ class Context:
         values, labels = self.doses.get(part.name, ()), {"term": part.name, "contrast": contrast}
         if len(values) < 2 or (len(values) == 2 and values[1] - values[0] == 1):
             return labels
-        return labels | {"unit": "per unit" if per_unit else f"{values[1]:g} - {values[0]:g}"}
+        low, high = labels_of_pair(values[0], values[1])
+        return labels | {"unit": "per unit" if per_unit else f"{high} - {low}"}
 
     def scored(
         self, terms: Callable[[Batch], Terms], others: int = 0, leverage: Callable[[Batch], Floats] | None = None

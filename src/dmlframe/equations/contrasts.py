@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Mask
+from dmlframe.core.arrays import Floats, Mask, constant_within
 from dmlframe.core.batches import Batch
 from dmlframe.core.errors import InapplicableError, listed
 from dmlframe.core.samples import ones
 from dmlframe.design.absorb import Effects
-from dmlframe.design.survey import constant_within
 from dmlframe.equations.base import Own, RowValues
 from dmlframe.equations.propensity import Propensity
 

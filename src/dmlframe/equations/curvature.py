@@ -8,6 +8,7 @@ from scipy import special
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch
 from dmlframe.core.samples import Keyed
+from dmlframe.design.columns import label_of
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.design.roles import Name
 from dmlframe.equations.base import Check, Context, Equation
@@ -55,5 +56,5 @@ def _note(name: Name, values: Floats, sums: Floats, by_cluster: Keyed | None) ->
         return None
     return (
         f"The effect of {name!r} is not a line: its {len(values)} values reject one, so this is only an average slope. "
-        f"To compare each value with the lowest, pass reference={values[0]:g}."
+        f"To compare each value with the lowest, pass reference={label_of(values[0])}."
     )

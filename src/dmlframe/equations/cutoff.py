@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints, dense
 from dmlframe.core.errors import DMLError, InapplicableError
 from dmlframe.design import limits
 from dmlframe.design.columns import as_numbers
 from dmlframe.design.roles import Name
-from dmlframe.design.survey import dense
 from dmlframe.equations.base import Context
 from dmlframe.equations.local_polynomial import Side
 

@@ -13,7 +13,7 @@ from dmlframe.design.build import Design
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.equations.base import Own
 from dmlframe.equations.contrasts import Contrast
-from dmlframe.equations.overlap import described
+from dmlframe.equations.regions import region_of
 
 # The bounds that `optimal` chooses from: none, and then two figures' worth at each power of ten.
 _BOUNDS = np.array([0, *(round(digits * 10.0**power, 6) for power in range(-5, -1) for digits in range(10, 100))])
@@ -48,8 +48,8 @@ def trimmed(design: Design, contrast: Contrast, trim: float | str) -> Contrast:
         if design.controls.layout.width:
             # Almost any wide condition would fit the larger part, so the smaller is described.
             few = inside < outside
-            _, where = described(design, lambda batch: kept(batch) == few, lambda batch: contrast.weights(batch).focus)
-            note += f" {'They' if few else 'Those left out'} lie {where}."
+            region = region_of(design, lambda batch: kept(batch) == few, lambda batch: contrast.weights(batch).focus)
+            note += f" {'They' if few else 'Those left out'} lie {region.words}."
     return replace(contrast, token=object(), kept=kept, own=Own(rows=round(rows), remarks=(note,)))
 
 

@@ -22,8 +22,9 @@ from dmlframe.design.limits import check_values
 from dmlframe.design.profile import profile
 from dmlframe.design.raw import Schema
 from dmlframe.design.roles import Roles
+from dmlframe.design.row_ids import identify_rows
 from dmlframe.design.schemas import schema_of
-from dmlframe.design.splitting import identify_rows, make_folds
+from dmlframe.design.splitting import make_folds
 from dmlframe.learners.linear_model import LinearModel
 from dmlframe.learners.task import CrossFitter, Fitted, Task, Workspace
 from dmlframe.sources import open_memory

@@ -12,7 +12,8 @@ from helpers import assert_same, polars_of, quiet
 from polars import col
 
 from dmlframe import DMLError
-from dmlframe.design.columns import Column, outcome_field
+from dmlframe.design.columns import Column
+from dmlframe.design.fields import outcome_field
 
 DATA = clean().with_columns(taken=((col("t") == 1) ^ (noise() > 1.3)).cast(pl.Int64))
 REGIONS = ["east", "north", "south", "west"]
@@ -139,3 +140,19 @@ def test_an_outcome_is_reported_with_the_controls_but_never_made_a_category():
         fit(data)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     assert np.isfinite(fit(data.cast({"y": pl.Float64, "a": pl.Float64}), x="a")["estimate"][0])
+
+
+@pytest.mark.parametrize(("low", "high"), [(20240101, 20240105), (0.1234561, 0.1234562)])
+def test_two_numbered_arms_keep_the_digits_that_tell_them_apart(low, high):
+    data = DATA.with_columns(t=col("id") % 5 == 0).with_columns(variant=pl.when("t").then(high).otherwise(low))
+    found = fit(data, d="variant", estimand="ate", propensity={high: 0.2})
+    assert_same(found, fit(data, d="t", estimand="ate", propensity=0.2))
+    assert found["contrast"].item() == f"{high} - {low}"
+
+
+def test_a_reference_is_found_as_it_is_written():
+    prices = DATA.with_columns(d=(col("id") % 3).replace_strict({0: 4.99, 1: 5.0, 2: 6.99}))
+    single = fit(prices.cast({"d": pl.Float32}), reference=4.99)
+    assert single["contrast"].to_list() == ["5 - 4.99", "6.99 - 4.99"]
+    assert_same(single, fit(prices, reference=4.99))
+    assert_same(fit(prices.to_pandas().astype({"d": "category"}), reference=5.0), fit(prices, reference=5.0))

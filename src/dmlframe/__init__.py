@@ -12,7 +12,7 @@ from dmlframe.report.models import etable, to_models
 from dmlframe.report.table import table
 from dmlframe.verbs import analyze, estimate, fit, with_effects, with_folds, with_residuals
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Analysis",

@@ -74,6 +74,17 @@ def test_a_key_decides_the_folds_in_bulk_too(monkeypatch, sizes, width, learner,
     assert len(done) >= least and done.isdisjoint({0, 1})
 
 
+@pytest.mark.parametrize("key", [None, "id"])
+def test_the_buckets_of_a_lazy_frame_are_fitted_in_bulk(monkeypatch, key):
+    frame = draw([60, 90, 75] * 12, 3).with_row_index("id")
+    options = {"y": "y", "d": "d", "x": names(3), "by": "g", "learner": "lasso", "key": key}
+    expected, together, buckets = frame.dml.fit(**options), fit.fit_ordinary_groups, []
+    monkeypatch.setattr(fit, "fit_ordinary_groups", lambda *given: buckets.append(together(*given)) or buckets[-1])
+    found = frame.lazy().dml.fit(**options, memory_limit=170_000).collect()
+    assert len(buckets) > 1 and sum(map(len, buckets)) >= 30
+    assert_frame_equal(found, expected, rel_tol=1e-7)
+
+
 def test_a_group_with_curves_takes_the_general_path(monkeypatch):
     frame = draw([600] * 8, 3).with_columns(
         d=pl.col("d") + (pl.col("g") == 0) * pl.col("x1").abs(), y=pl.col("y") + (pl.col("g") == 1) * pl.col("x1") ** 2

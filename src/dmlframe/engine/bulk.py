@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import closing
 from itertools import pairwise
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from dmlframe.core.arrays import Floats, Hashes, Ints, Mask
 from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import by_key, salt
-from dmlframe.core.workers import SERIAL, Workers, single_threaded_blas
+from dmlframe.core.workers import SERIAL, Workers
 from dmlframe.design.first_pass import FirstPass
 from dmlframe.design.raw import Schema
 from dmlframe.design.wild import may_be_wild
@@ -28,8 +27,8 @@ from dmlframe.planning.plan import Plan
 from dmlframe.results.values import Estimate
 from dmlframe.scheduling.jobs import Job
 from dmlframe.scheduling.progress import Progress
-from dmlframe.sources.base import Groups, Source
-from dmlframe.sources.memory import MemoryGroups, MemorySource
+from dmlframe.sources.base import Groups
+from dmlframe.sources.memory import MemoryGroups
 
 _FEWEST_GROUPS, _MOST_ROWS, _MOST_CONTROLS = 8, 2000, 32  # on more rows, some steps would look at only a sample
 _VALUES, _MOST_TOGETHER = 300_000, 256  # values and groups at a time, which then stay in the cache
@@ -37,16 +36,18 @@ _FEW_LEVELS, _ALL_SURVEYED = 5, 1000  # levels that the survey never takes for l
 _ROOM = 1e8  # bytes, with which no step of such a group's own fit is cut short
 
 
-def fit_ordinary_groups(source: Source, groups: Groups, job: Job[Estimate]) -> dict[int, Estimate]:
+def fit_ordinary_groups(
+    groups: MemoryGroups, among: Sequence[int], job: Job[Estimate], progress: Progress
+) -> dict[int, Estimate]:
     """The estimates of those groups that can be fitted in bulk, which equal their own fits."""
     plan, schema = job.plan, job.schemas[0]
-    if len(groups.sizes) < _FEWEST_GROUPS or not isinstance(source, MemorySource) or not _is_plain(plan, job.schemas):
+    if len(among) < _FEWEST_GROUPS or not _is_plain(plan, job.schemas):
         return {}
     (request,), roles, sizes = plan.requests, schema.roles, np.array(groups.sizes)
-    assert isinstance(groups, MemoryGroups) and groups.order is not None
+    assert groups.order is not None
     order, starts = groups.order, groups.bounds
-    columns = [source.read(field) for field in schema.fields]
-    labels, progress = {"term": roles.d[0], "contrast": None}, Progress(len(source), plan.progress)
+    columns = [groups.read(field) for field in schema.fields]
+    labels = {"term": roles.d[0], "contrast": None}
 
     def fit(chosen: Ints) -> list[Estimate]:
         rows = sizes[chosen]
@@ -77,12 +78,11 @@ def fit_ordinary_groups(source: Source, groups: Groups, job: Job[Estimate]) -> d
 
     def counted(chosen: Ints) -> list[Estimate]:
         found = fit(chosen)
-        progress.tick(int(sizes[chosen].sum()))
+        progress.tick(int(sizes[[row.group for row in found]].sum()))
         return found
 
-    with closing(progress), single_threaded_blas():
-        chunks = _chunks(sizes, len(roles.x), plan.folds)
-        return {row.group: row for rows in Workers(plan.threads).map(counted, chunks) for row in rows}
+    chunks = _chunks(np.where(np.isin(np.arange(len(sizes)), among), sizes, 0), len(roles.x), plan.folds)
+    return {row.group: row for rows in Workers(plan.threads).map(counted, chunks) for row in rows}
 
 
 def _chunks(sizes: Ints, width: int, folds: int) -> list[Ints]:

@@ -37,9 +37,8 @@ def fit(source: Source, plan: Plan, keep: bool) -> Results:
     source = choose_route(source, plan, keep)
     job = _job(source, plan, keep)
     groups = source.groups(plan.roles.by)
-    done = {} if keep else fit_ordinary_groups(source, groups, job)
-    reports = run_groups(groups, job, set(range(len(groups.sizes))) - done.keys())
-    every = rows.in_order(plan, [*done.values(), *(row for report in reports for row in report.results)])
+    reports = run_groups(groups, job)
+    every = rows.in_order(plan, [row for report in reports for row in report.results])
     found = tuple(row for row in every if row.request.estimand.shows(row.labels))
     if not plan.roles.by and all(row.failed for row in found):
         raise DMLError(found[0].notes[0])
@@ -69,7 +68,8 @@ def fit_other_rows(results: Results, source: Source) -> Results:
 
 def _job(source: Source, plan: Plan, keep: bool) -> Job[Estimate]:
     schemas = schemas_of(whole_schema(source, plan), plan)
-    return Job(plan, schemas, partial(_fit_group, keep), rows.failed, "rows" if keep else None)
+    job = Job(plan, schemas, partial(_fit_group, keep), rows.failed)
+    return replace(job, keeps="rows") if keep else replace(job, in_bulk=fit_ordinary_groups)
 
 
 def _fit_group(keep: bool, group: int, first: FirstPass, plan: Plan, tick: Tick) -> list[Estimate]:

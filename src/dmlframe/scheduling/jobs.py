@@ -17,6 +17,7 @@ from dmlframe.planning.plan import Plan
 from dmlframe.planning.requests import Request
 from dmlframe.scheduling.progress import Progress
 from dmlframe.sources.base import Groups
+from dmlframe.sources.memory import MemoryGroups
 
 T = TypeVar("T")
 Tick = Callable[[float], None]
@@ -32,6 +33,8 @@ class Job(Generic[T]):
     # Given the requests, group, schema, rows and cause. A job that has it also lets each outcome keep its own rows.
     failure: Callable[[Sequence[Request], int, Schema, int, str], list[T]] | None = None
     keeps: Literal["rows", "models"] | None = None  # what the results hold on to
+    # Gives the one result of each of those groups that it can do together. The others are left to `work`.
+    in_bulk: Callable[[MemoryGroups, Sequence[int], Job[T], Progress], dict[int, T]] | None = None
 
 
 @dataclass
@@ -87,9 +90,11 @@ def run_group(groups: Groups, group: int, job: Job[T], workers: Workers, tick: T
     return report
 
 
-def run_resident(groups: Groups, chosen: Sequence[int], job: Job[T], progress: Progress) -> dict[int, Report[T]]:
+def run_resident(groups: MemoryGroups, chosen: Sequence[int], job: Job[T], progress: Progress) -> dict[int, Report[T]]:
     """Run a job on groups in memory. A large group has every thread to itself; the small ones then take one each."""
     workers, sizes = Workers(job.plan.threads), groups.sizes
+    done = job.in_bulk(groups, chosen, job, progress) if job.in_bulk else {}
+    chosen = [group for group in chosen if group not in done]
     total = sum(sizes[group] for group in chosen)
     large = [group for group in chosen if sizes[group] * 4 * workers.count > total]
     small = sorted(set(chosen) - set(large), key=lambda group: -sizes[group])
@@ -97,6 +102,7 @@ def run_resident(groups: Groups, chosen: Sequence[int], job: Job[T], progress: P
     def run(group: int, threads: Workers) -> Report[T]:
         return run_group(groups, group, job, threads, progress.of_share(sizes[group]))
 
-    reports = {group: run(group, workers) for group in large}
+    reports = {group: Report([result]) for group, result in done.items()}
+    reports.update({group: run(group, workers) for group in large})
     reports.update(zip(small, workers.map(lambda group: run(group, SERIAL), small), strict=True))
     return reports

@@ -16,6 +16,7 @@ from dmlframe.scheduling.jobs import Job, Report, run_resident
 from dmlframe.scheduling.progress import Progress
 from dmlframe.scheduling.streams import run_stream
 from dmlframe.sources.base import Groups
+from dmlframe.sources.memory import MemoryGroups
 from dmlframe.sources.stream import StreamGroups
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ def run_groups(groups: Groups, job: Job[T], only: Collection[int] | None = None)
         if isinstance(groups, StreamGroups):
             reports = run_stream(groups, every, job, progress)
         else:
+            assert isinstance(groups, MemoryGroups)
             reports = run_resident(groups, every, job, progress)
     for warning in {(each.category, each.filename, each.lineno): each for each in caught}.values():
         warn(warning.message, warning.category)

@@ -138,6 +138,8 @@ def _fit_bucket(
         assert isinstance(raws, Resident)
         return TransientSample(raws) if job.keeps == "models" else raws
 
+    bounds = local.bounds[np.searchsorted(present, np.arange(len(groups.sizes) + 1))]  # other buckets' groups are empty
+    here = replace(local, by=groups.by, sizes=groups.sizes, has_null=groups.has_null, sample=sample, bounds=bounds)
     with single_threaded_blas(), recorded_warnings() as caught:
-        reports = run_resident(replace(groups, sample=sample), present, job, progress or Progress(1, False))
+        reports = run_resident(here, present, job, progress or Progress(1, False))
     return reports, caught

@@ -14,10 +14,10 @@ from dmlframe.design.columns import as_declared, unnamed
 from dmlframe.design.computed import Computed
 from dmlframe.design.roles import Name
 from dmlframe.sources.backend import Backend, Table, polars_table
-from dmlframe.sources.base import Groups, Kind, Source, left_out
+from dmlframe.sources.base import Kind, Source, left_out
 from dmlframe.sources.checksum import changed
 from dmlframe.sources.group_index import joint_hash
-from dmlframe.sources.memory import MemorySource
+from dmlframe.sources.memory import MemoryGroups, MemorySource
 
 
 class Held(MemorySource):
@@ -42,7 +42,7 @@ class Held(MemorySource):
     def _read(self, name: Name) -> pl.Series:
         raise left_out(f"Column {name!r}")
 
-    def groups(self, by: tuple[Name, ...]) -> Groups:
+    def groups(self, by: tuple[Name, ...]) -> MemoryGroups:
         if not self._series:
             self.check_complete("Fitting again")
         return super().groups(by)

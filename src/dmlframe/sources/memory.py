@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -35,6 +35,7 @@ class MemoryGroups(Groups):
 
     order: Ints | None  # the frame's rows in group order; None without `by`
     bounds: Ints  # where each group starts and ends among them
+    read: Callable[[Field], np.ndarray]  # a whole column
 
 
 class MemorySource(Source):
@@ -118,7 +119,7 @@ class MemorySource(Source):
         has_null = groups.select(pl.any_horizontal(pl.col(keys.columns).is_null())).to_series().to_list()
         return groups["row"].explode().cast(pl.Int64).to_numpy(), bounds, has_null
 
-    def groups(self, by: tuple[Name, ...]) -> Groups:
+    def groups(self, by: tuple[Name, ...]) -> MemoryGroups:
         whole = (None, np.array([0, self.height]), [False])
         order, bounds, has_null = self.partition(by) if by else whole
         edges, lets_go = bounds.tolist(), order is None
@@ -143,7 +144,7 @@ class MemorySource(Source):
 
         first_rows = bounds[:1] if order is None else order[bounds[:-1]]
         keys = Values({name: self.take(name, first_rows) for name in by})
-        return MemoryGroups(by, keys, np.diff(bounds).tolist(), has_null, sample, order, bounds)
+        return MemoryGroups(by, keys, np.diff(bounds).tolist(), has_null, sample, order, bounds, self.read)
 
     def replay(self, schema: Schema, encoding: Encoding, rows: Ints | None = None) -> Block:
         """These rows' controls, encoded as an earlier frame's were. Missing and unseen values count as average."""

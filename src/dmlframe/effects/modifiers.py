@@ -73,7 +73,9 @@ class Modifiers:
 
     def some_rows(self, most: int) -> Ints:
         """A fixed sample of the rows, in no order."""
-        return scramble(np.arange(self.block.numbers.shape[1], dtype=np.uint64), 0).argsort()[:most]
+        lots = scramble(np.arange(self.block.numbers.shape[1], dtype=np.uint64), 0)
+        rows = lots.argpartition(min(most, len(lots)) - 1)[:most]
+        return rows[lots[rows].argsort()]
 
     def ends(self, place: int) -> tuple[float, float, bool]:
         """The least and the greatest value of one of the layout's numbers, and whether it takes no other."""

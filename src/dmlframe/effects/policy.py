@@ -177,7 +177,9 @@ def policy(
             return policy_choices.given(problem, given)
         check_split(evidence)
         if encode is not None:
-            return policy_choices.learned(problem, encode(row, evidence), source, depth, min_share)
+            return policy_choices.learned(
+                problem, encode(row, evidence), source, depth, min_share, results.plan.threads
+            )
         assert rankings is not None
         return rankings.choice(problem, contrasts[row])
 

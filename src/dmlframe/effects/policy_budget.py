@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.batches import Block, Layout
-from dmlframe.core.interrupts import checkpoint
-from dmlframe.effects.policy_tree import Cut, Node, Search, plainest, search_of
+from dmlframe.effects.policy_tree import Cut, Node, Search, Stakes, binned_at, plainest, rewards_of
 
 Path = tuple[int, ...]  # the branches taken from the root
 ROUNDING = 1e-12  # of a sum of weights, so that a budget of a fifth admits exactly a fifth
@@ -36,92 +36,94 @@ def grow_within(
     """As `policy_tree.grow`, but the arms other than the first get at most `budget` of the weight."""
     if not budget:
         return Node()
-    rows, allowed = np.arange(len(weights)), budget * weights.sum() * (1 + ROUNDING)
-    search = search_of(layout, block, rewards, weights, min(min_share, budget / 2), prune)
-    free = search.branch(rows, depth)
-    if _spent(search, free, rows) <= allowed:
+    allowed = budget * weights.sum() * (1 + ROUNDING)
+    search = Search.binned(layout, Stakes.of(block, rewards, weights, min(min_share, budget / 2)), prune)
+    free = search.branch(depth)
+    if _spent(search, free) <= allowed:
         return free
     fine = _with_tails(search, allowed)
-    candidates = [_best(fine, rows, levels, allowed) for levels in (1, 2)[:depth]]
+    candidates = _best(fine, depth, allowed)
     if depth > 2:
         starts = [candidates[-1], *_priced(search, free, depth, allowed)]
         candidates += [_regrown(fine, start, depth, allowed) for start in starts]
     best = Node()
     for candidate in candidates:
-        if _spent(search, candidate, rows) <= allowed:
+        if _spent(search, candidate) <= allowed:
             candidate = _polished(search, candidate, allowed)
             # The free tree has shown that so many levels are more than noise, and a budget needs at least one.
             earned = candidate.depth <= max(free.depth, best.depth, 1)
-            if search.beats(candidate, best, rows, 0.0 if earned else _HURDLE * search.hurdle):
+            if search.beats(candidate, best, 0.0 if earned else _HURDLE * search.hurdle):
                 best = candidate
     return best
 
 
 def placed(
-    tree: Node, layout: Layout, block: Block, rewards: Floats, weights: Floats, training: Ints, budget: float
+    tree: Node, block: Block, rewards: Floats, weights: Floats, orders: dict[int, Ints], training: Ints, budget: float
 ) -> Node:
     """A tree of the `training` rows, with one threshold moved so that it treats the same share of all the rows.
 
     A few rows place a budget loosely. A held-out value would swing with the share that the tree really treats, and no
-    standard error counts that. The other rows lend only their columns, never their rewards.
+    standard error counts that. The other rows lend only their columns, never their rewards. `orders` keeps the
+    columns' orders from one call to the next.
     """
-    every, treated = np.arange(len(weights)), tree.arms(block) > 0
+    treated = tree.arms(block) > 0
     share = np.average(treated[training], weights=weights[training])
     if max(share, np.average(treated, weights=weights)) <= _BINDING * budget:
         return tree
-    seen = np.zeros_like(rewards)
-    seen[:, training] = rewards[:, training]
-    search, allowed = search_of(layout, block, seen, weights, 1e-9), share * weights.sum() * (1 + ROUNDING)
-    gap, best = allowed - _spent(search, tree, every), None
-    for path, node, rows in _nodes(search, tree, every):
+    seen = np.zeros(len(weights))
+    seen[training] = 1
+    stakes = replace(Stakes.of(block, rewards * seen, weights, 1e-9), orders=orders)
+    allowed = share * weights.sum() * (1 + ROUNDING)
+    gap, best = allowed - _spent(stakes, tree), None
+    for path, node, members in _nodes(stakes.block, tree):
         if node.cut is not None and node.cut.levels is None:
-            moved = _moved(search, node, node.cut.column, rows, gap + _spent(search, node, rows), spend_all=True)
+            moved = _moved(stakes, node, node.cut.column, members, gap + _spent(stakes, node, members), spend_all=True)
             candidate = _grafted(tree, path, moved)
-            closer = abs(allowed - _spent(search, candidate, every)) < abs(gap) / 2
-            if closer and (best is None or search.beats(candidate, best, every, 0.0)):
+            closer = abs(allowed - _spent(stakes, candidate)) < abs(gap) / 2
+            if closer and (best is None or stakes.beats(candidate, best)):
                 best = candidate
     return best or tree
 
 
-def _spent(search: Search, tree: Node, rows: Ints) -> float:
-    return float(search.totals[-1, rows] @ (tree.arms(search.block.take(rows)) > 0))
+def _spent(stakes: Stakes, tree: Node, members: Mask | bool = True) -> float:
+    return float(stakes.totals[-1] @ ((tree.arms(stakes.block) > 0) & members))
 
 
 def _with_tails(search: Search, allowed: float) -> Search:
     """The search with two more cuts in each number, which spend the whole budget on its lowest or its highest rows."""
     bins, cuts = search.bins.copy(), list(search.cuts)
     for column, values in enumerate(search.block.numbers):
-        distinct, places = np.unique(values, return_inverse=True)
-        if len(distinct) - 1 > len(cuts[column]):
-            below = np.bincount(places, search.totals[-1]).cumsum()
-            ends = below.searchsorted(allowed, "right") - 1, below.searchsorted(below[-1] - allowed)
-            added = [plainest(*distinct[end : end + 2]) for end in ends if 0 <= end < len(distinct) - 1]
-            edges = np.unique([*added, *(cut.threshold for cut in cuts[column])])
-            bins[column], cuts[column] = edges.searchsorted(values), [Cut(column, float(edge)) for edge in edges]
+        order = search.order(column)
+        ordered, below = values.take(order), search.totals[-1].take(order).cumsum()
+        lasts = np.flatnonzero(ordered[:-1] < ordered[1:])  # of each value but the highest
+        if len(lasts) > len(cuts[column]):
+            whole, below = below[-1], below[lasts]
+            ends = below.searchsorted(allowed, "right") - 1, below.searchsorted(whole - allowed)
+            added = [plainest(*ordered[lasts[end] : lasts[end] + 2]) for end in ends if 0 <= end < len(lasts)]
+            edges = sorted({*added, *(cut.threshold for cut in cuts[column])})
+            bins[column], cuts[column] = binned_at(column, values, edges)
     return replace(search, bins=bins, cuts=tuple(cuts))
 
 
-def _best(search: Search, rows: Ints, depth: int, allowed: float) -> Node:
-    """The best tree of one or two levels on some rows that treats no more than `allowed`."""
-    bins, totals, size = search.bins[:, rows], search.totals[:, rows], int(search.bins.max()) + 1
-    below = np.array([[np.bincount(column, values, size) for column in bins] for values in totals]).cumsum(axis=2)
+def _best(search: Search, depth: int, allowed: float) -> list[Node]:
+    """The best tree of one level that treats no more than `allowed`, and if `depth` allows it the best of two."""
+    below = search.below()
     spends, rewards = _offers(search, below)
     choice = int(np.where(spends <= allowed, rewards, -np.inf).argmax())
-    tree, reward = _offered(search, below, choice), rewards[choice]
-    for column, first in enumerate(bins if depth > 1 else ()):
-        checkpoint()
-        cells = [[np.bincount(first * size + second, values, size**2) for second in bins] for values in totals]
-        corners = np.reshape(cells, (len(totals), -1, size, size)).cumsum(axis=2).cumsum(axis=3).swapaxes(1, 2)
+    tree = stump = _offered(search, below, choice)
+    reward, columns = rewards[choice], range(len(search.cuts))
+    for column in columns if depth > 1 else ():
+        corners = np.stack([search.corner(below, column, other) for other in columns], axis=2)
         sides = corners, corners[:, -1:] - corners
         (left_spends, left_rewards), (right_spends, right_rewards) = (_offers(search, side) for side in sides)
         for edge, cut in enumerate(search.cuts[column]):
             offers = left_spends[edge], left_rewards[edge], right_spends[edge], right_rewards[edge]
             total, *choices = _best_pair(*offers, allowed)
             if total - search.slack > reward:
-                pairs = zip(sides, choices, strict=True)
-                tree = Node(0, cut, tuple(_offered(search, side[:, edge], own) for side, own in pairs))
+                chosen = zip(sides, choices, strict=True)
+                tree = Node(0, cut, tuple(_offered(search, side[:, edge], own) for side, own in chosen))
                 reward = total
-    return tree
+    return [stump, tree][:depth]
 
 
 def _offers(search: Search, below: Floats) -> tuple[Floats, Floats]:
@@ -182,8 +184,8 @@ def _priced(search: Search, free: Node, depth: int, allowed: float) -> list[Node
     for _ in range(_PRICES):
         price, totals = (low + high) / 2, search.totals.copy()
         totals[1:-1] -= price * weights
-        tree = replace(search, totals=totals).branch(rows, depth)
-        if _spent(search, tree, rows) > allowed:
+        tree = replace(search, totals=totals).branch(depth)
+        if _spent(search, tree) > allowed:
             low, over = price, tree
         else:
             high, within = price, tree
@@ -192,30 +194,31 @@ def _priced(search: Search, free: Node, depth: int, allowed: float) -> list[Node
 
 def _regrown(search: Search, tree: Node, depth: int, allowed: float) -> Node:
     """Replace one branch at a time with the best that the rest of the budget buys. A tree over it must first fit."""
-    every = np.arange(search.totals.shape[1])
     for _ in range(depth - 1):
-        left_over, best = allowed - _spent(search, tree, every), None
-        for path, node, rows in _nodes(search, tree, every):
-            if not path or len(path) == depth or (own := left_over + _spent(search, node, rows)) < 0:
+        left_over, best = allowed - _spent(search, tree), None
+        for path, node, members in _nodes(search.block, tree):
+            if not path or len(path) == depth or (own := left_over + _spent(search, node, members)) < 0:
                 continue
-            for levels in (1, 2)[: depth - len(path)]:
-                branch = _best(search, rows, levels, own)
+            part = search.among(members)
+            for levels, branch in enumerate(_best(part, depth - len(path), own), 1):
                 needed = left_over < 0 and levels == 1
-                if needed or search.beats(branch, node, rows, search.hurdle * (branch.depth > node.depth)):
+                if needed or part.beats(branch, node, search.hurdle * (branch.depth > node.depth)):
                     candidate = _grafted(tree, path, branch)
-                    best = candidate if best is None or search.beats(candidate, best, every, 0.0) else best
+                    best = candidate if best is None or search.beats(candidate, best) else best
         if best is None:
             break
         tree = best
     return tree
 
 
-def _nodes(search: Search, tree: Node, rows: Ints, path: Path = ()) -> Iterator[tuple[Path, Node, Ints]]:
-    yield path, tree, rows
+def _nodes(block: Block, tree: Node) -> Iterator[tuple[Path, Node, Mask]]:
+    """Each node, before its branches, with the rows that reach it."""
+    yield (), tree, np.ones(block.numbers.shape[1], bool)
     if tree.cut is not None:
-        left = tree.cut.goes_left(search.block)[rows]
-        for place, side in enumerate((rows[left], rows[~left])):
-            yield from _nodes(search, tree.branches[place], side, (*path, place))
+        left = tree.cut.goes_left(block)
+        for place, side in enumerate((left, ~left)):
+            for path, node, members in _nodes(block, tree.branches[place]):
+                yield (place, *path), node, members & side
 
 
 def _grafted(tree: Node, path: Path, branch: Node) -> Node:
@@ -227,32 +230,39 @@ def _grafted(tree: Node, path: Path, branch: Node) -> Node:
     return left if alike else replace(tree, branches=(left, right))
 
 
-def _polished(search: Search, tree: Node, allowed: float) -> Node:
+def _polished(stakes: Stakes, tree: Node, allowed: float) -> Node:
     """Move each threshold off the bins to its best value, since a bin is too coarse to spend a budget with."""
-    every = np.arange(search.totals.shape[1])
-    for place in reversed(range(len(list(_nodes(search, tree, every))))):
-        path, node, rows = list(_nodes(search, tree, every))[place]
+    # Branches come before their node, so no move changes the rows of a node that is still to come.
+    for path, _, members in reversed(list(_nodes(stakes.block, tree))):
+        node = reduce(lambda parent, place: parent.branches[place], path, tree)
         if node.cut is not None and node.cut.levels is None:
-            own = allowed - _spent(search, tree, every) + _spent(search, node, rows)
-            moved = _moved(search, node, node.cut.column, rows, own)
-            tree = _grafted(tree, path, moved) if search.beats(moved, node, rows, 0.0) else tree
+            own = allowed - _spent(stakes, tree) + _spent(stakes, node, members)
+            candidate = _grafted(tree, path, _moved(stakes, node, node.cut.column, members, own))
+            tree = candidate if stakes.beats(candidate, tree) else tree
     return tree
 
 
-def _moved(search: Search, node: Node, column: int, rows: Ints, allowed: float, spend_all: bool = False) -> Node:
+def _moved(stakes: Stakes, node: Node, column: int, members: Mask, allowed: float, spend_all: bool = False) -> Node:
     """A node with the threshold that gains, or else spends, the most within the budget, keeping its leaves large."""
-    rows = rows[search.block.numbers[column, rows].argsort(kind="stable")]
-    part, weights = search.block.take(rows), search.totals[-1, rows]
-    values, sums = part.numbers[column], []
-    for on_left, branch in zip((True, False), node.branches, strict=True):
-        arms = branch.arms(part)
-        leaves = [weights * members for *_, members in branch.leaves(part)]
-        running = np.cumsum([search.totals[arms, rows], weights * (arms > 0), *leaves], axis=1)
-        sums.append(running[:, :-1] if on_left else running[:, -1:] - running[:, :-1])
-    reward, spend = sums[0][:2] + sums[1][:2]
-    smallest = np.concatenate([sums[0][2:], sums[1][2:]]).min(axis=0)
-    possible = np.flatnonzero((values[:-1] < values[1:]) & (spend <= allowed) & (smallest >= search.least))
-    if not len(possible):
+    block, rows = stakes.block, stakes.order(column)
+    rows = rows.compress(members.take(rows))
+    values, weights = block.numbers[column].take(rows), stakes.totals[-1].take(rows)
+    possible, (reward, spend) = values[:-1] < values[1:], np.zeros((2, len(rows) - 1))
+
+    def on_side(left: bool, amounts: Floats) -> Floats:
+        """For a threshold after each row but the last, the sum of what falls on one side."""
+        running = amounts.cumsum()
+        return running[:-1] if left else np.subtract(running[-1], running, out=running)[:-1]
+
+    for left, branch in zip((True, False), node.branches, strict=True):
+        arms = branch.arms(block).take(rows)
+        spend += on_side(left, weights * (arms > 0))
+        if not spend_all:
+            reward += on_side(left, rewards_of(stakes.totals, arms, rows))
+        for *_, leaf in branch.leaves(block):
+            possible &= on_side(left, weights * leaf.take(rows)) >= stakes.least
+    places = np.flatnonzero(possible & (spend <= allowed))
+    if not len(places):
         return node
-    last = possible[(spend if spend_all else reward)[possible].argmax()]
+    last = places[(spend if spend_all else reward)[places].argmax()]
     return replace(node, cut=Cut(column, plainest(values[last], values[last + 1])))

@@ -6,19 +6,22 @@ too, a chance pattern would count twice, and the interval would be too narrow ju
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from dmlframe.core.arrays import Floats, Ints, Mask
+from dmlframe.core.batches import Block
 from dmlframe.core.errors import DMLError
 from dmlframe.effects import policy_budget, policy_inputs, policy_tree
 from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.policy_ranking import RankingRule, cutoff_of, lots_of
 from dmlframe.effects.policy_text import describe
+from dmlframe.effects.questions import workers_within
 from dmlframe.effects.scored import Scored
 from dmlframe.inference.summary import over_repeats
 from dmlframe.results.values import Estimate
@@ -95,26 +98,33 @@ def given(problem: Problem, rule: pl.Series) -> Choice:
     return Choice(problem.arms, problem.values([chosen] * len(problem.repeats), chosen), leaves)
 
 
-def learned(problem: Problem, modifiers: Modifiers, source: MemorySource, depth: int, min_share: float) -> Choice:
+def learned(
+    problem: Problem, modifiers: Modifiers, source: MemorySource, depth: int, min_share: float, threads: int
+) -> Choice:
     """A tree grown on all the rows, and valued on each fold by a tree of the folds before it."""
-    block, every, budget = modifiers.block, np.arange(len(problem.weights)), problem.budget
+    block, weights, budget, mean = modifiers.block, problem.weights, problem.budget, problem.rewards.mean(axis=0)
+    held_out, orders = np.full((len(problem.repeats), len(weights)), -1), dict[int, Ints]()
+    workers = workers_within(threads, len(weights))
 
-    def grow(rewards: Floats, rows: Ints, budget: float | None) -> policy_tree.Node:
-        task = modifiers.layout, block.take(rows), rewards[:, rows], problem.weights[rows], depth, min_share
-        if budget is None:
-            return policy_tree.grow(*task)
-        tree = policy_budget.grow_within(*task, budget)
-        if len(rows) == len(every):
-            return tree
-        return policy_budget.placed(tree, modifiers.layout, block, rewards, problem.weights, rows, budget)
+    def grow(block: Block, rewards: Floats, weights: Floats, budget: float | None) -> policy_tree.Node:
+        task = modifiers.layout, block, rewards, weights, depth, min_share
+        return policy_tree.grow(*task) if budget is None else policy_budget.grow_within(*task, budget)
 
-    held_out = np.full((len(problem.repeats), len(every)), -1)
-    for out, scored, rewards in zip(held_out, problem.repeats, problem.rewards, strict=True):
-        for _, training, test in scored.forward_steps():
-            out[test] = grow(rewards, training, budget).arms(block.take(test))
-    tree, warning = grow(problem.rewards.mean(axis=0), every, budget), None
+    def hold_out(out: Ints, rewards: Floats, training: Ints, test: Ints) -> None:
+        tree = grow(block.take(training), rewards.take(training, axis=1), weights[training], budget)
+        if budget is not None:
+            tree = policy_budget.placed(tree, block, rewards, weights, orders, training, budget)
+        out[test] = tree.arms(block.take(test))
+
+    def hold_out_all() -> None:
+        for out, scored, rewards in zip(held_out, problem.repeats, problem.rewards, strict=True):
+            steps = [partial(hold_out, out, rewards, *rows) for _, *rows in scored.forward_steps()]
+            workers.map(lambda step: step(), steps[::-1])  # the longest first
+
+    jobs: list[Callable[[], Any]] = [partial(grow, block, mean, weights, budget), hold_out_all]
+    tree, warning = workers.map(lambda job: job(), jobs)[0], None
     final = tree.arms(block)
-    if budget and not final.any() and grow(problem.rewards.mean(axis=0), every, None).arms(block).any():
+    if budget and not final.any() and grow(block, mean, weights, None).arms(block).any():
         warning = f"{_ALIKE}no set of them that gains fits the budget, so the rule treats nobody.{_FINER}"
     leaves = [problem.leaf(describe(path, modifiers, source), arm, rows) for path, arm, rows in tree.leaves(block)]
     return Choice(problem.arms, problem.values(list(held_out), final, warning), leaves, warning, modifiers, tree)

@@ -10,6 +10,7 @@ from dmlframe.core.arrays import Floats, Hashes, Ints, Mask
 from dmlframe.effects.policy_budget import ROUNDING
 from dmlframe.effects.policy_stored import Rule
 from dmlframe.effects.qini import TIED
+from dmlframe.effects.sorting import stable_order
 from dmlframe.effects.stored import Effect
 from dmlframe.kernels.hashing import hash_rows, scramble
 from dmlframe.saving.kinds import Stored, require
@@ -48,7 +49,7 @@ def cutoff_of(gains: Floats, lots: Floats, weights: Floats, budget: float | None
     allowed = np.inf if budget is None else budget * weights.sum() * (1 + ROUNDING)
     if weights[best > 0].sum() <= allowed:
         return Cutoff()
-    order = (-best).argsort(kind="stable")
+    order = stable_order(-best)
     gain = float(best[order[weights[order].cumsum().searchsorted(allowed, "right")]])
     margin = min(TIED * float(np.abs(best).max()), gain / 2)
     ties = Cutoff(gain, margin).ties(best)

@@ -9,6 +9,7 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
+from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Block, Layout
 from dmlframe.design.roles import Name
 from dmlframe.effects.modifiers import Modifiers
@@ -45,12 +46,17 @@ def _numeric(name: Name, steps: Sequence[tuple[Cut, bool]], layout: Layout, bloc
     if not (reached & ~absent).any() or not cuts:
         return f"{name} is missing" if reached[absent].any() else f"{name} is not missing"
     values, missing = columns[str(name)], ["missing"] * int(reached[absent].any())
-    if len(np.unique(values[~absent])) == 2:
+    if _has_two_values(values[~absent]):
         return _among(name, [_value(value, dtype) for value in np.unique(values[reached & ~absent])] + missing)
     low, high = ([_value(edge, dtype) for edge, left in sorted(cuts) if left == side] for side in (False, True))
     above = f"{low[-1]} < " if low else ""
     words = f"{above}{name} <= {high[0]}" if high else f"{name} > {low[-1]}"
     return f"({words} or missing)" if missing else words
+
+
+def _has_two_values(values: Floats) -> bool:
+    low, high = values.min(), values.max()
+    return bool(low < high and ((values == low) | (values == high)).all())
 
 
 def _value(edge: float, dtype: pl.DataType) -> str:

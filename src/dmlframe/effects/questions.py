@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from dmlframe.core.errors import DMLError, warn
+from dmlframe.core.samples import BATCH_ROWS
 from dmlframe.core.workers import Workers, single_threaded_blas
 from dmlframe.estimands.base import Question
 from dmlframe.planning.plan import check_report
@@ -53,6 +54,11 @@ def applicable(
     if all(reasons):
         raise DMLError(str(reasons[0]))
     return [row for row, reason in zip(results.rows, reasons, strict=True) if not reason]
+
+
+def workers_within(threads: int, rows: int) -> Workers:
+    """For the steps of one answer. Each holds many arrays as long as the rows, so no more than two run at once."""
+    return Workers(min(threads, 2) if rows > BATCH_ROWS else 1)
 
 
 def answer_each(

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.errors import DMLError, InapplicableError
+from dmlframe.core.samples import merge
 from dmlframe.effects.groups import level_effects
 from dmlframe.effects.meta_learners import MetaLearner, check_split
 from dmlframe.effects.projection import Projection
 from dmlframe.effects.scored import Scored
+from dmlframe.inference.scores import Sums
 from dmlframe.inference.summary import over_repeats
 from dmlframe.kernels.hashing import scramble
 from dmlframe.planning.plan import Plan
@@ -41,16 +44,23 @@ def forward_of(plan: Plan, model: MetaLearner | Projection) -> MetaLearner | For
     values, repeats = model.basis.values(model.modifiers.block), Scored.each(evidence)
     forward = np.full((len(repeats), evidence.batch.size), np.nan)
     for scored, out in zip(repeats, forward, strict=True):
+        of_block = cache(partial(_block_sums, scored, values))
         for _, training, test in scored.forward_steps():
-            part = scored.take(training).times(values[:, training])
-            sums = part.score.sums(part.batch)
+            sums = merge([of_block(block) for block in np.flatnonzero(np.bincount(scored.block[training])).tolist()])
             # The first folds may lack a level, which then counts as average. The scales keep units out of that choice.
             scale = np.sqrt(np.abs(sums.jacobian.diagonal())).clip(min=1e-150)
             solved = np.linalg.lstsq(sums.jacobian / np.outer(scale, scale), sums.moment / scale, rcond=1e-10)[0]
-            out[test] = (solved / scale).reshape(-1, len(values))[evidence.coefficient] @ values[:, test]
+            out[test] = (solved / scale).reshape(-1, len(values))[evidence.coefficient] @ values.take(test, axis=1)
     if np.isnan(forward).all(axis=1).any():
         raise DMLError("No fold has rows before it to learn from, so the projection cannot be judged out of fold.")
     return Forward(plan, model.row, repeats, list(forward))
+
+
+def _block_sums(scored: Scored, basis: Floats, block: int) -> Sums:
+    """What the rows of one block of the folds add to a projection."""
+    rows = np.flatnonzero(scored.block == block)
+    part = replace(scored, noise=None, leverage=None).take(rows).times(basis.take(rows, axis=1))
+    return part.score.sums(part.batch)
 
 
 def quantile_effects(model: MetaLearner | Forward, count: int, joint: float | None) -> list[Estimate]:

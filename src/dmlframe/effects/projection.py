@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from dmlframe.core.arrays import Floats
-from dmlframe.core.batches import Block
+from dmlframe.core.batches import Batch, Block
 from dmlframe.core.errors import DMLError, InapplicableError
-from dmlframe.core.samples import BATCH_ROWS, Sample
+from dmlframe.core.samples import BATCH_ROWS, Sample, merge
 from dmlframe.effects import rebalancing
 from dmlframe.effects.basis import Basis, basis_of
 from dmlframe.effects.fitted_rows import Rows
@@ -20,11 +20,12 @@ from dmlframe.effects.modifiers import Modifiers
 from dmlframe.effects.scored import Scored
 from dmlframe.inference import joint_tests, weak
 from dmlframe.inference.sandwich import Influence
-from dmlframe.inference.scores import Solution, Terms, root_of
+from dmlframe.inference.scores import Score, Solution, Terms, root_of
 from dmlframe.inference.summary import over_repeats
 from dmlframe.results.values import Estimate, Evidence
 
 _ROWS_FOR_EACH = 10  # coefficient
+_PIECE_ROWS = 2 * BATCH_ROWS
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,8 +162,8 @@ def _solved(
         ) from None
     members = np.array([[source == column for source in basis.sources] for column in basis.columns])
 
-    def meats(pair: tuple[Scored, Floats]) -> tuple[Any, ...]:
-        batch, values, here = pair[0].batch, pair[1], root._replace(score=pair[0].score)
+    def meats(batch: Batch, score: Score, values: Floats) -> tuple[Any, ...]:
+        here = root._replace(score=score)
         influence, with_means = here.influence(batch), None
         if len(members):
             parts = (members * root.estimate[own]) @ values
@@ -172,7 +173,7 @@ def _solved(
         every = influence, with_means, instrument and weak.reduced_form(here, batch)
         return tuple(each and sandwich.meat(batch, each) for each in every)
 
-    meat, of_means, reduced = sample.reduce(meats)
+    meat, of_means, reduced = sample.reduce(lambda pair: merge([meats(*each) for each in _pieces(*pair)]))
     try:
         solution = Solution(root, *sandwich.solved(meat, root.parameters))
     except InapplicableError as error:
@@ -184,3 +185,14 @@ def _solved(
     if instrument is not None:
         tests = weak.AndersonRubin.each(root, sandwich.covariance(reduced, root.parameters), solution.dofs, instrument)
     return solution, covariance, tests[own]
+
+
+def _pieces(scored: Scored, values: Floats) -> Iterator[tuple[Batch, Score, Floats]]:
+    """Runs of the rows, with their score and basis. A variance needs many arrays as large as the basis at once."""
+    batch = scored.batch
+    if batch.size <= _PIECE_ROWS or len(batch.clusters) > 1:  # pairs of clusters may be as many as the rows
+        yield batch, scored.score, values
+        return
+    for start in range(0, batch.size, _PIECE_ROWS):
+        span = slice(start, min(start + _PIECE_ROWS, batch.size))
+        yield batch.take(np.arange(span.start, span.stop)), scored.score_in(span), values[:, span]

@@ -12,7 +12,9 @@ from scipy import special
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.errors import DMLError, InapplicableError
+from dmlframe.effects.questions import workers_within
 from dmlframe.effects.scored import Scored
+from dmlframe.effects.sorting import stable_order
 from dmlframe.inference.scores import Noise, Terms
 from dmlframe.inference.summary import over_repeats, t_columns
 from dmlframe.results.values import Estimate
@@ -29,26 +31,28 @@ class _Ranks:
     """Each row's place within its fold, from the top, as shares of the weight. Tied rows have one span."""
 
     start: Floats
-    end: Floats
+    width: Floats  # above zero
     folds: Sequence[Ints]
 
     @property
     def middle(self) -> Floats:
-        return (self.start + self.end) / 2
+        return self.start + self.width / 2
 
     def chance(self, share: float) -> Floats:
         """Of being in the top share, if ties are drawn by lot."""
-        return ((share - self.start) / np.maximum(self.end - self.start, 1e-300)).clip(0, 1)
+        out = share - self.start
+        out /= self.width
+        return out.clip(0, 1, out=out)
 
 
 def _ranks(predictions: Floats, weights: Floats, folds: Ints) -> _Ranks:
     start, end = np.empty((2, len(predictions)))
-    members = [rows[(-predictions[rows]).argsort(kind="stable")] for _, rows in rows_of_each(folds)]
+    members = [rows[stable_order(-predictions[rows])] for _, rows in rows_of_each(folds)]
     for rows in members:
         ties = np.append(0, (-np.diff(predictions[rows]) > TIED * np.abs(predictions[rows]).max()).cumsum())
         edges = np.append(0, np.bincount(ties, weights[rows]).cumsum())
         start[rows], end[rows] = edges[ties] / edges[-1], edges[ties + 1] / edges[-1]
-    return _Ranks(start, end, members)
+    return _Ranks(start, np.maximum(end - start, 1e-300), members)
 
 
 def qini(
@@ -58,6 +62,7 @@ def qini(
     held_out: bool,
     points: int,
     level: float,
+    threads: int,
     note: str | None = None,
 ) -> list[Estimate]:
     """A finding for each share. Each repeat has its own predictions, which are NaN for the rows that have none.
@@ -65,7 +70,7 @@ def qini(
     `held_out` predictions come from a model for each fold, with a level of its own, so they are ranked within folds.
     """
     shares = np.arange(1, points + 1) / points
-    curves = [_curve(scored, own, held_out, shares) for scored, own in zip(repeats, predictions, strict=True)]
+    curves = [_curve(scored, own, held_out, shares, threads) for scored, own in zip(repeats, predictions, strict=True)]
     estimates, errors, dofs = np.moveaxis(np.array(curves), 2, 0)
     (*gains, area), (*std_errors, area_error) = over_repeats(estimates, errors)
     *dofs, area_dof = np.median(dofs, axis=0)
@@ -86,7 +91,9 @@ def qini(
     return findings
 
 
-def _curve(scored: Scored, predictions: Floats, held_out: bool, shares: Floats) -> list[tuple[float, float, float]]:
+def _curve(
+    scored: Scored, predictions: Floats, held_out: bool, shares: Floats, threads: int
+) -> list[tuple[float, float, float]]:
     """The estimate, error and degrees of freedom of the gain at each share, and then of the area.
 
     A gain is its share of the average effect, to which every row contributes, plus what the ranked rows show that
@@ -109,11 +116,12 @@ def _curve(scored: Scored, predictions: Floats, held_out: bool, shares: Floats) 
         estimate, error, dof = _mean(scored, values, pulls)
         return estimate, math.hypot(error, share * bias), dof
 
-    found = []
-    for share in shares:
+    def gain(share: float) -> tuple[float, float, float]:
         near = weights * (ranks.chance(share + _WINDOW) - ranks.chance(share - _WINDOW))
         beyond = ranks.chance(share) - share
-        found.append(solved(share, beyond, (own - np.average(own, weights=near)) * beyond))
+        return solved(share, beyond, (own - own @ near / near.sum()) * beyond)
+
+    found = workers_within(threads, len(signal)).map(gain, shares.tolist())
     lead = 0.5 - ranks.middle
     return [*found, solved(0.0, lead, own * lead + _gain_above(own, weights, ranks))]
 

@@ -58,7 +58,7 @@ def qini_out_of_fold(results: Results, models: Models, points: int, level: float
     def work(model: Projection | MetaLearner, evidence: Evidence) -> list[Estimate]:
         forward, block = calibration.forward_of(results.plan, model).forward, model.modifiers.block
         note = absorbed_note(evidence, [*block.numbers, *block.codes])
-        return qini.qini(model.row, _signals(evidence), forward, True, points, level, note)
+        return qini.qini(model.row, _signals(evidence), forward, True, points, level, results.plan.threads, note)
 
     return _table(results, _suited(results, models, points), work, qini.COLUMNS, level)
 
@@ -91,7 +91,9 @@ def qini_on_new_rows(
         predictions = effect.predict(values_at(stored.scorer, source, evidence.batch.positions))[0]
         signals = _signals(evidence)
         note = absorbed_note(evidence, [predictions])
-        return qini.qini(model.row, signals, [predictions] * len(signals), False, points, level, note)
+        return qini.qini(
+            model.row, signals, [predictions] * len(signals), False, points, level, results.plan.threads, note
+        )
 
     return _table(results, models, work, qini.COLUMNS, level)
 

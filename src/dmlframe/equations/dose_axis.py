@@ -161,17 +161,22 @@ class Axis:
         """(points, doses): which dose is at which mass point."""
         return np.abs(doses - self.points[:, None]) <= self.tolerance
 
-    def curves(self, doses: Floats, pieces: int) -> Floats:
-        """An indicator of each mass point, and a quadratic spline for the other doses."""
+    def curves(self, doses: Floats, pieces: int, derivative: bool = False, spare: int = 0) -> Floats:
+        """An indicator of each mass point, and a quadratic spline for the other doses; or their derivatives on the
+        continuous part. After them come so many `spare` rows, which the caller fills, so that nothing is copied.
+        """
         members = self.members(doses)
-        if not len(self.rest):
-            return members.astype(float)
-        smooth = self._spline(doses, pieces, False)
-        return np.concatenate([members, smooth * ~members.any(axis=0)]) if len(members) else smooth
-
-    def slopes(self, doses: Floats, pieces: int) -> Floats:
-        """The derivative of `curves` on the continuous part."""
-        return np.concatenate([np.zeros((len(self.points), len(doses))), self._spline(doses, pieces, True)])
+        whole = [powers(self.scale, doses, 1 if self.discrete else 3, derivative)] if len(self.rest) else []
+        if whole and self.scale.width is not None:  # so that a line or a parabola in the dose itself is still exact
+            whole.append(powers(self.plain, doses, 2, derivative)[1:])
+        first = len(members) + sum(map(len, whole))
+        last = first + np.count_nonzero(self.knots_of(pieces))
+        out = np.empty((last + spare, len(doses)))
+        np.concatenate([members * (not derivative), *whole], out=out[:first])
+        self.hinges(doses, pieces, derivative, out[first:last])
+        if len(members) and not derivative:
+            out[len(members) : last] *= ~members.any(axis=0)
+        return out
 
     def columns(self, pieces: int) -> Ints:
         """Where the curves of a coarser spline lie among those of the finest."""
@@ -187,18 +192,16 @@ class Axis:
         """Which of the knots a spline has."""
         return self.places % (PIECES[-1] // pieces) == 0
 
-    def hinges(self, doses: Floats, pieces: int, derivative: bool) -> Floats:
+    def hinges(self, doses: Floats, pieces: int, derivative: bool, out: Floats | None = None) -> Floats:
         """The squared distance past each knot. They open away from the middle, to be far from collinear."""
-        knots = self.knots[self.knots_of(pieces), None]
-        past = (self.scale(doses) - knots).clip(np.where(knots < 0, -np.inf, 0), np.where(knots < 0, 0, np.inf))
-        past *= 2 * self.scale.slope(doses) if derivative else past
-        return past
-
-    def _spline(self, doses: Floats, pieces: int, derivative: bool) -> Floats:
-        whole = [powers(self.scale, doses, 1 if self.discrete else 3, derivative)]
-        if self.scale.width is not None:  # so that a line or a parabola in the dose itself is still exact
-            whole.append(powers(self.plain, doses, 2, derivative)[1:])
-        return np.concatenate([*whole, self.hinges(doses, pieces, derivative)])
+        knots, scaled, zeros = self.knots[self.knots_of(pieces)], self.scale(doses), np.zeros(len(doses))
+        out = np.empty((len(knots), len(doses))) if out is None else out
+        slopes = 2 * self.scale.slope(doses) if derivative else None
+        for past, knot in zip(out, knots.tolist(), strict=True):  # a row at a time stays in the cache
+            np.subtract(scaled, knot, out=past)
+            (np.minimum if knot < 0 else np.maximum)(past, zeros, out=past)
+            past *= past if slopes is None else slopes
+        return out
 
     def snapped(self, dose: float) -> float:
         """The mass point that a dose stands for, as 9.99 does for its value in single precision; or else the dose."""

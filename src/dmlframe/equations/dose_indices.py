@@ -234,7 +234,7 @@ def _dosed(context: Context, axis: Axis) -> tuple[Features, Callable[[Batch, Flo
     def block(batch: Batch, doses: Floats) -> Block:
         given = controls.block(batch)
         products = [(layout.dense(given) - centres) * axis.scale(doses)] if crossed else []
-        return given.beside(Block.of(np.concatenate([own(doses), *products])))
+        return Block(np.concatenate([given.numbers, own(doses), *products]), given.codes)
 
     varying = np.ptp(axis.curves(axis.sample, _PIECES), axis=1) > 0
     means = own(axis.sample).mean(axis=1)

@@ -123,11 +123,9 @@ class Series:
 
     def at(self, doses: Floats, modifiers: Floats, derivative: bool = False) -> Floats:
         """(terms, doses), or their derivatives."""
-        curves = (self.axis.slopes if derivative else self.axis.curves)(doses, self.pieces)
-        last = len(curves) + self.pairs.shape[1]
-        out = np.empty((last + len(self.limits), len(doses)))
-        out[: len(curves)], shapes = curves, self.shapes(doses, derivative)
-        for row, shape, modifier in zip(out[len(curves) : last], *self.pairs[:2], strict=True):
+        out = self.axis.curves(doses, self.pieces, derivative, spare=self.pairs.shape[1] + len(self.limits))
+        last, shapes = len(out) - len(self.limits), self.shapes(doses, derivative)
+        for row, shape, modifier in zip(out[last - self.pairs.shape[1] : last], *self.pairs[:2], strict=True):
             np.multiply(shapes[shape], modifiers[modifier], out=row)
         for row, limit in zip(out[last:], self.limits, strict=True):
             np.multiply(limit.root(doses, derivative), self.axis.inner(doses), out=row)
@@ -177,6 +175,12 @@ def _rows(series: Series, assignment: Assignment, outcome: Target, effects: Effe
     return Rows(effects.sweep_all(terms), effects.sweep(values), np.ones(batch.size))
 
 
+def _products(terms: Floats, last: Floats) -> Floats:
+    """The cross-products of the terms and one more column, without the copy that stacking them would take."""
+    beside = terms @ last
+    return np.block([[terms @ terms.T, beside[:, None]], [beside, last @ last]])
+
+
 @dataclass(frozen=True, eq=False)
 class Regression:
     """One outcome's fitted series."""
@@ -201,14 +205,13 @@ class Regression:
         few = (plain.design.cluster_count or np.inf) <= _FEW_CLUSTERS and not plain.design.schema.roles.serial
 
         def summarise(batch: Batch) -> tuple[Floats, Floats, Keyed | None]:
-            rows = _rows(series, assignment, outcome, effects, batch)
-            values, weights = np.vstack([rows.terms, rows.outcome]), rows.weights * batch.weights
-            sums = batch.by_cluster(0, np.vstack([rows.terms * weights, weights])) if few else None
-            values *= np.sqrt(weights)
-            products, errors = values @ values.T, np.sqrt(weights) * response.fit.residual(batch)
-            values[-1] = 1
-            values *= errors
-            return products, values @ values.T, sums
+            terms, values, weights = _rows(series, assignment, outcome, effects, batch)
+            weights = weights * batch.weights
+            sums = batch.by_cluster(0, [*(terms * weights), weights]) if few else None
+            terms *= (root := np.sqrt(weights))
+            products, errors = _products(terms, values * root), root * response.fit.residual(batch)
+            terms *= errors
+            return products, _products(terms, errors), sums
 
         products, noisy, by_cluster = context.work.sample.reduce(summarise)
         products /= (rows := plain.design.rows)
@@ -229,19 +232,23 @@ class Regression:
     def rank(self) -> int:
         return round(_trace(self.whiten, self.gram))
 
+    def _directions(self, goals: Floats) -> Floats:
+        return self.whiten.T @ (self.whiten @ goals)
+
     def balances(self, goals: Floats) -> Any:
         """Whether weights exist that give the terms these means. If none do, only the ridge keeps them finite."""
-        directions = self.whiten.T @ (self.whiten @ goals)
+        directions = self._directions(goals)
         return ((self.gram @ directions) * directions).sum(axis=0) >= 0.5 * (goals * directions).sum(axis=0)
 
     def parts(self, batch: Batch, goals: Floats) -> tuple[Floats, Floats]:
         """The representer for each column of `goals`, the means that the terms are to have; and the residual."""
         effects = self.context.within.effects if self.context.within else None
         terms, outcome, weights = _rows(self.series, self.assignment, self.outcome, effects, batch)
-        white = self.whiten @ terms
-        leverage = np.einsum("ki,ki->i", white, white) * weights * batch.weights / self.context.design.rows
-        batch.memo[self.token] = leverage.clip(max=_MOST_LEVERAGE)
-        representers = (self.whiten @ goals).T @ white
+        if self.token not in batch.memo:
+            white = self.whiten @ terms
+            leverage = np.einsum("ki,ki->i", white, white) * weights * batch.weights / self.context.design.rows
+            batch.memo[self.token] = leverage.clip(max=_MOST_LEVERAGE)
+        representers = self._directions(goals).T @ terms
         representers *= weights
         return representers, outcome - self.coefs @ terms
 
@@ -253,8 +260,9 @@ class Regression:
     def equation(
         self, labels: Mapping[str, Any], terms: Callable[[Batch], Terms], noise: Callable[[Batch], Noise]
     ) -> Equation:
+        """`terms` and `noise` are called several times for a batch, and remembering them is up to the caller."""
         context = self.context
-        score = replace(context.scored(terms, max(self.rank - 1, 0), self.leverage), noise=noise)
+        score = replace(context.scored(terms, max(self.rank - 1, 0), self.leverage), terms=terms, noise=noise)
         fits = {"y": [self.response.fit], "d": [self.assignment.centre]}
         labels = {"term": self.series.axis.target.name, "contrast": None, **labels}
         checks = [] if self.clusters is None else [Check(_by_cluster, partial(_hidden_shocks, self.clusters))]

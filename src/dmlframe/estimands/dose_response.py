@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import methodcaller
+from typing import Any
 
 import numpy as np
 
 from dmlframe.core.arrays import Floats
 from dmlframe.core.batches import Batch, Target
 from dmlframe.core.errors import DMLError
+from dmlframe.core.samples import ones
 from dmlframe.equations.base import Context, Equation, Own, refused
 from dmlframe.equations.dose_axis import Axis
 from dmlframe.equations.dose_grid import default_doses
@@ -24,6 +28,7 @@ from dmlframe.inference.scores import Noise, Terms
 
 _MARGIN = Margin(1.7, 1.15)  # a curve that needs many pieces may have a kink, whose bias fades only slowly
 _REMARKED, _REFUSED = 0.1, 1 / 3  # shares of the rows that could hardly have had a dose
+_MOST_KEPT = 8_000_000  # rows times doses; past it the signals are worked out in each pass, to save 16 bytes for each
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,19 @@ class DoseResponse(Estimand):
         return found
 
 
+def _latest(make: Callable[[Batch], Any]) -> Callable[[Batch], Any]:
+    """`make`, remembered only for the batch that each thread last asked about."""
+    held: dict[int, tuple[Batch, Any]] = {}
+
+    def remembered(batch: Batch) -> Any:
+        thread = threading.get_ident()
+        if thread not in held or held[thread][0] is not batch:
+            held[thread] = batch, make(batch)
+        return held[thread][1]
+
+    return remembered
+
+
 def _curve(context: Context, plain: Context, axis: Axis, asked: Floats, outcome: Target) -> list[Equation]:
     fit = Regression.of(context, plain, axis, outcome, _MARGIN)
     series, absorbs, rows = fit.series, context.within is not None, plain.design.rows
@@ -82,7 +100,6 @@ def _curve(context: Context, plain: Context, axis: Axis, asked: Floats, outcome:
     modifiers, beyond, own = context.work.sample.reduce(summarise)
     # Absorbed effects hold the level, so there the curve is the mean outcome plus the change from each row's own dose.
     goals = series.at(doses, modifiers[:, None] / rows) - (0 if own is None else own[:, None] / rows)
-    token = object()
 
     def signals(batch: Batch) -> tuple[Floats, Floats, Floats]:
         representers, residual = fit.parts(batch, goals)
@@ -95,12 +112,16 @@ def _curve(context: Context, plain: Context, axis: Axis, asked: Floats, outcome:
         found += representers * residual
         return found, representers, residual
 
+    # Later questions read one dose at a time, for all the batches. A fit reads one batch at a time, for all the doses.
+    too_many = context.work.sample.resident is not None and not context.keeps and rows * len(doses) > _MOST_KEPT
+    remembered = _latest(signals) if too_many else methodcaller("once", object(), signals)
+
     def terms(place: int, batch: Batch) -> Terms:
-        ones = batch.once("ones", lambda batch: np.ones((1, batch.size)))
-        return Terms(batch.once(token, signals)[0][place], ones, ones)
+        constant = ones(batch.size)[None]
+        return Terms(remembered(batch)[0][place], constant, constant)
 
     def noise(place: int, batch: Batch) -> Noise:
-        _, representers, residual = batch.once(token, signals)
+        _, representers, residual = remembered(batch)
         return Noise(representers[place : place + 1], residual)
 
     def equation(place: int, balanced: bool) -> Equation:

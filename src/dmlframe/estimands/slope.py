@@ -107,7 +107,7 @@ def _equation(context: Context, plain: Context, axis: Axis, outcome: Target) -> 
         signal = fit.coefs @ _slopes(fit.series, batch) + representer[0] * residual
         return Terms(signal, _counted(axis, batch)[None].astype(float), np.ones((1, batch.size)))
 
-    made, name = fit.equation({}, terms, noise), axis.target.name
+    made, name = fit.equation({}, lambda batch: batch.once((token, Terms), terms), noise), axis.target.name
     if not fit.balances(goal)[0]:
         return refused(made, f"{name!r} varies too little among rows that are alike: no slope is identified.")
     own, count, rows = Own(), round(float(inner)), plain.design.counted or rows

@@ -116,7 +116,7 @@ def _choose(
 ) -> tuple[int, int]:
     """The best of some random columns, or -1, and its cut. A category's cut is -1, and its levels are left marked."""
     size, pairs, totals, counts, columns = len(members), space.pairs, space.totals, space.counts, space.columns
-    scan, best, chosen, constant = space.scan, NO_SPLIT, signed(-1), 0
+    scan, best, chosen, varied = space.scan, NO_SPLIT, signed(-1), False
     lanes, listed, spare, cut = signed(0), signed(0), 0, signed(-1)
     for tried in range(len(columns)):
         state += STRIDE
@@ -124,8 +124,9 @@ def _choose(
         column = columns[pick]
         columns[pick], columns[tried] = columns[tried], column
         if column < len(centres):
-            scan.columns[lanes] = column
-            lanes += 1
+            if varies(binned[column], members):
+                scan.columns[lanes], varied = column, True
+                lanes += 1
         else:
             score, found = scan_category(
                 binned[column], members, pairs, size, mean, weight, min_leaf, space.listed[spare], space.keys, totals,
@@ -142,11 +143,7 @@ def _choose(
             if score >= 0 and (chosen < 0 or score > best + tolerance):
                 best, chosen, cut = score, column, below
         # scikit-learn's rule: a constant column counts as tried, but the search goes on until one has varied.
-        while enough and chosen < 0 and constant <= tried:
-            if columns[constant] < len(centres) and varies(binned[columns[constant]], members):
-                return -1, -1
-            constant += 1
-        if enough and chosen >= 0:
+        if enough and (chosen >= 0 or varied):
             break
     if chosen < len(centres):
         return chosen, cut

@@ -14,8 +14,10 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from dmlframe import DMLError
+from dmlframe.core.samples import Resident
+from dmlframe.core.workers import SERIAL
 from dmlframe.estimands import QTE
-from dmlframe.learners.many_targets import Problem, fold_coefficients
+from dmlframe.learners.many_targets import Piece, fold_coefficients
 
 FOLDER, X = Path(__file__).parent / "data", ["x1", "x2"]
 BOTH = [QTE([0.25, 0.8]), QTE([0.25, 0.8], tail=True)]
@@ -107,8 +109,11 @@ def test_logistic_fits_made_together_are_each_folds_own():
     rng = np.random.default_rng(0)
     x, weights, blocks = rng.standard_normal((3, 9000)), rng.uniform(0.5, 1.5, 9000), rng.integers(3, size=9000)
     targets = np.vstack([x[0] + rng.logistic(size=9000) < np.array([[-2], [0.5]]), x[1] > 0])
-    problem = Problem(np.vstack([np.ones(9000), x]), targets, weights, blocks, ~np.eye(3, dtype=bool), 1e-6)
-    found, solved = fold_coefficients(problem)
+    whole = Piece(np.vstack([np.ones(9000), x]), targets, weights, blocks)
+    halves = [rows[blocks[rows].argsort()] for rows in np.split(np.arange(9000), 2)]
+    found, solved = fold_coefficients(
+        Resident(halves, SERIAL), lambda rows: Piece(*(each[..., rows] for each in whole)), ~np.eye(3, dtype=bool), 1e-6
+    )
     assert solved.tolist() == [True, True, False]
     for fold, target in np.ndindex(3, 2):
         rows, model = blocks != fold, LogisticRegression(C=1e12, solver="newton-cholesky", tol=1e-10)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from dmlframe.core.arrays import Floats, Mask
-from dmlframe.equations.potential import Potential
+from dmlframe.core.arrays import Floats
+from dmlframe.core.batches import Batch
+from dmlframe.core.memory import hand_back
+from dmlframe.equations.potential import Column, Potential
 from dmlframe.equations.thresholds import Localised, Models
 
 FEWEST_BEYOND = 5  # effective rows on the far side of a quantile
@@ -23,19 +25,48 @@ _HEAVY = 1.0  # standard errors: a tie with more of the mass is not smoothed ove
 _GAP = 2.0  # times as steep near the quantile as in the wider window
 
 
+class Variable(NamedTuple):
+    """For each level, a function of the outcome, with its models and its doubly robust mean."""
+
+    potential: Potential
+    values: Sequence[Column]
+    models: Models
+    means: Floats
+
+    @staticmethod
+    def of(potential: Potential, values: Sequence[Column], models: Models, corrections: Floats) -> Variable:
+        def inverse_weighted(batch: Batch) -> Floats:
+            return np.array([each(batch) for each in values]) * potential.weighted(batch).inverse_weights
+
+        return Variable(potential, values, models, potential.average(inverse_weighted) / potential.mass + corrections)
+
+    def influence(self, batch: Batch, place: int) -> Floats:
+        """Each row's, on one level's mean."""
+        weighted = self.potential.weighted(batch)
+        signal = weighted.correction(self.models.predictions(batch, place))
+        signal += weighted.inverse_weights * self.values[place](batch)
+        signal -= self.means[place] * weighted.presence
+        signal /= self.potential.mass
+        return signal
+
+    def std_errors(self) -> Floats:
+        places = range(len(self.means))
+        return self.potential.std_errors(lambda batch: np.array([self.influence(batch, place) for place in places]))
+
+
 class Linearised(NamedTuple):
     """For each level, an estimate whose error is, to first order, `slope` times the error in a variable's mean."""
 
-    potential: Potential
     estimates: Floats
     slopes: Floats
-    values: Floats | Mask  # (levels, rows): the variable
-    models: Models
-    means: Floats
-    influence: Floats  # (levels, rows), on those means
+    variable: Variable
     std_errors: Floats  # of the estimates, without corrections
     uneven: Sequence[str | None]  # what lies near the quantile, where the outcome has no density
     bends: Floats | None = None  # the size of the errors that are not linear
+
+    @property
+    def potential(self) -> Potential:
+        return self.variable.potential
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +78,26 @@ class Steps:
     ties: Floats  # the mass at each value, beyond that of a single row
 
     @staticmethod
-    def of(potential: Potential, observed: Floats) -> Steps:
-        rows = np.flatnonzero(potential.inverse_weights)
-        values, place = np.unique(observed[rows], return_inverse=True)
-        counts = np.bincount(place, potential.counts[rows])
-        masses = np.bincount(place, (potential.weights * potential.inverse_weights)[rows]) / potential.mass
-        return Steps(values, np.sort(masses.cumsum()), masses * (1 - 1 / counts))
+    def of(potential: Potential, observed: Column) -> Steps:
+        design = potential.context.design
+
+        def among_members(column: Column) -> Floats:
+            return design.joined(lambda batch: column(batch)[potential.weighted(batch).inverse_weights != 0])
+
+        hand_back(design.rows)
+        values = among_members(observed)
+        values = values[order := values.argsort()]
+        masses = among_members(lambda batch: batch.weights * potential.weighted(batch).inverse_weights)[order]
+        counts = among_members(lambda batch: batch.stands_for)[order]
+        del order
+        if not (new := np.append(True, values[1:] != values[:-1])).all():
+            starts = np.flatnonzero(new)
+            values, masses, counts = values[starts], np.add.reduceat(masses, starts), np.add.reduceat(counts, starts)
+        masses /= design.rows * potential.mass
+        heights = masses.cumsum()
+        heights.sort()
+        masses *= 1 - np.reciprocal(counts, out=counts)
+        return Steps(values, heights, masses)
 
     def place(self, levels: Floats) -> np.ndarray:
         """Of the least value at which each level is reached."""
@@ -120,14 +165,15 @@ def _window(level: float, std_error: float) -> Floats:
 def quantiles(localised: Localised, levels: Floats) -> Linearised:
     """The roots of the doubly robust distribution function, whose models are learned at inverse-weighted quantiles."""
     potential, steps = localised.potential, Steps.of(localised.potential, localised.observed)
+    hand_back(potential.context.design.rows)
     models = localised.below(steps.cuts(levels))
-    shifts = potential.correction(models.predictions) @ potential.weights / potential.mass
-    below = localised.observed <= steps.cuts(levels - shifts)[:, None]
-    means, influence = potential.mean(below, models.predictions)
-    errors = potential.std_errors(influence)
+    shifts = _corrections(potential, models, len(levels))
+    values = [partial(localised.is_below, cut) for cut in steps.cuts(levels - shifts)]
+    below = Variable.of(potential, values, models, shifts)
+    errors = below.std_errors()
     sparsities, uneven = zip(*map(steps.sparsity, levels, shifts, errors), strict=True)
     estimates, slopes = steps.values[steps.place(levels - shifts)], -np.array(sparsities)
-    return Linearised(potential, estimates, slopes, below, models, means, influence, -slopes * errors, uneven)
+    return Linearised(estimates, slopes, below, -slopes * errors, uneven)
 
 
 def tail_means(localised: Localised, levels: Floats, quantile: Linearised) -> Linearised:
@@ -138,12 +184,21 @@ def tail_means(localised: Localised, levels: Floats, quantile: Linearised) -> Li
     """
     at = quantile.estimates
     potential, models, slopes = localised.potential, localised.excess(at), 1 / (1 - levels)
-    excess = np.maximum(localised.observed - at[:, None], 0)
-    means, influence = potential.mean(excess, models.predictions)
-    errors, even = slopes * potential.std_errors(influence), [None] * len(levels)
+    values = [partial(localised.excess_over, each) for each in at]
+    excess = Variable.of(potential, values, models, _corrections(potential, models, len(levels)))
     bends = slopes * quantile.std_errors**2 / np.where(quantile.slopes, -quantile.slopes, np.inf)
-    if (
-        models.rivals is not None
-    ):  # two models that agree on an arm's own rows may part where only the other arm reaches
-        bends = np.hypot(bends, slopes * (potential.correction(models.rivals) @ potential.weights) / potential.mass)
-    return Linearised(potential, at + slopes * means, slopes, excess, models, means, influence, errors, even, bends)
+    # Two models that agree on an arm's own rows may part where only the other arm reaches.
+    if models.rival_shifts is not None:
+        bends = np.hypot(bends, slopes * models.rival_shifts)
+    errors, even = slopes * excess.std_errors(), [None] * len(levels)
+    return Linearised(at + slopes * excess.means, slopes, excess, errors, even, bends)
+
+
+def _corrections(potential: Potential, models: Models, count: int) -> Floats:
+    """What the models add to each of `count` inverse-weighted means."""
+
+    def by_row(batch: Batch) -> Floats:
+        weighted = potential.weighted(batch)
+        return np.array([weighted.correction(models.predictions(batch, place)) for place in range(count)])
+
+    return potential.average(by_row) / potential.mass

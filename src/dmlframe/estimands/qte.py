@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,12 +21,13 @@ from dmlframe.equations.base import Check, Context, Equation, Own
 from dmlframe.equations.contrasts import Contrast
 from dmlframe.equations.potential import Potential
 from dmlframe.equations.quantiles import FEWEST_BEYOND, Linearised, quantiles, tail_means
+from dmlframe.equations.remembered import remembered
 from dmlframe.equations.thresholds import Localised
 from dmlframe.estimands.base import Estimand
 from dmlframe.inference.scores import Score, Sums, Terms
 from dmlframe.inference.weak import STRONG
 from dmlframe.learners.steadiness import as_steady_as
-from dmlframe.learners.task import Fitted, Known
+from dmlframe.learners.task import Fitted, Known, Task
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,8 @@ class QTE(Estimand):
                 sides = partial(self._side, arms, contrast, uptakes, outcome)
                 pair = context.design.sample.each(sides, (0, 1))
                 weak = _weakness(arms, pair[1].potential) if uptakes else None
-                for place, level in enumerate(levels):
-                    equation = _equation(arms, contrast, outcome, pair, place)
+                differences = _differences(arms, contrast, outcome, pair)
+                for place, (level, equation) in enumerate(zip(levels, differences, strict=True)):
                     own = Own(withheld=weak) if weak else self._verdict(outcome, pair, place, level)
                     fits = {**equation.fits, "d": uptakes, "z": contrast.propensity.fits} if uptakes else equation.fits
                     labels = [{**equation.labels[0], "quantile": float(level)}]
@@ -146,7 +147,7 @@ class QTE(Estimand):
 
 def _weakness(arms: Arms, potential: Potential) -> str | None:
     """Why the compliers are too few to describe. A quantile of theirs is far from linear in a weak first stage."""
-    (error,) = potential.std_errors((potential.presence - potential.mass)[None])
+    (error,) = potential.std_errors(lambda batch: (potential.weighted(batch).presence - potential.mass)[None])
     if potential.mass**2 >= STRONG * error**2:
         return None
     return (
@@ -156,24 +157,68 @@ def _weakness(arms: Arms, potential: Potential) -> str | None:
     )
 
 
-def _equation(arms: Arms, contrast: Contrast, outcome: Target, pair: Sequence[Linearised], place: int) -> Equation:
-    """One level's difference, linearised at its estimate. It is then the average effect on a made outcome."""
-    potential, slopes = pair[1].potential, np.array([each.slopes[place] for each in pair])
-    influence = slopes[1] * pair[1].influence[place] - slopes[0] * pair[0].influence[place]
-    if any(each.uneven[place] for each in pair) and all(errors := [each.std_errors[place] for each in pair]):
-        # An estimate that may jump has no normal error, so the two arms' margins add up in full.
-        factor = sum(errors) / max(potential.std_errors(influence[None])[0], 1e-6 * sum(errors))
-        influence, slopes = influence * factor, slopes * factor
-    estimate = float(pair[1].estimates[place] - pair[0].estimates[place])
-    signal = potential.mass * (estimate + influence)
+def _differences(arms: Arms, contrast: Contrast, outcome: Target, pair: Sequence[Linearised]) -> list[Equation]:
+    """Each level's difference, linearised at its estimate. It is then the average effect on a made outcome."""
+    context, mass = arms.context, pair[1].potential.mass
+    estimates = pair[1].estimates - pair[0].estimates
+    slopes = np.array([_slopes(pair, place) for place in range(len(estimates))])
 
-    def terms(batch: Batch) -> Terms:
+    def signal(batch: Batch, place: int) -> Terms:
         ones = average.ones(batch)
-        return Terms(signal[batch.span], potential.mass * ones, ones)
+        return Terms(mass * (estimates[place] + _influence(pair, slopes[place], place, batch)), mass * ones, ones)
 
-    equation = average.equation(arms.context, contrast, _made_fits(arms, contrast, outcome, pair, place, slopes), terms)
-    checks = [*equation.checks, *(Check.known(each.bends[place], None) for each in pair if each.bends is not None)]
-    return replace(equation, score=_AtItsRoot(**vars(equation.score), estimate=estimate), checks=checks)
+    def made_outcome(batch: Batch, place: int) -> Floats:
+        first, second = (
+            (each.variable.values[place](batch) - each.variable.means[place])
+            * slope
+            * each.potential.weighted(batch).members
+            for each, slope in zip(pair, slopes[place], strict=True)
+        )
+        return (first + second)[None]
+
+    def made_models(batch: Batch, place: int) -> Floats:
+        in_arm = np.zeros((2, batch.size))
+        for (potential, _, models, means), slope in zip((each.variable for each in pair), slopes[place], strict=True):
+            for cell, predictions in zip(potential.cells, models.predictions(batch, place), strict=True):
+                in_arm[cell.side] += slope * (predictions - means[place] * cell.share(batch))
+        return in_arm
+
+    # An analysis is going to hold all of these anyway.
+    columns = 0 if context.keeps else 5 * len(estimates)
+    signals, outcomes, predictions = (
+        remembered(each, context, columns) for each in (signal, made_outcome, made_models)
+    )
+
+    def equation(place: int) -> Equation:
+        def terms(batch: Batch) -> Terms:
+            return signals(batch, place)
+
+        def in_arm(side: int) -> Fitted:
+            task = context.task("y", target, arms_of(arms.part)[side * contrast.arm])
+            return _Made(task, lambda batch: predictions(batch, place)[side], _learned(pair, side, place))
+
+        target = Target(outcome.name, lambda batch: outcomes(batch, place), 0.0)
+        plain = average.equation(context, contrast, [in_arm(0), in_arm(1)], terms)
+        # With its own terms again, which the batches do not keep.
+        score = _AtItsRoot(**vars(replace(plain.score, terms=terms)), estimate=float(estimates[place]))
+        checks = [*plain.checks, *(Check.known(each.bends[place], None) for each in pair if each.bends is not None)]
+        return replace(plain, score=score, checks=checks)
+
+    return [equation(place) for place in range(len(estimates))]
+
+
+def _influence(pair: Sequence[Linearised], slopes: Floats, place: int, batch: Batch) -> Floats:
+    """Each row's, on one level's difference."""
+    return slopes[1] * pair[1].variable.influence(batch, place) - slopes[0] * pair[0].variable.influence(batch, place)
+
+
+def _slopes(pair: Sequence[Linearised], place: int) -> Floats:
+    """Each arm's slope at one level. An estimate that may jump has no normal error, so the margins add up in full."""
+    slopes, errors = np.array([each.slopes[place] for each in pair]), [each.std_errors[place] for each in pair]
+    if not any(each.uneven[place] for each in pair) or not all(errors):
+        return slopes
+    (together,) = pair[1].potential.std_errors(lambda batch: _influence(pair, slopes, place, batch)[None])
+    return slopes * (sum(errors) / max(together, 1e-6 * sum(errors)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,36 +232,24 @@ class _AtItsRoot(Score):
         return sums._replace(moment=sums.jacobian[0] * self.estimate)
 
 
-def _made_fits(
-    arms: Arms, contrast: Contrast, outcome: Target, pair: Sequence[Linearised], place: int, slopes: Floats
-) -> list[Fitted]:
-    """The made outcome's model in each arm, by which overlap is judged and the learners are reported."""
-    parts = list(zip(pair, slopes, strict=True))
+def _learned(pair: Sequence[Linearised], side: int, place: int) -> Fitted | None:
+    """The learner's fit that one arm's model of the made outcome rests on most."""
+    learned = None
+    for each in pair:
+        for cell, fits in zip(each.potential.cells, each.variable.models.fits, strict=True):
+            if cell.side == side and (cell.sign > 0 or learned is None):
+                learned = fits[place]
+    return learned
 
-    def observed(batch: Batch) -> Floats:
-        rows = batch.span
-        return sum(
-            slope * each.potential.members[rows] * (each.values[place, rows] - each.means[place])
-            for each, slope in parts
-        )[None]  # type: ignore[index]
 
-    token = object()
-    target = Target(outcome.name, lambda batch: batch.once(token, observed), 0.0)
+class _Made(Known):
+    """The made outcome's model in one arm, by which overlap is judged and the learner is reported."""
 
-    def in_arm(side: int) -> Fitted:
-        predicted, learned = np.zeros(arms.context.design.rows), None
-        for each, slope in parts:
-            for cell, predictions, fits in zip(
-                each.potential.cells, each.models.predictions, each.models.fits, strict=True
-            ):
-                if cell.side == side:
-                    predicted += slope * (predictions[place] - each.means[place] * cell.share)
-                    learned = fits[place] if cell.sign > 0 or learned is None else learned
-        task = arms.context.task("y", target, arms_of(arms.part)[side * contrast.arm])
-        fit = Known(task, lambda batch: predicted[batch.span])
-        if learned is None:
-            return fit
-        fit.kept, fit.members, fit.notes = learned.kept, learned.members, learned.notes
-        return as_steady_as(learned, fit)
+    def __init__(self, task: Task, values: Callable[[Batch], Floats], learned: Fitted | None) -> None:
+        super().__init__(task, values)
+        if learned is not None:
+            self.kept, self.members, self.notes = learned.kept, learned.members, learned.notes
+            as_steady_as(learned, self)
 
-    return [in_arm(0), in_arm(1)]
+    def held_out(self, batch: Batch) -> Floats:
+        return self._held_out(batch)  # or the batch would keep a column for every level

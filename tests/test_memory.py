@@ -198,8 +198,7 @@ def test_controls_swept_in_pieces_give_the_same_fit(learner, absorb, request):
         assert_same(frame.dml.fit("y1", "d", **options), held)
 
 
-def test_a_clustered_plugin_lasso_multiplies_out_a_few_controls_at_a_time(monkeypatch):
-    monkeypatch.setattr("dmlframe.learners.plugin_problems._AT_ONCE", 1)
+def test_a_clustered_plugin_lasso_holds_no_second_copy_of_the_controls():
     few, many = (peak(panel(20_000, count), learner="plugin_lasso", cluster="unit") for count in (10, 20))
     assert (many - few) / (10 * 8 * 20_000) < 1.5
 

@@ -15,9 +15,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dmlframe.core.arrays import Codes, Floats, Ints
 from dmlframe.core.batches import Batch, Target
+from dmlframe.core.memory import hand_back
 from dmlframe.equations.base import Context
 from dmlframe.equations.shrinkage import is_crowded
 from dmlframe.inference.scores import Noise, Solution, inverse, is_singular
@@ -127,17 +129,22 @@ def _correlations(
     if not (covariances.diagonal()[: 1 + count] > 1e-14 * scales).all():  # such residuals are only rounding
         return nothing
 
+    for rows, found in sampled:
+        found -= (found @ rows.weights / rows.weights.sum())[:, None]
+        for residual_or_fit in found.reshape(2, 1 + count, -1):
+            residual_or_fit[0] = less_effects[0] @ residual_or_fit
+        hand_back(task.rows)
+
     def correlation(place: int) -> float:
         four = [0, place, 1 + count, 1 + count + place]
         shared = float(from_shrinkage(covariances[np.ix_(four, four)]))
         for rows, found in sampled:
-            centred = change[four] @ found
-            centred -= np.average(centred, axis=1, weights=rows.weights)[:, None]
+            centred = found if count == 1 else found[four]
             # A sample's noise is large beside the standard error of all the rows, so it must show more.
             chance = _CHANCE + 0.6 * math.log(task.rows / len(rows.weights))
             shared = max(shared, _from_lines(rows, centred, chance) if wide else 0.0, key=abs)
             if curved:
-                columns = np.concatenate([rows.block.numbers, rows.block.codes])
+                columns = [*rows.block.numbers, *rows.block.codes]
                 shared += from_cells(columns, rows.weights, rows.inner, centred, chance)
         return round(shared / math.sqrt(covariances[0, 0] * covariances[place, place]), 5) + 0.0
 
@@ -168,6 +175,7 @@ def _sample(task: Task, bent: bool) -> tuple[Rows, Floats]:
     most = min(more_values * _MOST_VALUES, task.work.memory_limit / 50) / len(task.features.layout.sources)
     # With a memo of its own, one outcome's sample is freed before the next is drawn.
     alone = replace(task, work=replace(task.work, memo={}, max_train_rows=None))
+    hand_back(task.rows)
     return collect(alone, int(np.clip(most, FEWEST_ROWS, more_rows * _MOST_ROWS)))
 
 
@@ -196,23 +204,30 @@ def _from_lines(rows: Rows, values: Floats, chance: float) -> float:
     return _trusted(float(shared * scores.sum() / left / weights.sum()), z, chance)
 
 
-def from_cells(columns: Floats, weights: Floats, inner: Codes, values: Floats, chance: float = _CHANCE) -> float:
+def from_cells(
+    columns: Floats | Sequence[np.ndarray], weights: Floats, inner: Codes, values: Floats, chance: float = _CHANCE
+) -> float:
     """The errors' covariance, summed over grids on one or two controls, of which no two share a control.
 
     `values` holds the two residuals and the two predictions, centred, and `inner` each row's inner fold.
     """
-    ranks = _ranks(columns[:, :_SCREENING_ROWS])
+    ranks = _ranks(np.array([column[:_SCREENING_ROWS] for column in columns], float))
     chosen, side = _confounders(ranks, values[2:, :_SCREENING_ROWS]), math.sqrt(len(weights) / _CELL_ROWS)
-    # A few columns and grids at a time, so that a large sample is not held many times over.
-    ranks = ranks[chosen] if len(weights) <= _SCREENING_ROWS else np.vstack([_ranks(columns[[at]]) for at in chosen])
-    coarse, fine = (_bins(ranks, size) for size in (side, min(4 * side, side**2)))
-    pairs = [*itertools.combinations(range(len(ranks)), 2), *((a, a) for a in range(len(ranks)))]
-    first, second = np.array(pairs)[: -len(ranks)].T
-    levels = coarse.max() + 1
-    weighted, step = np.array([weights, *(values[:2] * weights)]), max(_AT_ONCE // len(weights), 1)
+    # A column and a few grids at a time, so that a large sample is not held many times over.
+    ranked = [ranks[chosen]] if len(weights) <= _SCREENING_ROWS else (_ranks(columns[at][None]) for at in chosen)
+    binned = [(_bins(each, side), _bins(each, min(4 * side, side**2))) for each in ranked]
+    coarse, fine = (np.concatenate(each) for each in zip(*binned, strict=True))
+    del binned
+    pairs = [*itertools.combinations(range(len(chosen)), 2), *((a, a) for a in range(len(chosen)))]
+    first, second = np.array(pairs)[: -len(chosen)].T
+    levels = np.int64(coarse.max()) + 1
+    weighted, step = [weights, *(values[:2] * weights)], max(_AT_ONCE // len(weights), 1)
     grids = itertools.chain(
-        (coarse[first[at : at + step]] * levels + coarse[second[at : at + step]] for at in range(0, len(first), step)),
-        (fine[at : at + step] for at in range(0, len(fine), step)),
+        (
+            coarse[first[at : at + step]].astype(np.int64) * levels + coarse[second[at : at + step]]
+            for at in range(0, len(first), step)
+        ),
+        (fine[at : at + step].astype(np.int64) for at in range(0, len(fine), step)),
     )
     found = [each for some in grids for each in _between_rows(some, inner, weighted)]
     total, used = 0.0, set[int]()
@@ -223,32 +238,41 @@ def from_cells(columns: Floats, weights: Floats, inner: Codes, values: Floats, c
     return total
 
 
-def _between_rows(grids: Ints, inner: Codes, weighted: Floats) -> list[tuple[float, float]]:
+def _between_rows(grids: Ints, inner: Codes, weighted: Sequence[Floats]) -> list[tuple[float, float]]:
     """For each grid, the mean product of one row's residual and another's in the same cell, and the size of its z.
 
-    Only rows of different inner folds are paired, so never two of one cluster.
+    Only rows of different inner folds are paired, so never two of one cluster. It overwrites `grids`.
     """
     count, size = len(grids), int(grids.max()) + 1
-    mass, first, second = _sums(grids + inner * np.int64(count * size), size, weighted, PARTS)
+    grids += inner * np.int32(count * size)
+    mass, first, second = _sums(grids, size, weighted, PARTS)
 
     def apart(left: Floats, right: Floats) -> Floats:
         return left.sum(axis=0) * right.sum(axis=0) - np.einsum("pgc,pgc->gc", left, right)
 
-    whole, pairs, both = mass.sum(axis=0), apart(mass, mass), first * second
+    whole, pairs, both = mass.sum(axis=0), apart(mass, mass), np.multiply(first, second, out=mass)
     shares = np.divide(whole / whole[0].sum(), pairs, out=np.zeros(whole.shape), where=pairs > 1e-9 * whole**2)
     covariances = (shares * apart(first, second)).sum(axis=1).tolist()
-    variances = (shares**2 * (apart(first**2, second**2) + apart(both, both))).sum(axis=1).tolist()
+    variances = (
+        (shares**2 * (apart(np.square(first, out=first), np.square(second, out=second)) + apart(both, both)))
+        .sum(axis=1)
+        .tolist()
+    )
     return [
         (covariance, abs(covariance) / math.sqrt(variance) if variance > 0 else 0.0)
         for covariance, variance in zip(covariances, variances, strict=True)
     ]
 
 
-def _sums(grids: Ints, size: int, values: Floats, parts: int = 1) -> Floats:
+def _sums(grids: Ints, size: int, values: Floats | Sequence[Floats], parts: int = 1) -> list[Floats]:
     """Each row of `values`, summed into (parts, grids, cells)."""
-    places, shape = (grids + size * np.arange(len(grids))[:, None]).ravel(), (parts, len(grids), size)
-    sums = [np.bincount(places, row[None].repeat(len(grids), axis=0).ravel(), math.prod(shape)) for row in values]
-    return np.array(sums, float).reshape(-1, *shape)
+    shape = parts, len(grids), size
+    if len(grids) == 1:
+        sums = [np.bincount(grids[0], row, math.prod(shape)) for row in values]
+    else:
+        places = (grids + size * np.arange(len(grids))[:, None]).ravel()
+        sums = [np.bincount(places, row[None].repeat(len(grids), axis=0).ravel(), math.prod(shape)) for row in values]
+    return [each.reshape(shape) for each in sums]
 
 
 def _confounders(ranks: Floats, predictions: Floats) -> Ints:
@@ -257,27 +281,29 @@ def _confounders(ranks: Floats, predictions: Floats) -> Ints:
         return np.arange(len(ranks))
     signals = np.concatenate([predictions, np.abs(predictions), np.ones((1, ranks.shape[1]))])
     signals[:4] -= signals[:4].mean(axis=1, keepdims=True)
-    sums = _sums(_bins(ranks, 7), 7, signals)[:, 0]
+    sums = np.array(_sums(_bins(ranks, 7).astype(np.int64), 7, signals))[:, 0]
     strengths = (sums[:4] ** 2 / np.maximum(sums[4], 1)).sum(axis=2).reshape(2, 2, -1).sum(axis=0).prod(axis=0)
     return np.argsort(-np.round(strengths / max(strengths.max(), 1e-300), 8), kind="stable")[:_COLUMNS]
 
 
 def _ranks(columns: Floats) -> Floats:
     """Along each row: between −1/2 and 1/2, and the same for equal values or missing ones."""
-    count, ranks = columns.shape[1], np.empty(columns.size)
-    order = (columns.argsort(axis=1) + count * np.arange(len(columns))[:, None]).ravel()
-    ordered, new = columns.ravel()[order], np.ones(columns.size + 1, bool)
+    count, order = columns.shape[1], columns.argsort(axis=1)
+    order += count * np.arange(len(columns))[:, None]
+    ordered, new = columns.ravel()[order.ravel()].astype(float, copy=False), np.ones(columns.size + 1, bool)
     new[1:-1] = (ordered[1:] != ordered[:-1]) & ~np.isnan(ordered[:-1])
     new[::count] = True
-    starts = np.flatnonzero(new)
-    sizes = np.diff(starts)
-    middles = 2 * starts[:-1] + sizes
-    places = middles if len(sizes) == columns.size else middles.repeat(sizes)
-    ranks[order] = (places.reshape(columns.shape) - count * np.arange(1, 2 * len(columns), 2)[:, None]).ravel()
-    return ranks.reshape(columns.shape) / (2 * count)
+    starts = np.flatnonzero(new).astype(np.int32)
+    middles = starts[:-1] + starts[1:]  # twice the middle of each run of equal values
+    places = (middles if len(middles) == columns.size else middles.repeat(np.diff(starts))).reshape(columns.shape)
+    places -= count * np.arange(1, 2 * len(columns), 2, dtype=np.int32)[:, None]
+    ranks = ordered  # which is no longer needed
+    ranks[order.ravel()] = places.ravel()
+    ranks /= 2 * count
+    return ranks.reshape(columns.shape)
 
 
-def _bins(ranks: Floats, about: float) -> Ints:
+def _bins(ranks: Floats, about: float) -> NDArray[np.int16]:
     """An odd number of them, so that a change of the control's sign only mirrors them."""
     half = max(round((about - 1) / 2), 1)
-    return np.rint(ranks * (2 * half + 1)).astype(np.int64) + half
+    return np.rint(ranks * (2 * half + 1)).astype(np.int16) + np.int16(half)

@@ -81,15 +81,18 @@ def _fit(bases: Bases, columns: Floats, target: Floats, weights: Floats, binary:
     mean, spread = (0.0, 1.0) if binary else (target.mean(), target.std() or 1.0)
     target = (target - mean) / spread
     search = Search(columns, target, weights, binary)
-    fit, cost = search.run(Surface(((),), np.zeros(1)))
+    surface, cost = search.run(Surface(((),), np.zeros(1)))
     fine = set(np.flatnonzero(search.bins.sizes[: len(bases.mean)] > FINE).tolist())
-    mixes, start = find_mixes(fit.surface, columns, bases.origin, fine)
+    del search
+    mixes, start = find_mixes(surface, columns, bases.origin, fine)
     if mixes:
         mixed, mixed_cost = Search(with_mixes(columns, mixes), target, weights, binary).run(start)
-        fit, mixes = (mixed, mixes) if mixed_cost < cost - 1e-4 else (fit, [])
-    coefs = spread * fit.surface.coefs
+        surface, mixes = (mixed, mixes) if mixed_cost < cost - 1e-4 else (surface, [])
+    coefs = spread * surface.coefs
     coefs[0] += mean
-    fitted, ends = coefs @ fit.design / fit.root, np.array([columns.min(axis=1), columns.max(axis=1)])[:, :, None]
+    surface = Surface(surface.terms, coefs)
+    fitted = surface.values(Table(with_mixes(columns, mixes)))
+    ends = np.array([columns.min(axis=1), columns.max(axis=1)])[:, :, None]
     margin = 0.0 if binary else _PAST_FITTED * np.ptp(fitted)
     limits, reach = ends + _PAST_COLUMNS * (ends - ends[::-1]), (fitted.min() - margin, fitted.max() + margin)
-    return Spline(bases, limits, mixes, Surface(fit.surface.terms, coefs), reach, binary)
+    return Spline(bases, limits, mixes, surface, reach, binary)

@@ -15,7 +15,7 @@ from dmlframe.learners.penalised import Lasso
 from dmlframe.learners.plugin import PluginLasso
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.spline import GuardedSplineLasso
-from dmlframe.learners.stack import Blend, stack, with_held_out_rows
+from dmlframe.learners.stack import Blend, forget_members, stack, with_held_out_rows
 from dmlframe.learners.task import ByValue, CrossFitter, Fitted, Member, Task
 
 FEWEST_FOR_CURVES = 50
@@ -37,7 +37,10 @@ class Auto(Learner):
         return Lasso.cv
 
     def cross_fit(self, task: Task) -> Fitted:
-        return CellMeans(self._stack(task)) if task.work.pieces else self._stack(task)
+        fit = self._stack(task)
+        if task.rows > SAMPLE and task.folds.count > 1:
+            forget_members(fit, [task.fit(member) for member in _smooth_members(task).values()])
+        return CellMeans(fit) if task.work.pieces else fit
 
     def _stack(self, task: Task) -> Fitted:
         smooth = task.fit(_Smooth())

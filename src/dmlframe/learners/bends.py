@@ -11,6 +11,7 @@ import numpy as np
 from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.kernels.knots import HINGE_GAIN, STEP_GAIN, scan
 from dmlframe.learners.adaptive import bases_of
+from dmlframe.learners.chunks import cached_spans, weighted_products
 from dmlframe.learners.dictionary import Products
 from dmlframe.learners.rows import collect
 from dmlframe.learners.stepwise import coarsely
@@ -66,7 +67,7 @@ class Candidates:
         else:
             self.even = self.even or _norms(columns, self.weights**2)
             variances, norms, overlap = self.weights**2 * typical, self.even[0] * typical, self.even[1]
-        sums = (columns * (pull - variances * (pull.sum() / variances.sum()))) @ columns.T
+        sums = weighted_products(columns, pull - variances * (pull.sum() / variances.sum()))
         products = (sums**2 / norms)[_upper(len(columns))]
         excess = (products.mean() - 1) / (overlap * math.sqrt(2 / len(products)))
         squares = [products, self.triples.strengths(columns, pull) ** 2] if len(self.triples) else [products]
@@ -83,10 +84,10 @@ class Candidates:
 
 def _norms(columns: Floats, variances: Floats) -> tuple[Floats, float]:
     """The variance of each square's and product's sum, and how much more their mean varies for being correlated."""
-    total, squares = variances.sum(), columns**2
-    means = (columns * variances) @ columns.T
+    total, means = variances.sum(), weighted_products(columns, variances)
     overlap = max(np.square(means).sum() / (np.square(means.diagonal()).sum() + 1e-300), 1.0)
-    return (squares * variances) @ squares.T - means**2 / total + 1e-9 * total, float(overlap)
+    fourths = sum(weighted_products(columns[:, rows] ** 2, variances[rows]) for rows in cached_spans(columns))
+    return fourths - means**2 / total + 1e-9 * total, float(overlap)
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,20 +13,22 @@ from numpy.typing import NDArray
 from scipy import special
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.core.batches import Block
+from dmlframe.core.batches import Batch, Block
 from dmlframe.core.errors import check_number
 from dmlframe.core.interrupts import checkpoint
 from dmlframe.kernels.boosting import Space, boost
 from dmlframe.learners.base import Learner
 from dmlframe.learners.binning import Bins
 from dmlframe.learners.linear_model import expit
-from dmlframe.learners.rows import Predictor, RowModel, Rows, binned, collect, fit_rows
+from dmlframe.learners.rows import Predictor, RowModel, Rows, binned, collect, fit_rows, predict_each
 from dmlframe.learners.task import Fitted, Task
 from dmlframe.learners.tree_ensemble import Grove
 
 _STRIDE = 5  # trees between two looks at the held-out loss
 _AT_ONCE = 2e8  # values that a kernel reads before it returns, so that Ctrl-C is heard
 _HISTOGRAMS = 1 << 25  # bytes that one booster may keep
+
+Spaces = dict[tuple[int, int], Space]  # by thread and number of leaves
 
 
 @dataclass(eq=False)
@@ -67,7 +71,21 @@ class Boosting(Learner):
 
 
 class Boosted(RowModel):
-    gain = 0.0  # the share of the starting loss that the trees removed
+    """Each fold's trees, on top of that fold's model of `start` if there is one."""
+
+    def __init__(self, task: Task, trees: list[Trees], start: Fitted | None, gain: float) -> None:
+        kept, binary = replace(task, keep_models=True), task.target.binary
+        super().__init__(kept, lambda fold: Continued(trees[fold], start, fold, binary))
+        self.trees, self.start = trees, start
+        self.gain = gain  # the share of the starting loss that the trees removed
+
+    def _held_out(self, batch: Batch) -> Floats:
+        """The start's own held-out predictions are known already, and would cost more than the trees'."""
+        task, binary = self.task, self.task.target.binary
+        index = predict_each(self.trees, task.features.block(batch), task.folds.held_out(batch))
+        if self.start is not None:
+            index += _link(self.start.held_out(batch), binary)
+        return expit(index) if binary else index
 
 
 def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None = None) -> Boosted | None:
@@ -78,6 +96,7 @@ def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None
     rows, versions = collect(task, most)
     targets = [versions[fold % len(versions)] for fold in range(task.folds.count)]
     crossed, binary = task.folds.count > 1, task.target.binary
+    spaces: Spaces = {}
 
     def begin(fold: int) -> Run | None:
         training, models = rows.training(task, fold), np.full(len(rows.weights), fold, np.int32)
@@ -86,7 +105,7 @@ def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None
         if len(training) < 2 or np.ptp(targets[fold][training]) == 0:
             return None
         offsets = None if start is None else _link(start.predict(rows.block, models), binary)
-        return Run(settings, task, rows, training, held, targets[fold], offsets)
+        return Run(settings, task, rows, training, held, targets[fold], offsets, spaces)
 
     runs = [run for run in task.each_fold(begin) if run is not None]
     if len(runs) < task.folds.count:
@@ -98,12 +117,8 @@ def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None
     if losses[strides] > losses[0] * (1 - 5 / len(rows.weights)):  # no more than chance
         return None
 
-    def predictor(fold: int) -> Predictor:
-        return Continued(runs[fold].model(_STRIDE * strides, link=False), start, fold, binary)
-
-    boosted = Boosted(task, predictor)
-    boosted.gain = 1 - losses[strides] / max(losses[0], 1e-300)
-    return boosted
+    trees = [run.model(_STRIDE * strides, link=False) for run in runs]
+    return Boosted(task, trees, start, 1 - losses[strides] / max(losses[0], 1e-300))
 
 
 def gaining(losses: list[float], rows: int) -> bool:
@@ -150,7 +165,10 @@ class Continued:
 
 
 class Run:
-    """One booster in training, with the rows that it is measured on. `start` is where its predictions begin."""
+    """One booster in training, with the rows that it is measured on. `start` is where its predictions begin.
+
+    Boosters on the same rows may share `spaces`, so that working memory is held for each thread and not for each fold.
+    """
 
     def __init__(
         self,
@@ -161,9 +179,11 @@ class Run:
         held: Ints,
         target: Floats,
         start: Floats | None = None,
+        spaces: Spaces | None = None,
     ) -> None:
         self.binary, (self.bins, self.values) = task.target.binary, binned(task, rows, settings.bins)
-        self.weights, self.held, count = rows.weights / rows.weights[training].mean(), held, len(training)
+        count, mean_weight = len(training), rows.weights[training].mean()
+        self.weights = rows.weights if mean_weight == 1 else rows.weights / mean_weight
         mean = float(self.weights[training] @ target[training]) / count
         self.base = 0.0 if start is not None else math.log((mean + 1e-6) / (1 - mean + 1e-6)) if self.binary else mean
         offsets = np.full(len(target), self.base) if start is None else start
@@ -175,8 +195,11 @@ class Run:
         self.settings = self.binary, float(rate), int(min(settings.min_leaf, max(count // 10, 2))), least_gain
         self.leaves = max(min(settings.leaves or int(min(max(count**0.5 / 5, 4), 31)), count), 2)
         self.rows = np.concatenate([training, held]).astype(np.uint32), count, _searched(count)
+        self.held = self.rows[0][count:]
         room = min(_HISTOGRAMS, task.work.memory_limit / (4 * task.folds.count))
-        self.space = Space.of(len(target), self.bins.sizes, len(self.bins.edges), self.leaves, room)
+        self.new_space = partial(Space.of, len(target), self.bins.sizes, len(self.bins.edges), self.leaves, room)
+        self.spaces = {} if spaces is None else spaces
+        self.last_used: Ints | None = None  # all that a booster needs its space to remember
         self.trees, self.used = 0, 0
         self.roots, self.nodes, self.means = np.zeros(1, np.int64), np.empty((0, 3), np.int32), np.empty(0)
         self.sets = np.empty(0, np.uint16)
@@ -187,19 +210,30 @@ class Run:
         losses = np.log1p(np.where(target > 0, 1 / scores, scores)) if self.binary else (target - scores) ** 2
         return float(self.weights[self.held] @ losses)
 
+    def _space(self) -> Space:
+        """This thread's working memory, cleared of any other booster's rows."""
+        if (key := (threading.get_ident(), self.leaves)) not in self.spaces:
+            self.spaces[key] = self.new_space()
+        space = self.spaces[key]
+        space.by_row.fill(0)
+        if self.last_used is None:
+            self.last_used = space.last_used.copy()
+        return space._replace(last_used=self.last_used)
+
     def advance(self, trees: int = _STRIDE) -> float:
         """Grow more trees, and return the loss."""
         end, batch = self.trees + trees, max(int(_AT_ONCE / (3 * self.values.size)), 1)
         nodes, self.roots = self.roots[self.trees] + 2 * self.leaves * trees, _with_room(self.roots, end + 1)
         self.nodes, self.means = _with_room(self.nodes, nodes), _with_room(self.means, nodes)
-        levels = min(len(self.space.listed), len(self.target) + 1)
+        space = self._space()
+        levels = min(len(space.listed), len(self.target) + 1)
         self.sets = _with_room(self.sets, self.used + trees * self.leaves * levels)
         (rows, trained, searched), (logistic, rate, min_leaf, least_gain) = self.rows, self.settings
         for first in range(self.trees, end, batch):
             checkpoint()
             self.used = boost(
                 self.values, self.bins.sizes, rows, trained, searched, self.target, self.weights, self.scores, logistic,
-                rate, min_leaf, least_gain, first, min(first + batch, end), self.space, self.roots, self.nodes,
+                rate, min_leaf, least_gain, first, min(first + batch, end), space, self.roots, self.nodes,
                 self.means, self.sets, self.used,
             )  # fmt: skip
         self.trees = end

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import special
 
 from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.batches import Block, Layout
+from dmlframe.core.workers import SERIAL
 
 _CACHED_VALUES = 100_000
 _SKEWED = 1.5  # a column this skewed, or with tails to match, also enters by its normal scores
@@ -108,10 +110,11 @@ class Curves:
             else:
                 _multiply(bases, [base] * power, row)
 
-    def strengths(self, bases: Floats, residuals: Floats, used: Mask, wanted: Mask) -> Floats:
+    def strengths(self, bases: Floats, residuals: Floats, used: Mask, wanted: Mask, each: Any = SERIAL.map) -> Floats:
         """For each fold, the largest t statistic among the `wanted` curves of each one's base, once freed of that base.
 
         A fold has a row of `residuals`, which are 0 off the rows that it `used`. All folds share each curve's values.
+        `each` runs the jobs.
         """
         weights, found = np.concatenate([used.astype(float), residuals, residuals**2]).T, np.zeros(wanted.shape)
 
@@ -121,7 +124,8 @@ class Curves:
 
         ones, lines, line_squares = sums(np.ones((1, len(weights)))), sums(bases), sums(bases * bases)
         places, most = np.flatnonzero(wanted.any(axis=0)), max(_CACHED_VALUES // len(weights), 1)
-        for start in range(0, len(places), most):
+
+        def screen(start: int) -> None:
             some = self.only(part := places[start : start + most])
             values = np.empty((len(some), len(weights)))
             some.write(bases, values)
@@ -135,6 +139,8 @@ class Curves:
             variance = square[2] + level**2 * ones[2] + slope**2 * line_square[2]
             variance += 2 * (level * slope * line[2] - level * curve[2] - slope * crossed[2])
             found[:, part] = _t(curve[1] - level * ones[1] - slope * line[1], variance.clip(0), ones[2])
+
+        each(screen, range(0, len(places), most))
         best = np.zeros((len(used), len(bases)))
         np.maximum.at(best.T, self.base, (found * wanted).T)
         return best[:, self.base] * wanted
@@ -161,7 +167,7 @@ class Products:
     def __len__(self) -> int:
         return self.factors.shape[1]
 
-    def only(self, kept: Mask) -> Products:
+    def only(self, kept: Mask | Ints) -> Products:
         return replace(self, factors=self.factors[:, kept])
 
     def write(self, bases: Floats, out: Floats) -> None:
@@ -211,17 +217,25 @@ class Dictionary:
             out[numbers:].clip(*self.limits, out=out[numbers:])
         return Block(out, block.codes)
 
-    def reach(self, terms: Floats, skipped: int) -> Floats:
-        """Limits twice as far from each term's mean as its values go, less the `skipped` most extreme at each end.
+    def reach(self, block: Block, skipped: int) -> tuple[Floats, Mask]:
+        """Limits for the terms, and the block's rows in which some term lies past them.
 
+        They are twice as far from each term's mean as its values go, less the `skipped` most extreme at each end.
         Hinges of the first part have none. They already go on as lines, and may be there to cancel a column's own.
         """
-        ordered = np.sort(terms, axis=1)
-        inner = ordered[:, skipped : terms.shape[1] - skipped]
-        limits = (2 * inner[:, [0, -1]] - inner.mean(axis=1, keepdims=True)).T[:, :, None]
-        assert isinstance(self.parts[0], Curves)
-        limits[:, np.flatnonzero(self.parts[0].power == 0)] = [[[-np.inf]], [[np.inf]]]
-        return limits
+        bases, rows = self.bases.values(block), block.numbers.shape[1]
+        limits, beyond, step = [np.empty((2, 0, 1))], np.zeros(rows, bool), max(_CACHED_VALUES // rows, 1)
+        for part in self.parts:
+            for start in range(0, len(part), step):
+                some = part.only(np.arange(start, min(start + step, len(part))))
+                some.write(bases, terms := np.empty((len(some), rows)))
+                inner = np.sort(terms, axis=1)[:, skipped : rows - skipped]
+                own = (2 * inner[:, [0, -1]] - inner.mean(axis=1, keepdims=True)).T[:, :, None]
+                if part is self.parts[0] and isinstance(some, Curves):
+                    own[:, some.power == 0] = [[[-np.inf]], [[np.inf]]]
+                beyond |= ((terms < own[0]) | (terms > own[1])).any(axis=0)
+                limits.append(own)
+        return np.concatenate(limits, axis=1), beyond
 
 
 def _multiply(bases: Floats, factors: list[int], out: Floats) -> None:

@@ -11,9 +11,10 @@ from dmlframe.core.batches import Block
 from dmlframe.learners.adaptive import FINE, AdaptiveSplines, Spline
 from dmlframe.learners.rows import Predictor, RowModel, Rows, fit_rows
 from dmlframe.learners.task import ByValue, Fitted, Task
-from dmlframe.learners.terms import LINE, Factor, Table, Term
+from dmlframe.learners.terms import LINE, Factor, Surface, Table, Term
 
 _VARIABLES, _CENTRES, _ROWS = 4, 80, 8000  # at most
+_CACHED_ROWS = 512  # whose kernels stay in the cache
 _IN_A_CELL = 5  # rows, at least
 _LENGTH = 1.2  # of the kernel, in standard deviations, for each root of a variable
 _LOOSER = 0.4  # what a ridge shrinks it shrinks in both targets, which confounds; its noise does not
@@ -34,7 +35,12 @@ class Smoothed:
         return np.vstack([table.of(self.terms), _kernel(self.centres, table.columns[self.columns])])
 
     def __call__(self, block: Block) -> Floats:
-        return (self.coefs @ self.design(self.spline.table(block))).clip(*self.spline.reach)
+        table, count = self.spline.table(block), len(self.terms)
+        total, points = Surface(tuple(self.terms), self.coefs[:count]).values(table), table.columns[self.columns]
+        for start in range(0, len(total), _CACHED_ROWS):
+            rows = slice(start, start + _CACHED_ROWS)
+            total[rows] += self.coefs[count:] @ _kernel(self.centres, points[:, rows])
+        return total.clip(*self.spline.reach)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Codes, Floats
 from dmlframe.core.batches import Batch, Block, Layout
+from dmlframe.core.pieces import piecewise
 from dmlframe.kernels.products import linear_index
 from dmlframe.learners.task import Fitted, Task
 
@@ -21,9 +22,13 @@ class Solution(NamedTuple):
 
 def index_of(layout: Layout, block: Block, coefs: Floats, models: Codes | None = None) -> Floats:
     """Each row times `coefs[models]`, or times the one vector `coefs`."""
-    if models is None:
-        coefs, models = coefs[None], np.zeros(block.numbers.shape[1], np.int32)
-    return linear_index(np.ascontiguousarray(block.numbers), block.codes, layout.first, layout.centre, coefs, models)
+    every, chosen = (coefs[None], np.zeros(block.codes.shape[1], np.int32)) if models is None else (coefs, models)
+
+    def index(span: slice, piece: Block) -> Floats:
+        numbers = np.ascontiguousarray(piece.numbers)
+        return linear_index(numbers, piece.codes, layout.first, layout.centre, every, chosen[span])
+
+    return piecewise(block, index)
 
 
 def expit(index: Floats) -> Floats:

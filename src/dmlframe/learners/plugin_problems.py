@@ -10,18 +10,18 @@ import numpy as np
 from dmlframe.core.arrays import Codes, Floats, Ints, Mask
 from dmlframe.core.batches import Batch
 from dmlframe.core.moments import totals
+from dmlframe.core.pieces import pieces
 from dmlframe.core.samples import Keyed
 from dmlframe.kernels.gram import COLLINEAR
 from dmlframe.kernels.lanes import padded
 from dmlframe.kernels.products import cell_products, mirror, weighted_squares
 from dmlframe.kernels.residuals import score_squares
+from dmlframe.learners.cluster_sums import add_by_cluster
 from dmlframe.learners.linear_model import Solution, expit, index_of
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.solver import Penalty, each_lasso
 
 FEW_FOLDS = 20  # up to which an array with every row for every fold is small
-
-_AT_ONCE = 500_000  # values that are multiplied out together
 
 
 class Noise(NamedTuple):
@@ -130,32 +130,27 @@ def _noise(regression: Regression, solution: Solution) -> tuple[int, float, Floa
     means = regression.means[: 1 + layout.width].copy()
     means[0] = 0
     means[1 : 1 + len(layout.centre)] += layout.centre
-    count = len(layout.names)
 
     def summarise(batch: Batch) -> tuple[int, float, Any]:
         block, weights = features.block(batch), task.training_weights(batch, fold)
-        index = index_of(layout, block, coefs)
-        residual = task.target.values(batch, fold) - (expit(index) if logistic else index)
-        pull = weights * residual
-        scores: Any
-        if clustered:
-            own, step, centres = (
-                batch.by_cluster(0, pull[None]),
-                max(_AT_ONCE // max(batch.size, 1), 1),
-                means[1 : 1 + count, None],
-            )
-            parts = ((block.numbers[at : at + step] - centres[at : at + step]) * pull for at in range(0, count, step))
-            numbers = Keyed(own.ids, np.concatenate([own.sums, *(batch.by_cluster(0, part).sums for part in parts)]))
-            scores = (
-                numbers,
-                *(
-                    _by_cluster_and_column(batch, codes + first, pull)
-                    for codes, first in zip(block.codes, layout.first, strict=True)
-                ),
-            )
-        else:
-            scores = weighted_squares(block.numbers, block.codes, layout.first, means, pull * pull)[1:]
-        return int(np.count_nonzero(weights)), float(pull @ residual), scores
+        observed, squares = task.target.values(batch, fold), 0.0
+        ids, place = batch.cluster_places(0) if clustered else (batch.ids[:0], np.empty(0, np.int64))
+        by_cluster, by_row, pulls = np.zeros((len(ids), 1 + len(layout.names))), np.zeros(len(means)), []
+        for span, piece in pieces(block):
+            index = index_of(layout, piece, coefs)
+            residual = observed[span] - (expit(index) if logistic else index)
+            pull = weights[span] * residual
+            squares += float(pull @ residual)
+            if clustered:
+                add_by_cluster(piece.numbers, means, pull, place[span], by_cluster)
+                pulls += [pull] if layout.levels else []
+            else:
+                by_row += weighted_squares(piece.numbers, piece.codes, layout.first, means, pull * pull)
+        if not clustered:
+            return int(np.count_nonzero(weights)), squares, by_row[1:]
+        categories = zip(block.codes, layout.first, strict=True)
+        levels = (_by_cluster_and_column(batch, codes + first, np.concatenate(pulls)) for codes, first in categories)
+        return int(np.count_nonzero(weights)), squares, (Keyed(ids, by_cluster.T), *levels)
 
     rows, squares, scores = task.sample.reduce(summarise)
     variances = _cluster_variances(means, *scores) if clustered else scores

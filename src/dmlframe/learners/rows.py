@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.core.batches import Batch, Block
 from dmlframe.core.errors import DMLError
+from dmlframe.core.folds import hash_order
 from dmlframe.core.memory import reserved
 from dmlframe.core.moments import check_memory
 from dmlframe.kernels.hashing import scramble
@@ -20,6 +22,7 @@ from dmlframe.learners.task import Fitted, Task
 
 Predictor = Callable[[Block], Floats]
 _SALT = 0x5A3F1E  # keeps the sample apart from the folds
+_PREDICTED_AT_ONCE = 16_384  # rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,11 @@ class Rows:
 
     def training(self, task: Task, fold: int) -> Ints:
         return np.flatnonzero(task.folds.training[fold][self.fold_block])
+
+    def held_out(self, task: Task, versions: Floats) -> tuple[Codes, Floats]:
+        """For each row, the model that did not see it, and the version of the target that this model aims at."""
+        models = self.fold_block if task.folds.count > 1 else np.zeros_like(self.fold_block)
+        return models, versions[models % len(versions), np.arange(len(models))]
 
     def independent(self, target: Floats) -> Mask:
         """All the rows; or for a target that is set for whole clusters, one row of each."""
@@ -53,28 +61,62 @@ def collect(task: Task, most: int | None = None) -> tuple[Rows, Floats]:
     count = min(task.rows, most or task.rows, work.max_train_rows or task.rows)
     check_rows(task, count, 24.0 * count * len(features.layout.sources))
     targets = work.companions if task.target in work.companions else (task.target,)
+    stays = task.sample.resident is not None
     # The lowest hashes are wanted. Hashes are uniform, so a cut a little too generous leaves enough of them.
     cut = np.uint64(min(int((count + 6 * count**0.5 + 10) / task.rows * 2**64), 2**64 - 1))
 
-    def summarise(batch: Batch) -> list[tuple[Block, Hashes, Floats, Floats, Codes, Codes, Hashes]]:
-        hashes, weights = scramble(batch.ids, _SALT), task.weights(batch)
-        rows = np.flatnonzero((hashes <= cut) & (weights > 0))
-        values = np.concatenate([target.versions(batch) for target in targets])
-        clusters = batch.clusters[0] if len(batch.clusters) else batch.ids
-        arrays = hashes, values, weights, split.block(batch), split.inner(batch, 10), clusters
-        return [(features.block(batch).take(rows), *(array.take(rows, axis=-1) for array in arrays))]  # type: ignore[list-item]
+    def arrays_of(batch: Batch, rows: Ints) -> list[np.ndarray]:
+        block, clusters = features.block(batch).take(rows), batch.clusters[0] if len(batch.clusters) else batch.ids
+        values = np.concatenate([target.versions(batch).take(rows, axis=1) for target in targets])
+        rest = task.weights(batch), split.block(batch), split.inner(batch, 10), clusters
+        return [values, block.numbers, block.codes, *(array.take(rows) for array in rest)]
+
+    def summarise(batch: Batch) -> list[_Part]:
+        hashes = scramble(batch.ids, _SALT)
+        rows = np.flatnonzero((hashes <= cut) & (task.weights(batch) > 0))
+        if stays:  # the rows can then go straight to their places, with no copy in between
+            return [_Part(hashes[rows], lambda some: arrays_of(batch, rows[some]))]
+        return [_Part(hashes[rows], partial(_taken, arrays_of(batch, rows)))]
 
     def gather() -> tuple[Rows, Floats]:
-        blocks, *parts = zip(*task.sample.reduce(summarise), strict=True)
-        hashes, *arrays = (np.concatenate(part, axis=-1) for part in parts)
-        order = hashes.argsort()[:count]
-        values, *rest = (array.take(order, axis=-1) for array in arrays)
-        return work.once(key, lambda: Rows(Block.join(blocks).take(order), *rest)), values
+        values, numbers, codes, *rest = _lowest_hashes(task.sample.reduce(summarise), count)
+        return work.once(key, lambda: Rows(Block(numbers, codes), *rest)), values
 
     key = "rows", split, features, task.arm, count
     rows, values = work.once((key, targets), gather)
     first = targets.index(task.target)
     return rows, values[first : first + task.target.count]
+
+
+class _Part(NamedTuple):
+    """One batch's candidates for the sample."""
+
+    hashes: Hashes
+    arrays: Callable[[Ints], list[np.ndarray]]  # of some of them
+
+
+def _taken(arrays: list[np.ndarray], rows: Ints) -> list[np.ndarray]:
+    return [array.take(rows, axis=-1) for array in arrays]
+
+
+def _lowest_hashes(parts: list[_Part], count: int) -> list[np.ndarray]:
+    """The arrays of the `count` rows with the lowest hashes, in that order. It empties `parts` as it goes."""
+    order = hash_order(np.concatenate([part.hashes for part in parts]))
+    if len(parts) == 1:
+        return parts[0].arrays(order[:count])
+    ranks, count = np.empty_like(order), min(count, len(order))
+    ranks[order] = np.arange(len(order))
+    del order
+    whole: list[np.ndarray] = []
+    while parts:
+        hashes, arrays = parts.pop()
+        ranks, own = np.split(ranks, [len(ranks) - len(hashes)])
+        found = arrays(kept := np.flatnonzero(own < count))
+        whole, places = whole or [np.empty((*each.shape[:-1], count), each.dtype) for each in found], own[kept]
+        for out, values in zip(whole, found, strict=True):
+            for out_row, row in zip(np.atleast_2d(out), np.atleast_2d(values), strict=True):
+                out_row[places] = row
+    return whole
 
 
 def check_rows(task: Task, count: int, needed: float, remedy: str = "Set max_train_rows=") -> None:
@@ -141,11 +183,18 @@ class RowModel(Fitted):
     def predict(self, block: Block, models: Codes) -> Floats:
         if not self.predictors:
             raise RuntimeError("These models were dropped after their held-out rows. Fit them with keep_models.")
-        out = np.full(len(models), np.nan)
-        for model, predictor in enumerate(self.predictors):
-            if len(rows := np.flatnonzero(models == model)):
-                out[rows] = predictor(block.take(rows))
-        return out
+        return predict_each(self.predictors, block, models)
+
+
+def predict_each(predictors: Sequence[Predictor], block: Block, models: Codes) -> Floats:
+    """Each row's prediction by the predictor numbered beside it. Few rows at a time, since its terms may be many."""
+    out = np.full(len(models), np.nan)
+    for model, predictor in enumerate(predictors):
+        rows = np.flatnonzero(models == model)
+        for start in range(0, len(rows), _PREDICTED_AT_ONCE):
+            some = rows[start : start + _PREDICTED_AT_ONCE]
+            out[some] = predictor(block.take(some))
+    return out
 
 
 @dataclass(frozen=True)

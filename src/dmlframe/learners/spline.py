@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Codes, Floats, Mask
+from dmlframe.core.arrays import Codes, Floats, Ints, Mask
 from dmlframe.core.batches import Batch, Block, Features, Layout
 from dmlframe.core.errors import check_number
+from dmlframe.core.pieces import never_held, pieces
+from dmlframe.core.workers import SERIAL, cached
 from dmlframe.learners.base import Learner
 from dmlframe.learners.dictionary import Bases, Curves, Dictionary, Products
 from dmlframe.learners.linear_model import LinearModel, Solution, expit, index_of
@@ -26,6 +28,7 @@ from dmlframe.learners.task import ByValue, Fitted, Task
 _SAMPLE, _SAMPLE_VALUES = 20_000, 500_000  # the most rows, and values, that knots and screening look at
 _IN_PAIRS, _IN_TRIPLES = 150, 14  # up to so many bases, every product is screened
 _ROUNDS = 3
+_WORTH_HOLDING, _ROWS_AT_ONCE = 5_000_000, 5000  # the terms' values; past that, they are made anew for each pass
 _STRONG = 4.5  # a term with a t statistic past this may hide others, so the rest are screened again
 _MOST_MIXED = 3  # pairs of columns for which a fold tries curved interactions
 _TAIL_ROWS = 5  # a term's most extreme rows, which are too few to support it
@@ -143,9 +146,7 @@ class GuardedSplineLasso(ByValue):
             return free
         rows, targets = _sample(task)
         dictionary, crossed = free.dictionary, with_held_out_rows(task)
-        terms = dictionary.expand(rows.block).numbers[len(rows.block.numbers) :]
-        limits = dictionary.reach(terms, min(_TAIL_ROWS, len(rows.weights) // 10))
-        tail = ((terms < limits[0]) | (terms > limits[1])).any(axis=0)
+        limits, tail = dictionary.reach(rows.block, min(_TAIL_ROWS, len(rows.weights) // 10))
 
         def flattened() -> Expanded:
             return SplineLasso()._fit(task, replace(dictionary, limits=limits), free.chosen, rows)
@@ -163,33 +164,52 @@ class GuardedSplineLasso(ByValue):
         if task.arm is None:
             return free
         # The other arms' rows may lie further out still, where nothing has tested this model.
-        return Expanded(task, free.model, replace(dictionary, limits=dictionary.reach(terms, 0)), free.chosen)
+        return Expanded(task, free.model, replace(dictionary, limits=dictionary.reach(rows.block, 0)[0]), free.chosen)
 
 
 @contextmanager
 def _with_terms(task: Task, dictionary: Dictionary, centre: Floats) -> Iterator[Task]:
-    """The task with the terms after its numbers. Batches remember their values until the block ends."""
+    """The task with the terms after its numbers. A logistic fit makes many passes, so it may hold them to the end."""
     plain, token = task.features, object()
     values = task.rows * (len(plain.layout.names) + len(dictionary))
 
     def block(batch: Batch) -> Block:
-        if values > min(1e7, task.work.memory_limit / 32):  # a tall dictionary is made anew for each pass
-            return dictionary.expand(plain.block(batch))
-        return batch.once(token, lambda batch: dictionary.expand(plain.block(batch)))
+        if task.target.binary and values <= min(_WORTH_HOLDING, task.work.memory_limit / 32):
+            return batch.once(token, lambda batch: dictionary.expand(plain.block(batch)))
+        return _expanded(dictionary, plain.block(batch))
 
-    names = tuple(f"term {index}" for index in range(len(dictionary)))
-    yield replace(task, features=Features(plain.layout.beside(Layout(names, names, (), centre)), block, plain.always))
+    yield replace(task, features=Features(_beside_terms(plain.layout, centre), block, plain.always))
     for batch in task.sample.resident or ():
         batch.memo.pop(token, None)
+
+
+def _beside_terms(layout: Layout, centre: Floats) -> Layout:
+    names = tuple(f"term {index}" for index in range(len(centre)))
+    return layout.beside(Layout(names, names, (), centre))
+
+
+def _expanded(dictionary: Dictionary, block: Block) -> Block:
+    """The block with the terms after its numbers, made a piece at a time for whoever reads it."""
+    if (size := block.codes.shape[1]) <= _ROWS_AT_ONCE:
+        return dictionary.expand(block)
+
+    def make(rows: slice | Ints) -> Floats:
+        some = np.arange(*rows.indices(size)) if isinstance(rows, slice) else rows
+        return dictionary.expand(block.take(some)).numbers
+
+    return never_held(make, (len(dictionary.bases.mean) + len(dictionary), size), SERIAL, block.codes, _ROWS_AT_ONCE)
 
 
 def _every_prediction(fitted: Fitted, block: Block) -> Floats:
     """(folds, rows)."""
     if isinstance(fitted, Expanded):
-        return _every_prediction(fitted.model, fitted.dictionary.expand(block))
-    assert isinstance(fitted, LinearModel)
-    indices = np.array([index_of(fitted.task.features.layout, block, coefs) for coefs in fitted.coefs])
-    return expit(indices) if fitted.logistic else indices
+        dictionary, layout, every = fitted.active
+        block = _expanded(dictionary, block)
+    else:
+        assert isinstance(fitted, LinearModel)
+        layout, every = fitted.task.features.layout, fitted.coefs
+    indices = np.hstack([[index_of(layout, piece, coefs) for coefs in every] for _, piece in pieces(block)])
+    return expit(indices) if fitted.task.target.binary else indices
 
 
 def _sample(task: Task) -> tuple[Rows, Floats]:
@@ -220,7 +240,7 @@ class _Family(NamedTuple):
         """The t statistics of the terms that are still open to the folds that are `going`, and otherwise 0."""
         terms, open_ = self.terms, self.offered & ~self.chosen & going[:, None]
         if isinstance(terms, Curves):
-            return terms.strengths(bases, residuals, used, open_).round(8)
+            return terms.strengths(bases, residuals, used, open_, task.sample.each).round(8)
 
         def one(fold: int) -> Floats:
             found, rows = np.zeros(len(terms)), np.flatnonzero(used[fold])
@@ -300,5 +320,16 @@ class Expanded(Fitted):
         super().__init__(task)
         self.model, self.dictionary, self.chosen, self.notes = model, dictionary, chosen, model.notes
 
+    @cached
+    def active(self) -> tuple[Dictionary, Layout, Floats]:
+        """The terms that have a coefficient in some fold, with their layout and coefficients. Most have none."""
+        plain, coefs = self.task.features.layout, self.model.coefs
+        terms = 1 + len(plain.names) + np.arange(len(self.dictionary))
+        kept = coefs[:, terms].any(axis=0)
+        layout = _beside_terms(plain, self.model.task.features.layout.centre[terms[kept] - 1])
+        return self.dictionary.only(kept), layout, np.ascontiguousarray(np.delete(coefs, terms[~kept], axis=1))
+
     def predict(self, block: Block, models: Codes) -> Floats:
-        return self.model.predict(self.dictionary.expand(block), models)
+        dictionary, layout, coefs = self.active
+        index = index_of(layout, _expanded(dictionary, block), coefs, models)
+        return expit(index) if self.model.logistic else index

@@ -13,6 +13,7 @@ from dmlframe.core.arrays import Codes, Floats
 from dmlframe.core.batches import Batch, Block
 from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import Folds
+from dmlframe.core.memory import hand_back
 from dmlframe.learners.base import Learner
 from dmlframe.learners.names import labelled
 from dmlframe.learners.task import CrossFitter, Fitted, Member, Sum, Task
@@ -82,7 +83,12 @@ def with_held_out_rows(task: Task) -> Task:
 
 def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = False) -> Fitted:
     crossed = with_held_out_rows(task)
-    fits = task.sample.sharing_passes(*(partial(crossed.fit, member) for member in members.values()))
+
+    def fit_member(member: CrossFitter) -> Fitted:
+        hand_back(task.work.rows)  # each member's arrays would otherwise come on top of what the last one freed
+        return crossed.fit(member)
+
+    fits = task.sample.sharing_passes(*(partial(fit_member, member) for member in members.values()))
 
     def summarise(batch: Batch) -> tuple[Floats, float]:
         errors = np.array([_bounded(task, fit.held_out(batch)) for fit in fits]) - crossed.observed(batch)
@@ -97,6 +103,23 @@ def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = Fals
     blend = Blend(task, used, tuple(table), float(weights @ products @ weights) / mass * task.target.scale**2)
     blend.kept = next((fit.kept for fit in fits if fit.kept is not None and crossed is task), None)
     return blend
+
+
+def forget_members(blend: Fitted, others: Sequence[Fitted]) -> None:
+    """Keep a stack's own held-out predictions, in place of a column for each of its parts and of some `others`.
+
+    All of those must have kept their models, from which they would predict again if they were asked.
+    """
+    assert isinstance(blend, Sum)
+
+    def replace_them(batch: Batch) -> None:
+        blend.held_out(batch)
+        for fit in [*(fit for _, fit in blend.parts), *others]:
+            if fit is not blend:
+                batch.memo.pop(fit.token, None)
+
+    blend.task.sample.each(replace_them, blend.task.sample.resident or ())
+    hand_back(blend.task.work.rows)
 
 
 def _mixture(products: Floats) -> Floats:

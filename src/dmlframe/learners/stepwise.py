@@ -16,6 +16,7 @@ from dmlframe.core.interrupts import checkpoint
 from dmlframe.kernels.knots import HINGE_BIN, HINGE_GAIN, LINE_GAIN, STEP_BIN, STEP_GAIN, scan
 from dmlframe.kernels.tree_splits import Binned
 from dmlframe.learners.binning import Bins
+from dmlframe.learners.chunks import cached_spans
 from dmlframe.learners.linear_model import expit
 from dmlframe.learners.terms import ABOVE, BELOW, LINE, RISE, Factor, Surface, Table, Term, times, without
 
@@ -35,8 +36,7 @@ class Fit(NamedTuple):
     surface: Surface
     root: Floats  # of the working weights
     residual: Floats
-    design: Floats
-    whitener: Floats  # makes the design's rows orthonormal
+    whitener: Floats  # makes the terms, times `root`, orthonormal
     loss: float  # the squared error, or the deviance
     noise: float  # the variance of a working residual
 
@@ -47,25 +47,31 @@ class Search:
     def __init__(self, columns: Floats, target: Floats, weights: Floats, binary: bool) -> None:
         self.columns, self.table, (self.bins, self.binned) = columns, Table(columns), coarsely(columns)
         self.target, self.weights, self.binary = target, weights / weights.mean(), binary
+        self.root, self.even = np.sqrt(self.weights), not binary and bool((self.weights == 1).all())
         self.least_price, self.knotted = 2 * math.log(len(columns) + 3) - 2, (self.bins.sizes > 2).tolist()
         self.orders: dict[int, tuple[Ints, Ints]] = {}
         self.scans: dict[Term, tuple[float, Floats]] = {}  # the loss at a parent's last full scan, and its gains
         self.partners: tuple[float, list[Term]] = np.inf, []
+        self.prices: dict[Term, float] = {}
+        self.products: tuple[dict[Term, int], Floats] = {}, np.zeros((1, 1))  # the last surface's terms, and theirs
+        self.last_values: Floats | None = None  # of the last surface's terms, until `_admit` overwrites them
 
     def price(self, term: Term) -> float:
         """The fall in loss, in units of the noise's variance, that chance could give among all the terms like it."""
-        knots = sum([factor.shape != LINE and self.knotted[factor.column] for factor in term])
-        return self.least_price + _PER_FACTOR * (len(term) - 1) + _PER_KNOT * min(knots, 2)
+        if (price := self.prices.get(term)) is None:
+            knots = sum([factor.shape != LINE and self.knotted[factor.column] for factor in term])
+            price = self.prices[term] = self.least_price + _PER_FACTOR * (len(term) - 1) + _PER_KNOT * min(knots, 2)
+        return price
 
     def cost(self, fit: Fit) -> float:
         """Twice the negative log likelihood, plus the terms' prices."""
         deviance = fit.loss if self.binary else len(self.target) * math.log(fit.loss + 1e-9 * len(self.target))
         return deviance + sum(map(self.price, fit.surface.terms))
 
-    def run(self, start: Surface) -> tuple[Fit, float]:
-        """The fit of least cost that is found from a start, and that cost."""
-        best = fit = self._solve(start)
-        least, stalled = self.cost(fit), 0
+    def run(self, start: Surface) -> tuple[Surface, float]:
+        """The surface of least cost that is found from a start, and that cost."""
+        fit = self._solve(start)
+        best, least, stalled = fit.surface, self.cost(fit), 0
         for _ in range(_SWEEPS):
             checkpoint()
             terms, coefs = fit.surface
@@ -76,22 +82,22 @@ class Search:
             cost = self.cost(fit)
             stalled = stalled + 1 if cost > least - 3 else 0
             if cost < least - 1e-4:
-                best, least = fit, cost
+                best, least = fit.surface, cost
             if stalled > bool(chosen):
                 break
         return best, least
 
     def _solve(self, surface: Surface) -> Fit:
         """Least squares or, for a 0/1 target, Newton steps from the surface's coefficients."""
+        self.last_values = None
         values, coefs, rows = self.table.of(surface.terms), surface.coefs, len(self.target)
         after, residual, loss = self._errors(coefs @ values)
         for _ in range(8):
-            root, design = after, values * after
-            gram = design @ design.T
+            root, gram = after, _gram(values, after) if self.binary else self._products(surface.terms, values)
             # For a 0/1 target the ridge keeps a term that separates the classes finite.
             ridge = 1e-10 * gram.diagonal() + (0.02 if self.binary else 1e-12)
             whitener = np.linalg.inv(np.linalg.cholesky(gram + np.diag(ridge)))
-            change, before = whitener @ (design @ residual - ridge * coefs) @ whitener, loss
+            change, before = whitener @ (values @ (root * residual) - ridge * coefs) @ whitener, loss
             for _ in range(6):
                 after, residual, loss = self._errors((coefs + change) @ values)
                 if loss < before + 0.1 or not self.binary:
@@ -100,15 +106,29 @@ class Search:
             coefs = coefs + change
             if not self.binary or before - loss < 1.0:
                 break
+        self.last_values = values
         noise = 1.0 if self.binary else max(loss / max(rows - 2 * len(coefs), 1), 1e-9)
-        return Fit(Surface(surface.terms, coefs), root, residual * after / root, design, whitener, loss, noise)
+        return Fit(Surface(surface.terms, coefs), root, residual * after / root, whitener, loss, noise)
+
+    def _products(self, terms: tuple[Term, ...], values: Floats) -> Floats:
+        """The terms' cross-products under the rows' own weights. Those of the last surface's terms are known."""
+        places, known = self.products
+        old, new = (
+            [places.get(term, 0) for term in terms],
+            [row for row, term in enumerate(terms) if term not in places],
+        )
+        gram = known[np.ix_(old, old)]
+        if new:
+            gram[new] = (values[new] * self.weights) @ values.T
+            gram[:, new] = gram[new].T
+        self.products = {term: row for row, term in enumerate(terms)}, gram
+        return gram
 
     def _errors(self, index: Floats) -> tuple[Floats, Floats, float]:
         """The root of the working weights, the working residual times that, and the loss."""
         if not self.binary:
-            root = np.sqrt(self.weights)
-            residual = root * (self.target - index)
-            return root, residual, float(residual @ residual)
+            residual = self.root * (self.target - index)
+            return self.root, residual, float(residual @ residual)
         miss = self.target - (chance := expit(index))
         root = np.sqrt(self.weights * np.maximum(chance * (1 - chance), 1e-4))
         return root, self.weights * miss / root, float(-2 * self.weights @ np.log1p(-np.abs(miss)))
@@ -172,8 +192,16 @@ class Search:
         """Forward selection among the offers, each freed exactly of the terms before it."""
         if not offers:
             return []
-        pool, basis = self.table.of(offers), fit.whitener @ fit.design
-        pool *= fit.root
+        pool, basis = (
+            self.table.of(offers),
+            self.table.of(fit.surface.terms) if self.last_values is None else self.last_values,
+        )
+        self.last_values = None
+        if not self.even:
+            pool *= fit.root
+            basis *= fit.root
+        for rows in cached_spans(basis):
+            basis[:, rows] = fit.whitener @ basis[:, rows]
         gram, inside, leverage = pool @ pool.T, pool @ basis.T, np.einsum("ti,ti->i", basis, basis)
         sizes, residual = gram.diagonal(), fit.residual - (basis @ fit.residual) @ basis
         gram = gram - inside @ inside.T
@@ -240,6 +268,12 @@ class Search:
                 return fit if kept.all() else self._solve(Surface(terms, coefs).only(kept))
             shares, kept[worst] = inverse[worst] / inverse[worst, worst], False
             coefs, inverse = coefs - shares * coefs[worst], inverse - np.outer(shares, inverse[worst])
+
+
+def _gram(values: Floats, root: Floats) -> Floats:
+    """The cross-products of the terms, each times `root`."""
+    parts = (values[:, rows] * root[rows] for rows in cached_spans(values))
+    return sum(part @ part.T for part in parts)  # type: ignore[return-value]
 
 
 def coarsely(columns: Floats) -> tuple[Bins, Binned]:

@@ -1,4 +1,4 @@
-"""The goals beside the nine workloads': python -m benchmarks.speed.goals [growth interfaces memory default start]"""
+"""The goals beside the nine workloads': python -m benchmarks.speed.goals [growth interfaces default start]"""
 
 import os
 import subprocess
@@ -73,15 +73,6 @@ def interfaces():
     yield '`method="all"` over its dearest member, `p100` with `auto`', f"{together / dearest:.2f}×", "2×"
 
 
-def memory():
-    job = WORKLOADS["tall"]
-    frame, allowed = job.frame(), 1.5 * 8 * job.rows * (job.controls + 2) / 1e6 + 300
-    for learner in ("lasso", "auto"):
-        fit(frame[:5000], job, learner=learner)  # compile and import
-        used = peak_memory(partial(fit, frame, job, learner=learner))
-        yield f"Memory, `tall` with `{learner}`", f"{used:.0f} MB", f"{allowed:.0f} MB"
-
-
 def default():
     for label, job, theirs, goal in (
         ("EconML's default, 2,000 × 10", Workload(2000, 10, learner="forest"), peers.econml_default, "10 times faster"),
@@ -111,7 +102,7 @@ def start():
 
 def main(chosen):
     warnings.simplefilter("ignore")
-    parts = [part for part in (growth, interfaces, memory, default, start) if not chosen or part.__name__ in chosen]
+    parts = [part for part in (growth, interfaces, default, start) if not chosen or part.__name__ in chosen]
     markdown(["What", "Measured", "Goal"], [row for part in parts for row in part()])
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from dmlframe.kernels import knots
 from dmlframe.learners import Auto
-from dmlframe.learners.stepwise import coarsely
+from dmlframe.learners.binning import coarse_bins
 
 SHAPES = {
     "corner": (lambda x: 2.0 * (x[0] > 0.37) * (x[1] < 0.6) + x[2], 0.012),
@@ -25,7 +25,7 @@ def test_a_scan_gives_the_gains_of_least_squares():
     def loss(*shapes):
         return np.linalg.lstsq((np.array([x**0, *shapes]) * parent * root).T, y * root, rcond=None)[1][0]
 
-    bins, binned = coarsely(x[None])
+    bins, binned = coarse_bins(x[None])
     (found,) = knots.scan(binned, bins.sizes, bins.centres, parent, weights * y, weights, np.ones(1, bool), 1)
     steps = [loss(x) - loss(x, x > knot) for knot in np.unique(x)[:-1]]
     hinges = [loss(x) - loss(x, np.maximum(x, knot)) for knot in np.unique(x)[1:-1]]

@@ -20,7 +20,7 @@ from sklearn.utils import estimator_checks
 
 from dmlframe import learners
 from dmlframe.learners.names import NAMED
-from dmlframe.learners.sklearn_copies import fresh, split_by_groups
+from dmlframe.learners.sklearn_copies import seeded_copy, split_by_groups
 
 DATA = clean().with_columns(firm=pl.col("id") % 40, w=noise().exp().clip(0.3, 3))
 SEEN = []
@@ -61,7 +61,7 @@ def test_the_callers_configuration_holds_on_every_thread(wrap, lazy):
 @pytest.mark.parametrize(("given", "used"), [(None, 1), (-1, 1), (3, 3)])
 def test_an_estimator_gets_one_thread_unless_it_names_a_number(given, used):
     assert set(seen("jobs", make_pipeline(StandardScaler(), Spy(given)))) == {used}
-    assert fresh(GridSearchCV(Ridge(), {}, n_jobs=given), 0).n_jobs == (3 if given == 3 else None)
+    assert seeded_copy(GridSearchCV(Ridge(), {}, n_jobs=given), 0).n_jobs == (3 if given == 3 else None)
 
 
 def test_xgboost_takes_nan_labels_and_weights_and_ignores_the_number_of_threads():
@@ -87,8 +87,8 @@ def test_catboost_gets_one_thread_and_writes_no_files():
 
         set_params = dict.update
 
-    assert fresh(CatBoost(depth=3), 0) == {"depth": 3, "thread_count": 1, "allow_writing_files": False}
-    assert fresh(CatBoost(thread_count=2, train_dir="logs"), 0) == {"thread_count": 2, "train_dir": "logs"}
+    assert seeded_copy(CatBoost(depth=3), 0) == {"depth": 3, "thread_count": 1, "allow_writing_files": False}
+    assert seeded_copy(CatBoost(thread_count=2, train_dir="logs"), 0) == {"thread_count": 2, "train_dir": "logs"}
 
 
 @pytest.mark.parametrize("cv", [KFold(2, shuffle=True), ShuffleSplit(1)], ids=["folds", "shuffles"])

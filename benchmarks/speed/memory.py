@@ -51,7 +51,9 @@ def tall(learner):
 
 
 def curved(rows):
-    return jumps(np.random.default_rng(0), rows)
+    """Two jumps and a wave in six controls."""
+    options = {"y": "y", "d": "d", "x": [f"x{j}" for j in range(6)]}
+    return Case(rows, lambda rows: jumps(np.random.default_rng(0), rows), options)
 
 
 DECILES, EFFECTS = QTE(np.arange(1, 10) / 10), ["unit", "period"]
@@ -66,9 +68,7 @@ CASES = {
     "Nine quantile effects, `linear`": swept(500_000, d="arm", estimand=DECILES, learner="linear"),
     "Nine quantile effects, default learner": swept(500_000, d="arm", estimand=DECILES, learner="auto"),
     "Two absorbed effects, default learner": swept(1_000_000, absorb=EFFECTS, learner="auto"),
-    "Curved confounding, default learner": Case(
-        1_000_000, curved, {"y": "y", "d": "d", "x": curved(9).drop("y", "d").columns}
-    ),
+    "Curved confounding, default learner": curved(1_000_000),
 }
 
 

@@ -118,10 +118,9 @@ class Localised:
             return context.fit("y", target, cell.arm)
 
         fits: list[Fitted | None] = [None] * len(variables)
-        for place, found_fit in zip(
-            np.flatnonzero(due), context.design.sample.each(fit, np.flatnonzero(due).tolist()), strict=True
-        ):
-            predictions[place], fits[place] = partial(_held_out, found_fit), found_fit
+        places = np.flatnonzero(due).tolist()
+        for place, fitted in zip(places, context.design.sample.each(fit, places), strict=True):
+            predictions[place], fits[place] = partial(_held_out, fitted), fitted
         return predictions, fits
 
 

@@ -15,6 +15,13 @@ from dmlframe.learners import standalone
 from dmlframe.learners.task import Fitted, Task
 
 
+def label_of(learner: Any) -> str:
+    """A learner's name, with the settings that differ from their defaults."""
+    settings = ((each, getattr(learner, each.name)) for each in fields(learner))
+    changed = [f"{setting.name}={value!r}" for setting, value in settings if value != setting.default]
+    return f"{learner.name}({', '.join(changed)})" if changed else learner.name
+
+
 @dataclass(eq=False)
 class Learner(ABC):
     """A learner also works alone: `Lasso().fit(X, y).predict(X)`. For a 0/1 target it predicts probabilities."""
@@ -26,7 +33,7 @@ class Learner(ABC):
     _estimator_type: ClassVar[str] = "regressor"  # the tag, before scikit-learn 1.6
 
     def checked_copy(self) -> Self:
-        """The learner for one call, made in the caller's thread. Until then, scikit-learn wants no setting refused."""
+        """A copy for one call, whose settings are checked. scikit-learn forbids checking them in the constructor."""
         self.check()
         return replace(self)
 
@@ -38,7 +45,7 @@ class Learner(ABC):
 
     @property
     def inner_folds(self) -> int:
-        """How finely this learner wants the cross-products split."""
+        """The folds of its own cross-validation, for each of which the cross-products are summed in advance."""
         return 1
 
     @property
@@ -58,8 +65,7 @@ class Learner(ABC):
 
     @property
     def label(self) -> str:
-        changed = [f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if getattr(self, f.name) != f.default]
-        return f"{self.name}({', '.join(changed)})" if changed else self.name
+        return label_of(self)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return {setting.name: getattr(self, setting.name) for setting in fields(self)}

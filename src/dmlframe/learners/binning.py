@@ -13,7 +13,8 @@ from dmlframe.core.errors import DMLError
 from dmlframe.kernels.tree_bins import choose_bins, look_up
 
 MOST_BINS = 65_535
-_SORTED_AT_ONCE = 1 << 20
+_SORTED_AT_ONCE = 1 << 20  # values
+_COARSE_BINS, _COARSE_ROWS = 32, 5000  # for a scan: the most bins, and the rows that they are learned from
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,13 @@ class Bins:
         for row, column, size in zip(binned[m:], codes, self.sizes[m:], strict=True):
             np.minimum(column.astype(np.uint32), np.uint32(size - 1), out=row, casting="unsafe")
         return binned
+
+
+def coarse_bins(columns: Floats) -> tuple[Bins, NDArray[np.uint16]]:
+    """The columns in the few bins that a scan for knots takes."""
+    none = np.empty((0, columns.shape[1]), np.int32)
+    bins = Bins.of(columns[:, :_COARSE_ROWS], none, [], _COARSE_BINS)
+    return bins, bins.apply(columns, none)
 
 
 def _read_only(array: Floats) -> Floats:

@@ -24,7 +24,7 @@ from dmlframe.learners.rows import Predictor, RowModel, Rows, binned, collect, f
 from dmlframe.learners.task import Fitted, Task
 from dmlframe.learners.tree_ensemble import Grove
 
-_STRIDE = 5  # trees between two looks at the held-out loss
+_TREES_PER_CHECK = 5  # trees between two checks of the held-out loss
 _AT_ONCE = 2e8  # values that a kernel reads before it returns, so that Ctrl-C is heard
 _HISTOGRAMS = 1 << 25  # bytes that one booster may keep
 
@@ -61,11 +61,11 @@ class Boosting(Learner):
     def cross_fit(self, task: Task) -> Fitted:
         def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
             held = rows.inner[training] % (10 if len(training) > 5000 else 5) == rows.inner[training[0]] % 5
-            run = Run(self, task, rows, training[~held | held.all()], training[held], target)
-            losses = [run.loss()]
-            while gaining(losses, len(training)) and run.trees < self.trees:
-                losses.append(run.advance(min(_STRIDE, self.trees - run.trees)))
-            return run.model(min(_STRIDE * int(np.argmin(losses)), run.trees))
+            booster = _Booster(self, task, rows, training[~held | held.all()], training[held], target)
+            losses = [booster.loss()]
+            while _still_gains(losses, len(training)) and booster.trees < self.trees:
+                losses.append(booster.advance(min(_TREES_PER_CHECK, self.trees - booster.trees)))
+            return booster.model(min(_TREES_PER_CHECK * int(np.argmin(losses)), booster.trees))
 
         return fit_rows(task, train)
 
@@ -88,7 +88,7 @@ class Boosted(RowModel):
         return expit(index) if binary else index
 
 
-def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None = None) -> Boosted | None:
+def boost_all_folds(task: Task, settings: Boosting, most: int, start: Fitted | None = None) -> Boosted | None:
     """Boost every fold in step, to the one number of trees with the least loss over the outer folds.
 
     It trains on at most `most` rows, and on what `start` leaves unexplained. None if trees add nothing.
@@ -98,31 +98,31 @@ def across_folds(task: Task, settings: Boosting, most: int, start: Fitted | None
     crossed, binary = task.folds.count > 1, task.target.binary
     spaces: Spaces = {}
 
-    def begin(fold: int) -> Run | None:
+    def begin(fold: int) -> _Booster | None:
         training, models = rows.training(task, fold), np.full(len(rows.weights), fold, np.int32)
         held = np.flatnonzero(rows.fold_block == (fold if crossed else rows.fold_block[0]))
         training = training if crossed else np.setdiff1d(training, held, assume_unique=True)
         if len(training) < 2 or np.ptp(targets[fold][training]) == 0:
             return None
         offsets = None if start is None else _link(start.predict(rows.block, models), binary)
-        return Run(settings, task, rows, training, held, targets[fold], offsets, spaces)
+        return _Booster(settings, task, rows, training, held, targets[fold], offsets, spaces)
 
-    runs = [run for run in task.each_fold(begin) if run is not None]
-    if len(runs) < task.folds.count:
+    boosters = [booster for booster in task.each_fold(begin) if booster is not None]
+    if len(boosters) < task.folds.count:
         return None
-    losses = [sum(run.loss() for run in runs)]
-    while len(losses) <= settings.trees / _STRIDE and gaining(losses, len(rows.weights)):
-        losses.append(sum(task.sample.each(Run.advance, runs)))
-    strides = int(np.argmin(losses))
-    if losses[strides] > losses[0] * (1 - 5 / len(rows.weights)):  # no more than chance
+    losses = [sum(booster.loss() for booster in boosters)]
+    while len(losses) <= settings.trees / _TREES_PER_CHECK and _still_gains(losses, len(rows.weights)):
+        losses.append(sum(task.sample.each(_Booster.advance, boosters)))
+    checks = int(np.argmin(losses))
+    if losses[checks] > losses[0] * (1 - 5 / len(rows.weights)):  # no more than chance
         return None
 
-    trees = [run.model(_STRIDE * strides, link=False) for run in runs]
-    return Boosted(task, trees, start, 1 - losses[strides] / max(losses[0], 1e-300))
+    trees = [booster.model(_TREES_PER_CHECK * checks, link=False) for booster in boosters]
+    return Boosted(task, trees, start, 1 - losses[checks] / max(losses[0], 1e-300))
 
 
-def gaining(losses: list[float], rows: int) -> bool:
-    """Whether the last few looks still found a gain worth having."""
+def _still_gains(losses: list[float], rows: int) -> bool:
+    """Whether the last few checks still found a gain worth having."""
     if len(losses) == 2 and losses[1] > losses[0]:
         return False  # nothing from the start
     patience = 2 if rows > 5000 or min(losses) > 0.99 * losses[0] else 3
@@ -164,7 +164,7 @@ class Continued:
         return expit(index) if self.binary else index
 
 
-class Run:
+class _Booster:
     """One booster in training, with the rows that it is measured on. `start` is where its predictions begin.
 
     Boosters on the same rows may share `spaces`, so that working memory is held for each thread and not for each fold.
@@ -220,7 +220,7 @@ class Run:
             self.last_used = space.last_used.copy()
         return space._replace(last_used=self.last_used)
 
-    def advance(self, trees: int = _STRIDE) -> float:
+    def advance(self, trees: int = _TREES_PER_CHECK) -> float:
         """Grow more trees, and return the loss."""
         end, batch = self.trees + trees, max(int(_AT_ONCE / (3 * self.values.size)), 1)
         nodes, self.roots = self.roots[self.trees] + 2 * self.leaves * trees, _with_room(self.roots, end + 1)

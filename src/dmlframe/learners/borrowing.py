@@ -13,8 +13,8 @@ from dmlframe.learners.auto import SAMPLE, Auto, has_curves
 from dmlframe.learners.stack import stack
 from dmlframe.learners.task import ByValue, CrossFitter, Fitted, Sum, Task
 
-_AMPLE = 5000  # rows in an arm that has no need to start from a larger arm's model
-_ENOUGH = 1000  # or so many, where the pooled splines already bring the other arms' curves
+_AMPLE_ROWS = 5000  # rows in an arm that has no need to start from a larger arm's model
+_AMPLE_IF_POOLED = 1000  # or so many, where the pooled splines already bring the other arms' curves
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Borrowing(ByValue):
         members: dict[str, CrossFitter] = {"own": Auto()}
         if pools(task):
             members["pooled"] = Pooled(self.arms)
-        if task.arm != lender and task.rows < (_ENOUGH if pools(task) else _AMPLE):
+        if task.arm != lender and task.rows < (_AMPLE_IF_POOLED if pools(task) else _AMPLE_ROWS):
             members["shifted"] = _Shifted(lender)
         if len(members) == 1:
             return own
@@ -53,6 +53,8 @@ def pools(task: Task) -> bool:
 
 @dataclass(frozen=True)
 class _Shifted(ByValue):
+    """The default learner on the `lender` arm, plus the same on what that leaves in the task's own arm."""
+
     lender: Arm
 
     def cross_fit(self, task: Task) -> Fitted:

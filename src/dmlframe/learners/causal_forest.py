@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from dmlframe.core.errors import check_number
+from dmlframe.learners.base import label_of
 
 
 @dataclass(frozen=True)
@@ -42,5 +43,4 @@ class CausalForest:
 
     @property
     def label(self) -> str:
-        changed = [f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if getattr(self, f.name) != f.default]
-        return f"{self.name}({', '.join(changed)})" if changed else self.name
+        return label_of(self)

@@ -10,7 +10,7 @@ from dmlframe.core.samples import Keyed
 from dmlframe.kernels.hashing import hash_in_order
 from dmlframe.learners.task import Fitted
 
-_HALF = 1000  # rows in a cell whose own mean then counts as much as the model
+_HALF_TRUST_ROWS = 1000  # rows in a cell whose own mean then counts as much as the model
 
 
 class CellMeans(Fitted):
@@ -29,7 +29,11 @@ class CellMeans(Fitted):
 
         found = task.sample.reduce(summarise)
         rows, mass, totals = found.sums.reshape(task.folds.count, 3, -1).swapaxes(0, 1)
-        self.cells, self.trust, self.means = found.ids, rows / (rows + _HALF), totals / np.maximum(mass, 1e-300)
+        self.cells, self.trust, self.means = (
+            found.ids,
+            rows / (rows + _HALF_TRUST_ROWS),
+            totals / np.maximum(mass, 1e-300),
+        )
 
     def _moved(self, predictions: Floats, block: Block, models: Codes) -> Floats:
         cells = _cells(block)

@@ -12,6 +12,8 @@ from scipy import special
 from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.batches import Block, Layout
 from dmlframe.core.workers import SERIAL
+from dmlframe.learners.rows import Rows
+from dmlframe.learners.task import Task
 
 _CACHED_VALUES = 100_000
 _SKEWED = 1.5  # a column this skewed, or with tails to match, also enters by its normal scores
@@ -75,6 +77,11 @@ class Bases:
         return out
 
 
+def bases_of(task: Task, rows: Rows) -> Bases:
+    """The bases of a sample, made once for every target and learner."""
+    return task.work.once(("bases", rows), lambda: Bases.of(rows.block, task.features.layout))
+
+
 @dataclass(frozen=True, eq=False)
 class Curves:
     """base^power or, for power 0, a hinge at `knot` that rises away from the base's mean."""
@@ -111,7 +118,7 @@ class Curves:
                 _multiply(bases, [base] * power, row)
 
     def strengths(self, bases: Floats, residuals: Floats, used: Mask, wanted: Mask, each: Any = SERIAL.map) -> Floats:
-        """For each fold, the largest t statistic among the `wanted` curves of each one's base, once freed of that base.
+        """For each fold, the largest t statistic among the `wanted` curves of each one's base, given that base.
 
         A fold has a row of `residuals`, which are 0 off the rows that it `used`. All folds share each curve's values.
         `each` runs the jobs.
@@ -131,14 +138,14 @@ class Curves:
             some.write(bases, values)
             curve, crossed, square = sums(values), sums(values * bases[some.base]), sums(np.square(values, out=values))
             line, line_square = lines[..., some.base], line_squares[..., some.base]
-            # The curve is freed of `level + slope · base`.
+            # The curve, less its projection `level + slope · base`.
             spread = line_square[0] - line[0] ** 2 / ones[0]
             varies = (some.power != 1) & (spread > 1e-10 * line_square[0])
             slope = varies * (crossed[0] - curve[0] * line[0] / ones[0]) / np.where(varies, spread, 1)
             level = (curve[0] - slope * line[0]) / ones[0]
             variance = square[2] + level**2 * ones[2] + slope**2 * line_square[2]
             variance += 2 * (level * slope * line[2] - level * curve[2] - slope * crossed[2])
-            found[:, part] = _t(curve[1] - level * ones[1] - slope * line[1], variance.clip(0), ones[2])
+            found[:, part] = _t_statistics(curve[1] - level * ones[1] - slope * line[1], variance.clip(0), ones[2])
 
         each(screen, range(0, len(places), most))
         best = np.zeros((len(used), len(bases)))
@@ -186,7 +193,7 @@ class Products:
         right *= residual
         totals = (left @ right.T)[lead, last]
         variances = (np.square(left, out=left) @ np.square(right, out=right).T)[lead, last]
-        return _t(totals, variances, residual @ residual)
+        return _t_statistics(totals, variances, residual @ residual)
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,6 +251,6 @@ def _multiply(bases: Floats, factors: list[int], out: Floats) -> None:
         out *= bases[factor]
 
 
-def _t(totals: Floats, variances: Floats, squared_error: Floats) -> Floats:
+def _t_statistics(totals: Floats, variances: Floats, squared_error: Floats) -> Floats:
     """The robust t statistic of a covariance with the residual; 0 for a term that is only rounding."""
     return np.abs(totals) / np.sqrt(variances + 1e-12 * squared_error + 1e-300)

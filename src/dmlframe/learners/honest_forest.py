@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dmlframe.core.arrays import Codes, Floats, Ints, Mask
+from dmlframe.core.arrays import Codes, Floats, Ints
 from dmlframe.core.batches import Block
 from dmlframe.core.folds import salt
 from dmlframe.core.interrupts import checkpoint
@@ -24,7 +24,9 @@ from dmlframe.kernels.honest_trees import Walk, add_bags, fill_leaves
 from dmlframe.kernels.tree_splits import Binned
 from dmlframe.kernels.trees import CHILD, COLUMN, CUT
 from dmlframe.learners.binning import Bins
+from dmlframe.learners.half_samples import random_half
 from dmlframe.learners.tree_ensemble import Grove, grow
+from dmlframe.learners.weak_regions import SLIGHT, set_apart, weak_rows
 
 Bits = NDArray[np.uint8]  # (bytes, rows): a bit for each bag
 
@@ -35,10 +37,6 @@ _MOST_SEARCHED = 25_000  # rows on which one tree chooses its splits
 _USUAL_LEAF, _MOST_LEAVES = 15, 128
 _ROWS_AT_ONCE, _MEASURED = 4096, 1000
 _TINY = np.finfo(float).tiny
-_SLIGHT = 0.05  # of the mean of instrument · treatment: below it, a ratio is mostly its denominator's noise
-_WEAK = 0.25  # of the same mean: a region below it is set apart from the others
-_FEWEST_TELLING = 10  # equal rows that a weak region's strength must be worth; with an instrument, its F statistic
-_APART = 10  # standard deviations of the slopes, which is more than any difference between effects
 _ROWS_FOR_RARITY = 12  # puts about three rare events in a leaf
 _COMMON = 8  # the rarity of normal noise with 5% treated, where larger leaves would only hide bias
 
@@ -92,14 +90,14 @@ class HonestForest:
         size, bags = self.bag, np.maximum(bags, 2)
         a, b, *products = sums.T / (bags * size)
         slope = np.maximum(np.abs(b), 1e-6)
-        effect = a / np.maximum(b, _SLIGHT)
+        effect = a / np.maximum(b, SLIGHT)
         of_trees, of_bags = (aa - 2 * effect * ab + effect**2 * bb for aa, ab, bb in (products[:3], products[3:]))
         between = np.maximum(of_bags / size - (a - effect * b) ** 2, 0) * bags / (bags - 1)
         within = np.maximum(of_trees - of_bags / size, 0) / (size - 1)
         # What a bag's own few trees add is taken off, but never so far that chance could leave no variance at all.
         variance = np.maximum(between - within, within * np.sqrt(2 / bags)) + between / bags
         # Without strength the bags agree on nothing at all, and the effect is as unknown as from a single row.
-        unknown = np.clip(1 - b / _SLIGHT, 0, 1) ** 2
+        unknown = np.clip(1 - b / SLIGHT, 0, 1) ** 2
         return np.array([effect * self.unit, np.maximum(variance / slope**2, unknown) * self.unit**2])
 
 
@@ -156,13 +154,13 @@ def grow_forest(
     slopes, precision = training.outcome / floored, floored**2
     each = weights if training.counts is None else weights / training.counts
     counts = np.ones(len(weights), np.int64) if training.counts is None else training.counts
-    weak, slight, blind = _weak_rows(binned, bins, products[:, 1], each, counts, training.clusters, seed)
+    weak, slight, uncertain = weak_rows(binned, bins, products[:, 1], each, counts, training.clusters, seed)
     if weak.any():
-        slopes, precision = _set_apart(weak * (1 + (slight | blind)), slopes, precision, weights)
-        products[blind] = 0  # the ratio of a few rows fits them exactly, and would show no variance
+        slopes, precision = set_apart(weak * (1 + (slight | uncertain)), slopes, precision, weights)
+        products[uncertain] = 0  # the ratio of a few rows fits them exactly, and would show no variance
 
     def tree(rows: Ints, drawn: Ints, usual: int, number: int, rng: np.random.Generator) -> _Tree:
-        choosing = _half(drawn, [place[rows] for place in training.clusters[:1]], rng)[0]
+        choosing = random_half(drawn, [place[rows] for place in training.clusters[:1]], rng)[0]
         searched, filling = np.flatnonzero(choosing), np.flatnonzero(drawn - choosing)
         if len(searched) > _MOST_SEARCHED:
             searched = np.sort(rng.choice(searched, _MOST_SEARCHED, replace=False))
@@ -181,12 +179,12 @@ def grow_forest(
         fill_leaves(binned, own.astype(np.uint32), shares, products, _FEWEST_IN_A_LEAF, walk, sums)
         if not (owners := [*training.clusters, *training.originals]):
             return _Tree(nodes, sets, sums[:, :2])
-        leaves = _leaves(Grove(numbers, len(binned), walk.roots, nodes, walk.places, sets), binned, own)
+        leaves = Grove(numbers, len(binned), walk.roots, nodes, walk.places, sets).leaves(binned, own)
         return _Tree(nodes, sets, sums[_lenders(nodes, leaves, [place[own] for place in owners]), :2])
 
     def bag(first: int) -> tuple[list[_Tree], NDArray[np.uint8]]:
         rng = np.random.default_rng(salt(seed, first))
-        drawn, unseen = _half(counts, training.clusters, rng)
+        drawn, unseen = random_half(counts, training.clusters, rng)
         rows, grown = np.flatnonzero(drawn), []
         usual = max(_USUAL_LEAF, _leaf_for_rare_events(each[rows] * products[rows, 0], drawn[rows]))
         for number in range(first, first + BAG):
@@ -201,60 +199,6 @@ def grow_forest(
     forest = _joined([each for grown in bags for each in grown], bins, float(scales[0] / scales[1]))
     effect, variance, _ = forest.at(block.take(np.arange(min(len(weights), _MEASURED))))
     return replace(forest, signal=max(float(np.mean(effect**2 / np.maximum(variance, _TINY))) - 1, 0.0)), usable
-
-
-def _leaves(grove: Grove, binned: Binned, rows: Ints) -> Ints:
-    """The node of a single tree in which each of the rows ends."""
-    return replace(grove, values=np.arange(len(grove.nodes), dtype=float)).total(binned, rows).astype(np.int64)
-
-
-def _weak_rows(
-    binned: Binned, bins: Bins, strengths: Floats, each: Floats, counts: Ints, clusters: Sequence[Ints], seed: int
-) -> Mask:
-    """Three masks. The first has the regions where the treatment hardly varies, or the instrument hardly moves it.
-
-    Among those, the second has the ones of next to no strength, and the third those whose strength is uncertain.
-    A pruned tree of the strengths proposes regions from each half of the rows, and the other half has to confirm them.
-    """
-    masks, everyone = np.zeros((3, len(each)), bool), np.arange(len(each))
-    if np.ptp(strengths) == 0:
-        return masks
-    first = _half(counts, clusters[:1], np.random.default_rng(seed))[0]
-    for proposing in first, counts - first:
-        rows = np.flatnonzero(proposing)[: 4 * _MOST_SEARCHED]
-        if len(rows) < 2 * _FEWEST_IN_A_LEAF:
-            continue
-        size = proposing[rows].sum()
-        grove = grow(
-            binned, bins, rows, strengths, each * proposing, trees=range(1), seed=seed, max_depth=8, bootstrap=False,
-            min_leaf=max(_USUAL_LEAF * len(rows) // size, 1), features=len(binned), prune=8 / size,
-        )  # fmt: skip
-        leaves = _leaves(grove, binned, everyone)
-        others, nodes = counts - proposing, len(grove.nodes)
-        total, found = (np.bincount(leaves, each * others * values, nodes) for values in (1, strengths))
-        # The variance of a leaf's sum, were its rows like any others.
-        spread = np.average((strengths - 1) ** 2, weights=each * counts) * np.bincount(leaves, each**2 * others, nodes)
-        spread *= _design_effect(each * counts * (strengths - 1), clusters)
-        weak = (found < _WEAK * total) & (total - found > 3 * np.sqrt(spread))
-        sums, squares = (np.bincount(leaves, counts * (each * strengths) ** power, nodes) for power in (1, 2))
-        blind = sums <= np.sqrt(_FEWEST_TELLING * squares)
-        masks |= (weak & np.array([weak, found < _SLIGHT * total, blind]))[:, leaves]
-    return masks
-
-
-def _design_effect(values: Floats, clusters: Sequence[Ints]) -> float:
-    """How many times the clusters raise the variance of the values' sum."""
-    return max([1.0, *(float(np.sum(np.bincount(place, values) ** 2) / (values @ values)) for place in clusters)])
-
-
-def _set_apart(grades: Ints, slopes: Floats, precision: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    """Slopes and precisions on which a tree first parts the rows by their grade of weakness, which is 0 for most.
-
-    Weak rows' own slopes weigh next to nothing, so they would share the others' leaves, and with them their intervals.
-    """
-    usual = np.average(precision, weights=weights)
-    apart = _APART * np.sqrt(np.average(slopes**2, weights=weights * precision)) or 1.0
-    return np.where(grades, grades * apart, slopes), np.where(grades, usual, precision)
 
 
 def _leaf_for_rare_events(scores: Floats, counts: Ints) -> int:
@@ -285,23 +229,6 @@ def _lenders(nodes: Codes, leaves: Ints, clusters: Sequence[Ints]) -> Ints:
     while not enough[lenders].all():
         lenders = lenders[lenders]
     return lenders
-
-
-def _half(counts: Ints, clusters: Sequence[Ints], rng: np.random.Generator) -> tuple[Ints, Mask]:
-    """How many of each row's copies are in a random half, and the rows that share nothing with that half.
-
-    With two cluster columns, a row needs both of its clusters drawn, so that the halves vary with either kind of shock.
-    """
-    if not clusters:
-        first = rng.integers(2, size=len(counts))  # one copy stands for the row
-        return first + (rng.binomial(counts - 1, 0.5) if counts.max(initial=0) > 1 else 0), first == 0
-    chosen = []
-    for place in clusters:
-        present = np.flatnonzero(np.bincount(place))
-        marks = np.zeros(place.max(initial=0) + 1, bool)
-        marks[rng.permutation(present)[: len(present) // 2]] = True
-        chosen.append(marks[place])
-    return counts * np.all(chosen, axis=0), ~np.any(chosen, axis=0)
 
 
 def _joined(trees: Sequence[_Tree], bins: Bins, unit: float) -> HonestForest:

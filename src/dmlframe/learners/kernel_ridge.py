@@ -8,16 +8,16 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Block
-from dmlframe.learners.adaptive import FINE, AdaptiveSplines, Spline
+from dmlframe.learners.adaptive import MOST_DISCRETE_VALUES, AdaptiveSplines, Spline
 from dmlframe.learners.rows import Predictor, RowModel, Rows, fit_rows
 from dmlframe.learners.task import ByValue, Fitted, Task
-from dmlframe.learners.terms import LINE, Factor, Surface, Table, Term
+from dmlframe.learners.terms import LINE, Factor, Surface, Term, TermValues
 
-_VARIABLES, _CENTRES, _ROWS = 4, 80, 8000  # at most
+_MOST_VARIABLES, _MOST_CENTRES, _MOST_ROWS = 4, 80, 8000
 _CACHED_ROWS = 512  # whose kernels stay in the cache
-_IN_A_CELL = 5  # rows, at least
-_LENGTH = 1.2  # of the kernel, in standard deviations, for each root of a variable
-_LOOSER = 0.4  # what a ridge shrinks it shrinks in both targets, which confounds; its noise does not
+_FEWEST_IN_A_CELL = 5  # rows
+_LENGTH = 1.2  # of the kernel, in standard deviations, for three variables; it grows with the root of their number
+_UNDERSMOOTHING = 0.4  # times the tuned penalty: shrinking both targets alike biases the effect, and noise does not
 _RIDGES = np.geomspace(1e-4, 1e3, 29)
 
 
@@ -31,7 +31,7 @@ class Smoothed:
     centres: Floats
     coefs: Floats
 
-    def design(self, table: Table) -> Floats:
+    def design(self, table: TermValues) -> Floats:
         return np.vstack([table.of(self.terms), _kernel(self.centres, table.columns[self.columns])])
 
     def __call__(self, block: Block) -> Floats:
@@ -54,11 +54,11 @@ class KernelRidge(ByValue):
         assert isinstance(splines, RowModel)
 
         def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
-            spline, training = splines.predictors[fold], training[:_ROWS]
+            spline, training = splines.predictors[fold], training[:_MOST_ROWS]
             assert isinstance(spline, Spline)
             table = spline.table(rows.block.take(training))
             curved = _curved(spline, table)
-            if not 0 < len(curved) <= _VARIABLES:
+            if not 0 < len(curved) <= _MOST_VARIABLES:
                 return spline
             return _fit(spline, table, curved, target[training], rows.weights[training], task.may_be_saved)
 
@@ -71,20 +71,20 @@ def _variables(spline: Spline, term: Term) -> set[int]:
     return {int(origin[column]) for column in columns + mixed if column < len(origin)}
 
 
-def _curved(spline: Spline, table: Table) -> set[int]:
+def _curved(spline: Spline, table: TermValues) -> set[int]:
     """The continuous variables in terms that are more than a line."""
     count = len(spline.bases.mean)
     bent = [
         term for term in spline.surface.terms[1:] if len(term) > 1 or term[0].shape != LINE or term[0].column >= count
     ]
     found = {variable for term in bent for variable in _variables(spline, term) if variable < count}
-    return {variable for variable in found if len(np.unique(table.columns[variable, :500])) > FINE}
+    return {variable for variable in found if len(np.unique(table.columns[variable, :500])) > MOST_DISCRETE_VALUES}
 
 
 def _cell_means(points: Floats) -> Floats:
     """Centres that are nobody's row: the means of cells of several rows, each halved along its widest variable."""
     cells = [np.unique(points, axis=1)]  # one customer's many visits must not make a cell of their own
-    while 2 * len(cells) <= _CENTRES and cells[0].shape[1] >= 2 * _IN_A_CELL:
+    while 2 * len(cells) <= _MOST_CENTRES and cells[0].shape[1] >= 2 * _FEWEST_IN_A_CELL:
         ordered = (cell[:, cell[cell.var(axis=1).round(9).argmax()].argsort(kind="stable")] for cell in cells)
         cells = [half for cell in ordered for half in np.split(cell, [cell.shape[1] // 2], axis=1)]
     return np.array([cell.mean(axis=1) for cell in cells]).T
@@ -100,12 +100,12 @@ def _kernel(centres: Floats, points: Floats) -> Floats:
     return (1 + distances) * np.exp(-distances)
 
 
-def _fit(spline: Spline, table: Table, curved: set[int], target: Floats, weights: Floats, saved: bool) -> Smoothed:
-    """The terms in other variables, and a line in each of these, have no penalty."""
+def _fit(spline: Spline, table: TermValues, curved: set[int], target: Floats, weights: Floats, saved: bool) -> Smoothed:
+    """Put a kernel in place of the spline's terms in the `curved` variables. Lines and other terms have no penalty."""
     columns = [int(np.flatnonzero(spline.bases.origin == variable)[-1]) for variable in sorted(curved)]
     others = [term for term in spline.surface.terms if not term or _variables(spline, term) - curved]
     terms = others + [(Factor(column),) for column in columns]
-    centres = _cell_means(table.columns[columns]) if saved else table.columns[columns, :_CENTRES]
+    centres = _cell_means(table.columns[columns]) if saved else table.columns[columns, :_MOST_CENTRES]
     model, root = Smoothed(spline, terms, columns, centres, np.empty(0)), np.sqrt(weights / weights.mean())
     design, count, level = model.design(table) * root, len(terms), target.mean()
     own = _kernel(model.centres, model.centres)
@@ -119,7 +119,7 @@ def _fit(spline: Spline, table: Table, curved: set[int], target: Floats, weights
     along, shrunk = products[-1, :-1] @ axes, sizes.clip(0) + _RIDGES[:, None]
     left = np.maximum(products[-1, -1] - (along**2 / shrunk).sum(axis=1), 1e-12 * products[-1, -1] + 1e-300)
     best = ((len(target) - count) * np.log(left) + np.log(shrunk / _RIDGES[:, None]).sum(axis=1)).argmin()
-    slopes = axes @ (along / (sizes.clip(0) + _LOOSER * _RIDGES[best]))
+    slopes = axes @ (along / (sizes.clip(0) + _UNDERSMOOTHING * _RIDGES[best]))
     coefs = np.concatenate([lines[:, -1] - lines[:, :-1] @ slopes, slopes @ whitener])
     coefs[0] += level
     return replace(model, coefs=coefs)

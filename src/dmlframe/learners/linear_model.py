@@ -15,6 +15,8 @@ from dmlframe.learners.task import Fitted, Task
 
 
 class Solution(NamedTuple):
+    """One fold's coefficients."""
+
     coefs: Floats  # the intercept at the layout's centre, then a slope for each column
     converged: bool = True
     penalty: float = 0.0
@@ -36,6 +38,8 @@ def expit(index: Floats) -> Floats:
 
 
 class LinearModel(Fitted):
+    """A linear or logistic model for each fold."""
+
     def __init__(self, task: Task, solutions: Sequence[Solution], logistic: bool, selects: bool) -> None:
         super().__init__(task)
         self.coefs = np.array([solution.coefs for solution in solutions])

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
-from dmlframe.learners.terms import Surface, Table
+from dmlframe.learners.terms import Surface, TermValues
 
-_PAIRS, _ROWS = 3, 4000  # the most that are looked at
+_MOST_PAIRS, _MOST_ROWS = 3, 4000  # the most that are looked at
 _ENOUGH = 0.8  # the share of the variance of a pair's terms that a curve in one column must explain
 
 
@@ -32,25 +32,25 @@ def with_mixes(columns: Floats, mixes: Sequence[Mix]) -> Floats:
     return np.vstack([columns, *(mix.values(columns) for mix in mixes)]) if mixes else columns
 
 
-def find_mixes(surface: Surface, columns: Floats, origin: Ints, fine: set[int]) -> tuple[list[Mix], Surface]:
+def find_mixes(surface: Surface, columns: Floats, origin: Ints, continuous: set[int]) -> tuple[list[Mix], Surface]:
     """The mixes that could replace several of a surface's terms, and the surface without those terms.
 
-    `origin` is the variable behind each column, and only the `fine` variables have enough values to be mixed.
+    `origin` is the variable behind each column, and only the `continuous` variables have enough values to be mixed.
     """
     variables = [{int(origin[factor.column]) for factor in term} for term in surface.terms]
-    counts = Counter(pair for each in variables for pair in combinations(sorted(each & fine), 2))
-    table, mixes, kept = Table(columns[:, :_ROWS]), [], np.ones(len(variables), bool)
-    for pair, count in counts.most_common(_PAIRS):
+    counts = Counter(pair for each in variables for pair in combinations(sorted(each & continuous), 2))
+    table, mixes, kept = TermValues(columns[:, :_MOST_ROWS]), [], np.ones(len(variables), bool)
+    for pair, count in counts.most_common(_MOST_PAIRS):
         inside = np.array([bool(each) and each <= set(pair) for each in variables])
         if count >= 2 and inside.sum() >= 3:
             left, right = (int(np.flatnonzero(origin == variable)[-1]) for variable in pair)
-            if mix := _followed(surface.only(inside).values(table), table.columns, left, right):
+            if mix := _best_mix(surface.only(inside).values(table), table.columns, left, right):
                 mixes.append(mix)
                 kept &= ~inside
     return mixes, surface.only(kept)
 
 
-def _followed(values: Floats, columns: Floats, left: int, right: int) -> Mix | None:
+def _best_mix(values: Floats, columns: Floats, left: int, right: int) -> Mix | None:
     """The direction in two columns, or their product, of which `values` are most nearly a function."""
     values = values - values.mean()
 

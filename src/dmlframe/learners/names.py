@@ -26,6 +26,7 @@ def as_effect_learner(value: Any) -> Learner | CausalForest:
 
 
 def as_learner(value: Any) -> Learner:
+    """A name, a built-in learner or a scikit-learn estimator, as a learner whose settings are checked."""
     if isinstance(value, CausalForest) or (isinstance(value, str) and value == CausalForest.name):
         raise DMLError(
             "'causal_forest' learns effects from a fit's residuals, and cannot predict a column. Use 'forest' here, "

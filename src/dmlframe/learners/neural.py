@@ -24,7 +24,7 @@ _PATIENCE = 8  # rounds without a better held-out loss
 
 
 def _inputs(layout: Layout, centre: Floats, spread: Floats, block: Block) -> np.ndarray:
-    """arcsinh tames long tails. Single precision is faster, and hides the rounding that units leave."""
+    """The network's inputs. arcsinh tames long tails; single precision is faster, and hides rounding."""
     scaled = 2 * np.arcsinh((block.numbers - centre) / spread / 2)
     return layout.dense(Block(scaled, block.codes)).T.astype(np.float32, order="C")
 

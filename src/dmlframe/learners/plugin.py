@@ -59,7 +59,7 @@ class PluginLasso(Learner):
         return LinearModel(task, task.each_fold(one), logistic, True)
 
     def _all_folds_at_once(self, task: Task) -> list[Solution]:
-        """Nothing, unless the task is small and plain."""
+        """Every fold's solution in one go, for a few rows of numbers without clusters. Otherwise an empty list."""
         layout, batches = task.features.layout, task.sample.resident or ()
         small = task.work.rows * (layout.width + 10) ** 2 <= _FEW_PRODUCTS and task.folds.split.blocks <= FEW_FOLDS
         small = small and layout.width <= _NARROW

@@ -24,7 +24,9 @@ from dmlframe.learners.solver import Penalty, each_lasso
 FEW_FOLDS = 20  # up to which an array with every row for every fold is small
 
 
-class Noise(NamedTuple):
+class Residuals(NamedTuple):
+    """What the penalty's loadings need to know of each problem's residuals."""
+
     rows: Ints
     spread: Floats  # of the residual
     scores: Floats  # for each column, the standard deviation of Σ weight · column · residual
@@ -46,7 +48,7 @@ class Problems(Protocol):
 
     def refit(self, which: Ints, kept: Mask) -> None: ...
 
-    def noise(self, which: Ints) -> Noise: ...
+    def noise(self, which: Ints) -> Residuals: ...
 
 
 class OneProblem:
@@ -70,8 +72,8 @@ class OneProblem:
     def refit(self, which: Ints, kept: Mask) -> None:
         self.solution = self.regression.refit(kept[0])
 
-    def noise(self, which: Ints) -> Noise:
-        return Noise(*(np.array([each]) for each in _noise(self.regression, self.solution)))
+    def noise(self, which: Ints) -> Residuals:
+        return Residuals(*(np.array([each]) for each in _noise(self.regression, self.solution)))
 
 
 class SmallProblems:
@@ -117,14 +119,14 @@ class SmallProblems:
         )
         self.penalties[which] = 0
 
-    def noise(self, which: Ints) -> Noise:
+    def noise(self, which: Ints) -> Residuals:
         out = np.empty((len(which), len(self.values)))
         score_squares(self.values, self.weights, which, self.coefs, self.means, np.empty(self.values.shape[2]), out)
-        return Noise(self.rows[which], np.sqrt(out[:, 0] / self.mass[which]), np.sqrt(out[:, 1:]))
+        return Residuals(self.rows[which], np.sqrt(out[:, 0] / self.mass[which]), np.sqrt(out[:, 1:]))
 
 
 def _noise(regression: Regression, solution: Solution) -> tuple[int, float, Floats]:
-    """One pass over the training rows."""
+    """The fields of `Residuals` for one fold, from one pass over its training rows."""
     task, fold, logistic, coefs = regression.task, regression.fold, regression.logistic, solution.coefs
     features, layout, clustered = task.features, task.features.layout, task.work.clustered
     means = regression.means[: 1 + layout.width].copy()

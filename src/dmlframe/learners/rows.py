@@ -36,6 +36,7 @@ class Rows:
     clusters: Hashes  # of the first cluster column; without one, the rows' own ids
 
     def training(self, task: Task, fold: int) -> Ints:
+        """The rows that one fold's model learns from."""
         return np.flatnonzero(task.folds.training[fold][self.fold_block])
 
     def held_out(self, task: Task, versions: Floats) -> tuple[Codes, Floats]:
@@ -199,6 +200,8 @@ def predict_each(predictors: Sequence[Predictor], block: Block, models: Codes) -
 
 @dataclass(frozen=True)
 class Constant:
+    """The predictor for a target that does not vary, or that has no controls."""
+
     value: float
 
     def __call__(self, block: Block) -> Floats:

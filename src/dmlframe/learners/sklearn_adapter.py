@@ -17,13 +17,13 @@ from dmlframe.core.libraries import guarded, library
 from dmlframe.learners import sklearn_traits as traits
 from dmlframe.learners.base import Learner
 from dmlframe.learners.rows import Predictor, Rows, fit_tables
-from dmlframe.learners.sklearn_copies import fresh, pass_through, split_by_groups
-from dmlframe.learners.sklearn_tables import Table
+from dmlframe.learners.sklearn_copies import pass_through, seeded_copy, split_by_groups
+from dmlframe.learners.sklearn_tables import TableFormat
 from dmlframe.learners.task import Fitted, Task
 
 
 class NoWeightsError(DMLError):
-    """No other kind of table would help."""
+    """The estimator takes no weights, so it is not tried again on another kind of table."""
 
 
 @dataclass(eq=False)
@@ -61,15 +61,17 @@ class SklearnAdapter(Learner):
             self._check_classifier(task)
         with_nan = self.takes_missing
         nan_labels = with_nan and not any(traits.is_a(part, "CatBoost") for part in traits.readers(self.estimator))
-        tables = [Table(features, form, with_nan, nan_labels) for form in traits.forms(self.estimator, features.order)]
+        tables = [
+            TableFormat(features, form, with_nan, nan_labels) for form in traits.forms(self.estimator, features.order)
+        ]
 
         def train(rows: Rows, training: Ints, target: Floats, fold: int) -> Predictor:
             observed = target[training].astype(np.int64) if classifies else target[training]
             weights = rows.weights[training] / rows.weights[training].mean() if rows.weighted else None
             groups = rows.clusters[training]
 
-            def fit_on(table: Table) -> Any:
-                model = fresh(self.estimator, salt(task.seed, fold) % 2**31)
+            def fit_on(table: TableFormat) -> Any:
+                model = seeded_copy(self.estimator, salt(task.seed, fold) % 2**31)
                 if table.form != "array":
                     pass_through(model, table.added)
                 extra = {} if weights is None else dict.fromkeys(self._route_weights(model), weights)
@@ -112,7 +114,9 @@ class SklearnAdapter(Learner):
     def _run(self, work: Callable[[], Any]) -> Any:
         return guarded(library("sklearn").config_context(**self.config)(work))
 
-    def _first_to_fit(self, name: Hashable, tables: list[Table], fit_on: Callable[[Table], Any]) -> tuple[Any, Table]:
+    def _first_to_fit(
+        self, name: Hashable, tables: list[TableFormat], fit_on: Callable[[TableFormat], Any]
+    ) -> tuple[Any, TableFormat]:
         """A copy fitted on the first kind of table that it accepts, and that kind."""
         errors = []
         for table in tables:

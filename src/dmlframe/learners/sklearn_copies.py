@@ -12,13 +12,26 @@ from dmlframe.core.arrays import Floats, Hashes, Ints
 from dmlframe.core.libraries import library
 from dmlframe.learners import sklearn_traits as traits
 
-_BLIND_SPLITTERS = ("KFold", "StratifiedKFold", "RepeatedKFold", "RepeatedStratifiedKFold")
-_BLIND_SPLITTERS += ("ShuffleSplit", "StratifiedShuffleSplit")  # type: ignore[assignment]
-_HAND_ON_EVERY_ROW = ("Pipeline", "ColumnTransformer", "FeatureUnion", "TransformedTargetRegressor", "SelectFromModel")
-_HAND_ON_EVERY_ROW += ("VotingRegressor", "VotingClassifier")  # type: ignore[assignment]
+_UNGROUPED_SPLITTERS = (
+    "KFold",
+    "StratifiedKFold",
+    "RepeatedKFold",
+    "RepeatedStratifiedKFold",
+    "ShuffleSplit",
+    "StratifiedShuffleSplit",
+)
+_HAND_ON_EVERY_ROW = (
+    "Pipeline",
+    "ColumnTransformer",
+    "FeatureUnion",
+    "TransformedTargetRegressor",
+    "SelectFromModel",
+    "VotingRegressor",
+    "VotingClassifier",
+)
 
 
-def fresh(estimator: Any, seed: int) -> Any:
+def seeded_copy(estimator: Any, seed: int) -> Any:
     """An unfitted copy. Seeds and numbers of threads that the caller left open are filled in, at any depth."""
     try:
         model = library("sklearn.base").clone(estimator, safe=False)
@@ -26,7 +39,7 @@ def fresh(estimator: Any, seed: int) -> Any:
         model = copy.deepcopy(estimator)
     for part in list(traits.parts(model)):
         settings = traits.settings(part, deep=False)
-        if changes := _open_settings(part, settings, seed):
+        if changes := _unset_settings(part, settings, seed):
             part.set_params(**changes)
         splitter = settings.get("cv")
         if getattr(splitter, "random_state", seed) is None and getattr(splitter, "shuffle", True):
@@ -34,7 +47,7 @@ def fresh(estimator: Any, seed: int) -> Any:
     return model
 
 
-def _open_settings(part: Any, settings: dict[str, Any], seed: int) -> dict[str, Any]:
+def _unset_settings(part: Any, settings: dict[str, Any], seed: int) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if settings.get("random_state", seed) is None:
         changes["random_state"] = seed
@@ -72,8 +85,8 @@ def split_by_groups(model: Any, groups: Hashes, observed: Floats | Ints, cluster
         if hasattr(cv, "split") and ("Group" in type(cv).__name__ or not traits.from_sklearn(cv)):
             if not isinstance(cv, str):
                 part.cv = list(cv.split(np.zeros((len(codes), 1)), observed, codes))
-        elif clustered and codes.max() > 0 and (count := _blind_folds(part)):
-            part.cv = _dealt(codes, observed if classifies else np.zeros(len(codes)), count)
+        elif clustered and codes.max() > 0 and (count := _ungrouped_folds(part)):
+            part.cv = _grouped_folds(codes, observed if classifies else np.zeros(len(codes)), count)
 
 
 def _validators(part: Any) -> Iterator[Any]:
@@ -88,16 +101,16 @@ def _validators(part: Any) -> Iterator[Any]:
             yield from _validators(inner)
 
 
-def _blind_folds(part: Any) -> int | None:
+def _ungrouped_folds(part: Any) -> int | None:
     """How many folds a part asks for, if it leaves the choice of their rows to chance or to their order."""
     if part.cv is None:  # RidgeCV stores its errors only when it leaves out one row at a time
         return None if getattr(part, "store_cv_results", False) else 5
     if isinstance(part.cv, (int, np.integer)):
         return int(part.cv)
-    return max(part.cv.get_n_splits(), 2) if type(part.cv).__name__ in _BLIND_SPLITTERS else None
+    return max(part.cv.get_n_splits(), 2) if type(part.cv).__name__ in _UNGROUPED_SPLITTERS else None
 
 
-def _dealt(codes: Ints, classes: Floats | Ints, count: int) -> list[tuple[Ints, Ints]]:
+def _grouped_folds(codes: Ints, classes: Floats | Ints, count: int) -> list[tuple[Ints, Ints]]:
     """Groups dealt to folds in turn, in the order of their share of ones, so that a rare class reaches every fold."""
     shares = np.bincount(codes, classes) / np.bincount(codes)
     fold = (shares.argsort(kind="stable").argsort() % count)[codes]

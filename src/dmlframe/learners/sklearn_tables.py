@@ -25,12 +25,12 @@ class _Places(NamedTuple):
     """The rows of a block that hold one of the caller's columns. A constant or left-out column has none."""
 
     number: int | None
-    gaps: int | None
+    missing_flag: int | None
     codes: int | None
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class TableFormat:
     """One way to hand over features, with the columns in the caller's order.
 
     Attributes:
@@ -87,7 +87,7 @@ class Table:
         layout = self.features.layout
         covered = {places.number for places in self._places.values()}
         if self.with_nan:
-            covered |= {places.gaps for places in self._places.values()}
+            covered |= {places.missing_flag for places in self._places.values()}
         parts = {part for original in layout.originals.values() for part in original.parts if self.form == "own"}
         taken, added = set(map(str, self._places)), {}
         for row, name in enumerate(layout.names):
@@ -101,10 +101,12 @@ class Table:
         return added
 
     def _numbers(self, block: Block) -> Floats:
-        gapped = [p for p in self._places.values() if self.with_nan and p.number is not None and p.gaps is not None]
-        numbers = block.numbers.copy() if gapped else block.numbers
-        for places in gapped:
-            numbers[places.number, numbers[places.gaps] == 1] = np.nan
+        flagged = [
+            p for p in self._places.values() if self.with_nan and p.number is not None and p.missing_flag is not None
+        ]
+        numbers = block.numbers.copy() if flagged else block.numbers
+        for places in flagged:
+            numbers[places.number, numbers[places.missing_flag] == 1] = np.nan
         return numbers
 
     def _column(self, source: Hashable, block: Block) -> Any:
@@ -116,15 +118,15 @@ class Table:
                 codes = np.select([flag == 0, flag == 1], [0, 1], -1)
             return self._labels(original, codes)
         values = np.full(size, original.typical, float) if places.number is None else block.numbers[places.number]
-        if self.with_nan and places.gaps is not None:
-            values = np.where(block.numbers[places.gaps] == 1, np.nan, values)
+        if self.with_nan and places.missing_flag is not None:
+            values = np.where(block.numbers[places.missing_flag] == 1, np.nan, values)
         if self.form == "named" or original.dtype is None:
             return values
         if original.dtype.is_temporal():
             return _times(values, original.dtype)
         if original.dtype.is_float() or original.dtype.is_decimal() or original.dtype == pl.Null:
             return values.astype(np.float32) if original.dtype == pl.Float32 else values
-        if places.gaps is not None:  # neither NaN nor a mean is a whole number
+        if places.missing_flag is not None:  # neither NaN nor a mean is a whole number
             return values
         return pl.Series(np.rint(values)).cast(original.dtype, strict=False).to_numpy()
 

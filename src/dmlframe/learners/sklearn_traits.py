@@ -11,8 +11,15 @@ import numpy as np
 from dmlframe.core.libraries import library
 from dmlframe.learners.sklearn_tables import Form
 
-_BY_COLUMN = ("categorical_feature", "categorical_features", "cat_features", "monotonic_cst", "monotone_constraints")
-_BY_COLUMN += ("interaction_cst", "interaction_constraints")  # type: ignore[assignment]
+_BY_COLUMN = (
+    "categorical_feature",
+    "categorical_features",
+    "cat_features",
+    "monotonic_cst",
+    "monotone_constraints",
+    "interaction_cst",
+    "interaction_constraints",
+)
 _ABOUT_COLUMNS = re.compile("col|feature|variable")
 _CLASS_WEIGHTS = ("class_weight", "class_weights", "auto_class_weights", "is_unbalance", "unbalance", "unbalanced_sets")
 _CLASS_FACTORS = ("scale_pos_weight", "pos_bagging_fraction", "neg_bagging_fraction")

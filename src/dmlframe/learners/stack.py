@@ -82,6 +82,7 @@ def with_held_out_rows(task: Task) -> Task:
 
 
 def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = False) -> Fitted:
+    """Cross-fit every member, and average them with the weights of least out-of-fold squared error."""
     crossed = with_held_out_rows(task)
 
     def fit_member(member: CrossFitter) -> Fitted:

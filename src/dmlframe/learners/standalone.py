@@ -33,7 +33,9 @@ _TARGET, _WEIGHTS = "the target", "the weights"
 
 
 @dataclass(frozen=True)
-class Model:
+class TrainedLearner:
+    """What `Learner.fit` keeps in `model_`."""
+
     names: tuple[Any, ...]
     named: bool  # whether those are the caller's
     predictor: Callable[[MemorySource], Floats]
@@ -63,10 +65,10 @@ class Model:
         return _restore, (cloudpickle.dumps(self.__dict__),)
 
 
-def _restore(data: bytes) -> Model:
+def _restore(data: bytes) -> TrainedLearner:
     import cloudpickle
 
-    return Model(**cloudpickle.loads(data))
+    return TrainedLearner(**cloudpickle.loads(data))
 
 
 def _is_frame(table: Any) -> bool:
@@ -88,7 +90,7 @@ def _column(values: Any, name: str, rows: int) -> pl.Series:
     return pl.Series(values.astype(float))
 
 
-def fit(learner: CrossFitter, table: Any, y: Any, weights: Any, threads: int, linear: bool) -> Model:
+def fit(learner: CrossFitter, table: Any, y: Any, weights: Any, threads: int, linear: bool) -> TrainedLearner:
     if not (named := _is_frame(table)):
         values = _numbers(table)
         digits = len(str(values.shape[1] - 1))
@@ -101,7 +103,7 @@ def fit(learner: CrossFitter, table: Any, y: Any, weights: Any, threads: int, li
         raise DMLError("Every weight is zero, so there is nothing to learn from.")
     if len(observed) and np.isfinite(first := float(observed[0])) and (observed == first).all():
         flat = {"coef_": np.zeros(len(names)), "coef_names_": list(map(str, names)), "intercept_": first}
-        return Model(names, named, lambda rows: np.full(rows.height, first), flat if linear else {})
+        return TrainedLearner(names, named, lambda rows: np.full(rows.height, first), flat if linear else {})
     roles = Roles(y=(_TARGET,), x=names, weights=tuple(arrays)[1:])
     source = open_memory(source.with_columns(arrays))
     schema = schema_of(roles, source.column, missing="raise")
@@ -115,7 +117,7 @@ def fit(learner: CrossFitter, table: Any, y: Any, weights: Any, threads: int, li
         fitted = task.fit(learner)
     work.release()
     coefficients = _coefficients(names, fitted) if isinstance(fitted, LinearModel) else {}
-    return Model(names, named, partial(_predict, schema, design.encoding, fitted), coefficients, fitted)
+    return TrainedLearner(names, named, partial(_predict, schema, design.encoding, fitted), coefficients, fitted)
 
 
 def _predict(schema: Schema, encoding: Encoding, fitted: Fitted, rows: MemorySource) -> Floats:

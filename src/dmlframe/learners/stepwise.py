@@ -1,6 +1,8 @@
-"""The search for a surface's terms: add those that pay their price, move their steps, and drop those that do not.
+"""Stepwise selection of a surface's terms, as in Friedman's (1991) adaptive regression splines (MARS).
 
-It follows Friedman's (1991) adaptive regression splines, with steps and lines beside the hinges.
+Steps and lines are offered beside the hinges. Each term has a price, which is its penalty in an information criterion.
+A sweep adds the terms that lower the loss by more than that, moves the steps to their best knots, and drops the terms
+that no longer pay. A candidate is called an offer, and the term that it extends by one factor its parent.
 """
 
 from __future__ import annotations
@@ -14,23 +16,21 @@ import numpy as np
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.interrupts import checkpoint
 from dmlframe.kernels.knots import HINGE_BIN, HINGE_GAIN, LINE_GAIN, STEP_BIN, STEP_GAIN, scan
-from dmlframe.kernels.tree_splits import Binned
-from dmlframe.learners.binning import Bins
+from dmlframe.learners.binning import coarse_bins
 from dmlframe.learners.chunks import cached_spans
 from dmlframe.learners.linear_model import expit
-from dmlframe.learners.terms import ABOVE, BELOW, LINE, RISE, Factor, Surface, Table, Term, times, without
+from dmlframe.learners.terms import ABOVE, BELOW, LINE, RISE, Factor, Surface, Term, TermValues, times, without
 
-_FACTORS, _TERMS, _SWEEPS = 4, 100, 20  # the most in a term, in a surface and in a search
-_BINS, _BINNED_ROWS = 32, 5000
+_MOST_FACTORS, _MOST_TERMS, _MOST_SWEEPS = 4, 100, 20  # the most in a term, in a surface and in a search
 _OFFERS = 14  # pairs of a term and a column whose shapes are weighed exactly in one sweep
 _PARTNERS = 4  # columns that are tried in products although they have no effect alone
-_NEW = 1e-6  # the least share of a term's norm that the others may leave
-FEW = 6  # rows on each side of a knot
-_EAGER = 0.7  # the share of its price at which a term is let in, since it may lead to a better one
+_LEAST_NEW = 1e-6  # the least share of a term's norm that the others may leave
+_FEWEST_BESIDE_KNOT = 6  # rows on each side of a knot
+_ENTRY_SHARE = 0.7  # the share of its price at which a term is let in, since it may lead to a better one
 _PER_FACTOR, _PER_KNOT = 7.5, 5.5  # added to a term's price
 
 
-class Fit(NamedTuple):
+class _SurfaceFit(NamedTuple):
     """A surface, and the least squares problem around it. The arrays over rows are multiplied by `root`."""
 
     surface: Surface
@@ -41,11 +41,11 @@ class Fit(NamedTuple):
     noise: float  # the variance of a working residual
 
 
-class Search:
+class StepwiseSearch:
     """One training set. Its columns are on a standard scale, as is a target that is not `binary`."""
 
     def __init__(self, columns: Floats, target: Floats, weights: Floats, binary: bool) -> None:
-        self.columns, self.table, (self.bins, self.binned) = columns, Table(columns), coarsely(columns)
+        self.columns, self.table, (self.bins, self.binned) = columns, TermValues(columns), coarse_bins(columns)
         self.target, self.weights, self.binary = target, weights / weights.mean(), binary
         self.root, self.even = np.sqrt(self.weights), not binary and bool((self.weights == 1).all())
         self.least_price, self.knotted = 2 * math.log(len(columns) + 3) - 2, (self.bins.sizes > 2).tolist()
@@ -63,7 +63,7 @@ class Search:
             price = self.prices[term] = self.least_price + _PER_FACTOR * (len(term) - 1) + _PER_KNOT * min(knots, 2)
         return price
 
-    def cost(self, fit: Fit) -> float:
+    def cost(self, fit: _SurfaceFit) -> float:
         """Twice the negative log likelihood, plus the terms' prices."""
         deviance = fit.loss if self.binary else len(self.target) * math.log(fit.loss + 1e-9 * len(self.target))
         return deviance + sum(map(self.price, fit.surface.terms))
@@ -72,11 +72,11 @@ class Search:
         """The surface of least cost that is found from a start, and that cost."""
         fit = self._solve(start)
         best, least, stalled = fit.surface, self.cost(fit), 0
-        for _ in range(_SWEEPS):
+        for _ in range(_MOST_SWEEPS):
             checkpoint()
             terms, coefs = fit.surface
-            self.table = Table(self.columns)  # lets go of the factors that were offered in vain
-            if chosen := self._admit(fit, self._offers(fit), min(_TERMS - len(terms), 3 + len(terms))):
+            self.table = TermValues(self.columns)  # lets go of the factors that were offered in vain
+            if chosen := self._admit(fit, self._offers(fit), min(_MOST_TERMS - len(terms), 3 + len(terms))):
                 fit = self._solve(Surface((*terms, *chosen), np.append(coefs, np.zeros(len(chosen)))))
             fit = self._prune(self._move_steps(fit))
             cost = self.cost(fit)
@@ -87,7 +87,7 @@ class Search:
                 break
         return best, least
 
-    def _solve(self, surface: Surface) -> Fit:
+    def _solve(self, surface: Surface) -> _SurfaceFit:
         """Least squares or, for a 0/1 target, Newton steps from the surface's coefficients."""
         self.last_values = None
         values, coefs, rows = self.table.of(surface.terms), surface.coefs, len(self.target)
@@ -108,15 +108,13 @@ class Search:
                 break
         self.last_values = values
         noise = 1.0 if self.binary else max(loss / max(rows - 2 * len(coefs), 1), 1e-9)
-        return Fit(Surface(surface.terms, coefs), root, residual * after / root, whitener, loss, noise)
+        return _SurfaceFit(Surface(surface.terms, coefs), root, residual * after / root, whitener, loss, noise)
 
     def _products(self, terms: tuple[Term, ...], values: Floats) -> Floats:
         """The terms' cross-products under the rows' own weights. Those of the last surface's terms are known."""
         places, known = self.products
-        old, new = (
-            [places.get(term, 0) for term in terms],
-            [row for row, term in enumerate(terms) if term not in places],
-        )
+        old = [places.get(term, 0) for term in terms]
+        new = [row for row, term in enumerate(terms) if term not in places]
         gram = known[np.ix_(old, old)]
         if new:
             gram[new] = (values[new] * self.weights) @ values.T
@@ -133,8 +131,8 @@ class Search:
         root = np.sqrt(self.weights * np.maximum(chance * (1 - chance), 1e-4))
         return root, self.weights * miss / root, float(-2 * self.weights @ np.log1p(-np.abs(miss)))
 
-    def _offers(self, fit: Fit) -> list[Term]:
-        """The products of a term and one more factor that look best when they are freed only of that term."""
+    def _offers(self, fit: _SurfaceFit) -> list[Term]:
+        """The products of a term and one more factor that look best when only that term is partialled out."""
         pull, weights, noise = fit.root * fit.residual, fit.root**2, fit.noise
         parents, everything = _parents([*fit.surface.terms, *self._partners(fit)]), np.ones(len(self.columns), bool)
         binned = self.binned, self.bins.sizes, self.bins.centres
@@ -144,11 +142,11 @@ class Search:
             then, gains = self.scans.get(parent, (np.inf, row))
             fresh = not parent or fit.loss < then * (0.9 if self.binary else 0.6)
             wanted = everything if fresh else gains > (0.5 * self.least_price + 1) * noise
-            found = scan(*binned, self.table[parent], pull, weights, wanted, FEW)
+            found = scan(*binned, self.table[parent], pull, weights, wanted, _FEWEST_BESIDE_KNOT)
             beyond = np.maximum(found[:, STEP_GAIN], found[:, HINGE_GAIN]) - _PER_KNOT * noise
             gains = found[:, LINE_GAIN] + np.maximum(beyond, 0)
             self.scans[parent] = fit.loss if fresh else then, gains
-            row[:] = gains / noise - 0.6 * _EAGER * (self.price(parent) + _PER_FACTOR)
+            row[:] = gains / noise - 0.6 * _ENTRY_SHARE * (self.price(parent) + _PER_FACTOR)
             tables.append(found)
         offers: dict[Term, None] = {}
         taken: list[int] = []
@@ -168,7 +166,7 @@ class Search:
         squares = self.columns**2
         return np.sqrt(squares @ squares.T + 0.1 * len(self.target))
 
-    def _partners(self, fit: Fit) -> list[Term]:
+    def _partners(self, fit: _SurfaceFit) -> list[Term]:
         """The columns in the products of two that fit the residual best."""
         if fit.loss < self.partners[0] / 1.3:
             products = np.abs((self.columns * (fit.root * fit.residual)) @ self.columns.T) / self._product_norms
@@ -188,15 +186,12 @@ class Search:
                 shapes += [factor, factor.mirrored] if factor.knot > -1e-9 else [factor.mirrored, factor]
         return shapes
 
-    def _admit(self, fit: Fit, offers: list[Term], room: int) -> list[Term]:
-        """Forward selection among the offers, each freed exactly of the terms before it."""
+    def _admit(self, fit: _SurfaceFit, offers: list[Term], room: int) -> list[Term]:
+        """Forward selection among the offers, with all the terms before each one partialled out."""
         if not offers:
             return []
-        pool, basis = (
-            self.table.of(offers),
-            self.table.of(fit.surface.terms) if self.last_values is None else self.last_values,
-        )
-        self.last_values = None
+        basis = self.table.of(fit.surface.terms) if self.last_values is None else self.last_values
+        pool, self.last_values = self.table.of(offers), None
         if not self.even:
             pool *= fit.root
             basis *= fit.root
@@ -206,11 +201,11 @@ class Search:
         sizes, residual = gram.diagonal(), fit.residual - (basis @ fit.residual) @ basis
         gram = gram - inside @ inside.T
         slopes, mixes, later = pool @ residual, np.eye(len(pool)), np.arange(len(pool))
-        prices, first = _EAGER * np.array([self.price(term) for term in offers]) + 1e-3 * later, 0.0
+        prices, first = _ENTRY_SHARE * np.array([self.price(term) for term in offers]) + 1e-3 * later, 0.0
         chosen: list[Term] = []
         while len(chosen) < room:
             norms = gram.diagonal()
-            gains = np.where(norms > _NEW * sizes, slopes**2 / np.maximum(norms, 1e-100), 0)
+            gains = np.where(norms > _LEAST_NEW * sizes, slopes**2 / np.maximum(norms, 1e-100), 0)
             best = int((gains * (1 - 1e-7 * later) - prices * fit.noise).argmax())
             # Far weaker offers wait for the next sweep, which may find better ones.
             if gains[best] <= max(prices[best] * fit.noise, 0.1 * first):
@@ -228,7 +223,7 @@ class Search:
             prices[best] = np.inf
         return chosen
 
-    def _move_steps(self, fit: Fit) -> Fit:
+    def _move_steps(self, fit: _SurfaceFit) -> _SurfaceFit:
         """Put each step between the two rows where it fits best, since bins place it only roughly."""
         residual, terms = fit.residual, list(fit.surface.terms)
         for index, coef in enumerate(fit.surface.coefs.tolist()):
@@ -257,7 +252,7 @@ class Search:
         low, high = x[order[tied[len(tied) // 2] + np.arange(2)]]
         return step._replace(knot=float(low + 0.500001 * (high - low)))
 
-    def _prune(self, fit: Fit) -> Fit:
+    def _prune(self, fit: _SurfaceFit) -> _SurfaceFit:
         """Backward elimination."""
         (terms, coefs), inverse = fit.surface, fit.whitener.T @ fit.whitener
         prices = fit.noise * np.array([self.price(term) for term in terms]) * (1 + 1e-5 * np.arange(len(terms)))
@@ -276,15 +271,8 @@ def _gram(values: Floats, root: Floats) -> Floats:
     return sum(part @ part.T for part in parts)  # type: ignore[return-value]
 
 
-def coarsely(columns: Floats) -> tuple[Bins, Binned]:
-    """The columns in the few bins that a scan for knots takes."""
-    none = np.empty((0, columns.shape[1]), np.int32)
-    bins = Bins.of(columns[:, :_BINNED_ROWS], none, [], _BINS)
-    return bins, bins.apply(columns, none)
-
-
 def _parents(terms: list[Term]) -> list[Term]:
     """The terms that may take one more factor: these, each less a factor, and the other side of a lone knot."""
     shorter = [without(term, place) for term in terms for place in range(len(term))]
     mirrored = [(term[0].mirrored,) for term in terms if len(term) == 1]
-    return [term for term in dict.fromkeys([*terms, *shorter, *mirrored]) if len(term) < _FACTORS]
+    return [term for term in dict.fromkeys([*terms, *shorter, *mirrored]) if len(term) < _MOST_FACTORS]

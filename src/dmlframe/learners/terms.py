@@ -43,7 +43,7 @@ def without(term: Term, place: int) -> Term:
     return term[:place] + term[place + 1 :]
 
 
-class Table(dict[Term, Floats]):
+class TermValues(dict[Term, Floats]):
     """The values of terms on some rows, each worked out when it is first asked for."""
 
     def __init__(self, columns: Floats) -> None:
@@ -69,7 +69,7 @@ class Surface(NamedTuple):
     terms: tuple[Term, ...]
     coefs: Floats
 
-    def values(self, table: Table) -> Floats:
+    def values(self, table: TermValues) -> Floats:
         total = np.zeros(table.columns.shape[1])
         for coef, term in zip(self.coefs.tolist(), self.terms, strict=True):
             total += coef * table[term]

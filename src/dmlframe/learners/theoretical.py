@@ -89,14 +89,18 @@ class Dantzig(SqrtLasso):
             spread, spread
         )
         penalised = ~features.unpenalised[varying]
-        slopes, converged = _program(correlations[:-1, :-1], correlations[-1, :-1], penalised, penalty / spread[-1])
+        slopes, converged = _linear_program(
+            correlations[:-1, :-1], correlations[-1, :-1], penalised, penalty / spread[-1]
+        )
         coefs = np.zeros(1 + regression.width)
         coefs[1 + varying] = slopes * spread[-1] / spread[:-1]
         coefs[0] = regression.task.target.centre + means[-1] - coefs[1 + varying] @ means[:-1]
         return Solution(coefs, converged, penalty)
 
 
-def _program(gram: np.ndarray, target: np.ndarray, penalised: np.ndarray, bound: float) -> tuple[np.ndarray, bool]:
+def _linear_program(
+    gram: np.ndarray, target: np.ndarray, penalised: np.ndarray, bound: float
+) -> tuple[np.ndarray, bool]:
     """Solve on a growing set of columns, until no other breaks its constraint or could lower the cost."""
     from scipy.optimize import linprog
 

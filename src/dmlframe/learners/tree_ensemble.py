@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,7 +22,7 @@ _FIRST_NODES = 1 << 18
 class Grove:
     """Trees laid out as `dmlframe.kernels.trees` describes. Tree t has the nodes from `roots[t]` to `roots[t + 1]`."""
 
-    numbers: int
+    numbers: int  # how many of the binned columns are numeric; the categories follow
     columns: int
     roots: Ints
     nodes: Codes
@@ -50,6 +50,10 @@ class Grove:
             total,
         )
         return total
+
+    def leaves(self, binned: Binned, rows: Ints) -> Ints:
+        """For a single tree, the node in which each of the rows ends."""
+        return replace(self, values=np.arange(len(self.nodes), dtype=float)).total(binned, rows).astype(np.int64)
 
 
 def grow(
@@ -110,7 +114,7 @@ def grow(
 
 
 def _checked(binned: Binned, columns: int, rows: Ints) -> Indices:
-    """The kernels check no bounds."""
+    """The rows as the kernels take them, after checking the bounds that they do not."""
     if binned.dtype != np.uint16 or not binned.flags.carray or len(binned) != columns:
         raise DMLError("`binned` must be a writeable C-contiguous array from `apply` of the trees' own bins.")
     if len(rows) and not 0 <= rows.min() <= rows.max() < binned.shape[1]:

@@ -19,6 +19,7 @@ from dmlframe.core.memory import reserved
 from dmlframe.core.moments import Moments
 from dmlframe.core.sparse import Entries
 from dmlframe.core.workers import Workers
+from dmlframe.estimands import QTE
 from dmlframe.learners import Lasso, Tree
 from dmlframe.learners.names import NAMED
 
@@ -183,7 +184,7 @@ def test_absorbing_holds_no_second_copy_of_the_controls(in_pieces, monkeypatch):
     assert (many - few) / (10 * 8 * 20_000) < 1.5
 
 
-@pytest.mark.parametrize("learner", ["lasso", "ols", "tree"])
+@pytest.mark.parametrize("learner", ["lasso", "ols", "tree", "plugin_lasso", "auto"])
 @pytest.mark.parametrize("absorb", [["unit", "period"], ["unit", "store"]], ids=["dense", "sparse"])
 def test_controls_swept_in_pieces_give_the_same_fit(learner, absorb, request):
     frame = panel(1200, 3).with_columns(
@@ -235,3 +236,33 @@ def test_effects_keep_less_of_their_fit_than_an_analysis_does():
     )
     effects = traced(lambda rows: rows.dml.with_effects("y1", "d", X, on="x1", learner_effect="ols", **options), frame)
     assert (traced(lambda rows: rows.dml.analyze("y1", "d", X, **options), frame) - effects) / (8 * len(frame)) > 10
+
+
+@pytest.mark.parametrize("learner", ["auto", "linear", "lasso"])
+def test_quantiles_made_anew_for_each_pass_are_the_same(learner, monkeypatch):
+    frame = table(1500, 2).with_columns(pl.col("d") > 0)
+    options = {"estimand": [QTE([0.3, 0.6]), QTE([0.3, 0.6], tail=True)], "learner": learner, "repeats": 1}
+    with quiet():
+        held = frame.dml.fit("y1", "d", X, **options)
+        monkeypatch.setattr("dmlframe.equations.remembered._WORTH_HOLDING", 0)
+        assert_same(frame.dml.fit("y1", "d", X, **options), held)
+
+
+def test_a_further_quantile_adds_less_than_a_column(monkeypatch):
+    monkeypatch.setattr("dmlframe.equations.remembered._WORTH_HOLDING", 0)
+    frame = table(200_000, 2).with_columns(pl.col("d") > 0)
+    few, many = (peak(frame, learner="linear", estimand=QTE(np.linspace(0.2, 0.8, count))) for count in (2, 6))
+    assert (many - few) / (4 * 8 * len(frame)) < 1
+
+
+@pytest.mark.parametrize("d", ["d", pl.col("d") > 0], ids=["continuous", "binary"])
+def test_spline_terms_made_in_pieces_give_the_same_fit(d, monkeypatch):
+    kind = (pl.col("x1") * 2).round().clip(-1, 1).cast(pl.String).cast(pl.Categorical)
+    frame = table(1200, 3).with_columns(d=pl.col("d") + pl.col("x2").abs() - 1, x4=kind).with_columns(d=d)
+    with quiet():
+        whole = frame.dml.fit("y1", "d", X, learner="spline_lasso", repeats=1)
+        for name, value in ("_ROWS_AT_ONCE", 500), ("_WORTH_HOLDING", 0):
+            monkeypatch.setattr(f"dmlframe.learners.spline.{name}", value)
+        for name, value in ("_COPIED", 0), ("_AT_ONCE", 100):
+            monkeypatch.setattr(f"dmlframe.core.moments.{name}", value)
+        assert_same(frame.dml.fit("y1", "d", X, learner="spline_lasso", repeats=1), whole)

@@ -14,7 +14,7 @@ from dmlframe.learners.task import ByValue, Fitted, Task
 from dmlframe.learners.terms import LINE, Factor, Surface, Term, TermValues
 
 _MOST_VARIABLES, _MOST_CENTRES, _MOST_ROWS = 4, 80, 8000
-_CACHED_ROWS = 512  # whose kernels stay in the cache
+_CACHED_ROWS = 800  # whose kernels stay in the cache
 _FEWEST_IN_A_CELL = 5  # rows
 _LENGTH = 1.2  # of the kernel, in standard deviations, for three variables; it grows with the root of their number
 _UNDERSMOOTHING = 0.4  # times the tuned penalty: shrinking both targets alike biases the effect, and noise does not
@@ -31,14 +31,10 @@ class Smoothed:
     centres: Floats
     coefs: Floats
 
-    def design(self, table: TermValues) -> Floats:
-        return np.vstack([table.of(self.terms), _kernel(self.centres, table.columns[self.columns])])
-
     def __call__(self, block: Block) -> Floats:
         table, count = self.spline.table(block), len(self.terms)
         total, points = Surface(tuple(self.terms), self.coefs[:count]).values(table), table.columns[self.columns]
-        for start in range(0, len(total), _CACHED_ROWS):
-            rows = slice(start, start + _CACHED_ROWS)
+        for rows in _spans(len(total)):
             total[rows] += self.coefs[count:] @ _kernel(self.centres, points[:, rows])
         return total.clip(*self.spline.reach)
 
@@ -94,10 +90,21 @@ def kernel_length(variables: int) -> float:
     return _LENGTH * (variables / 3) ** 0.5
 
 
+def _spans(rows: int) -> list[slice]:
+    return [slice(start, start + _CACHED_ROWS) for start in range(0, rows, _CACHED_ROWS)]
+
+
 def _kernel(centres: Floats, points: Floats) -> Floats:
-    squares = sum(np.subtract.outer(centre, point) ** 2 for centre, point in zip(centres, points, strict=True))
-    distances = np.sqrt(squares * kernel_length(len(centres)) ** -2)
-    return (1 + distances) * np.exp(-distances)
+    """(centres, points): the Matérn kernel of smoothness 3/2."""
+    scale, distances = 1 / kernel_length(len(centres)), np.zeros((centres.shape[1], points.shape[1]))
+    for centre, point in zip(centres * scale, points * scale, strict=True):
+        apart = np.subtract.outer(centre, point)
+        distances += np.square(apart, out=apart)
+    np.sqrt(distances, out=distances)
+    values = np.exp(np.negative(distances, out=apart), out=apart)
+    distances += 1
+    values *= distances
+    return values
 
 
 def _fit(spline: Spline, table: TermValues, curved: set[int], target: Floats, weights: Floats, saved: bool) -> Smoothed:
@@ -106,15 +113,16 @@ def _fit(spline: Spline, table: TermValues, curved: set[int], target: Floats, we
     others = [term for term in spline.surface.terms if not term or _variables(spline, term) - curved]
     terms = others + [(Factor(column),) for column in columns]
     centres = _cell_means(table.columns[columns]) if saved else table.columns[columns, :_MOST_CENTRES]
-    model, root = Smoothed(spline, terms, columns, centres, np.empty(0)), np.sqrt(weights / weights.mean())
-    design, count, level = model.design(table) * root, len(terms), target.mean()
-    own = _kernel(model.centres, model.centres)
-    whitener = np.linalg.inv(np.linalg.cholesky(own + 1e-5 * np.eye(len(own))))
-    free, rest = design[:count], np.vstack([whitener @ design[count:], (target - level) * root])
+    points, root, count, level = table.columns[columns], np.sqrt(weights / weights.mean()), len(terms), target.mean()
+    whitener = np.linalg.inv(np.linalg.cholesky(_kernel(centres, centres) + 1e-5 * np.eye(centres.shape[1])))
+    free, rest = table.of(terms) * root, np.empty((len(whitener) + 1, len(target)))
+    for rows in _spans(len(target)):
+        np.multiply(whitener @ _kernel(centres, points[:, rows]), root[rows], out=rest[:-1, rows])
+    rest[-1] = (target - level) * root
     gram = free @ free.T
     lines = np.linalg.solve(gram + np.diag(1e-9 * gram.diagonal() + 1e-12), free @ rest.T)
-    rest -= lines.T @ free
-    products = rest @ rest.T
+    parts = (rest[:, rows] - lines.T @ free[:, rows] for rows in _spans(len(target)))
+    products = np.sum([part @ part.T for part in parts], axis=0)
     sizes, axes = np.linalg.eigh(products[:-1, :-1])
     along, shrunk = products[-1, :-1] @ axes, sizes.clip(0) + _RIDGES[:, None]
     left = np.maximum(products[-1, -1] - (along**2 / shrunk).sum(axis=1), 1e-12 * products[-1, -1] + 1e-300)
@@ -122,4 +130,4 @@ def _fit(spline: Spline, table: TermValues, curved: set[int], target: Floats, we
     slopes = axes @ (along / (sizes.clip(0) + _UNDERSMOOTHING * _RIDGES[best]))
     coefs = np.concatenate([lines[:, -1] - lines[:, :-1] @ slopes, slopes @ whitener])
     coefs[0] += level
-    return replace(model, coefs=coefs)
+    return Smoothed(spline, terms, columns, centres, coefs)

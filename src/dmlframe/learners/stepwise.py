@@ -23,6 +23,7 @@ from dmlframe.learners.terms import ABOVE, BELOW, LINE, RISE, Factor, Surface, T
 
 _MOST_FACTORS, _MOST_TERMS, _MOST_SWEEPS = 4, 100, 20  # the most in a term, in a surface and in a search
 _OFFERS = 14  # pairs of a term and a column whose shapes are weighed exactly in one sweep
+_CHOSEN_SINGLY = 4  # offers in a sweep, past which it pays to multiply out every two of them at once
 _PARTNERS = 4  # columns that are tried in products although they have no effect alone
 _LEAST_NEW = 1e-6  # the least share of a term's norm that the others may leave
 _FEWEST_BESIDE_KNOT = 6  # rows on each side of a knot
@@ -197,29 +198,36 @@ class StepwiseSearch:
             basis *= fit.root
         for rows in cached_spans(basis):
             basis[:, rows] = fit.whitener @ basis[:, rows]
-        gram, inside, leverage = pool @ pool.T, pool @ basis.T, np.einsum("ti,ti->i", basis, basis)
-        sizes, residual = gram.diagonal(), fit.residual - (basis @ fit.residual) @ basis
-        gram = gram - inside @ inside.T
-        slopes, mixes, later = pool @ residual, np.eye(len(pool)), np.arange(len(pool))
+        # The orthonormal basis of the surface, and after it one more direction for each offer that is chosen.
+        added, along_added = np.empty((min(room, len(pool)), pool.shape[1])), np.empty((len(pool), len(pool)))
+        along, sizes = pool @ basis.T, np.einsum("oi,oi->o", pool, pool)
+        norms, free = sizes - np.square(along).sum(axis=1), 1 - np.einsum("ti,ti->i", basis, basis)
+        residual = fit.residual - (basis @ fit.residual) @ basis
+        slopes, later, gram = pool @ residual, np.arange(len(pool)), None
         prices, first = _ENTRY_SHARE * np.array([self.price(term) for term in offers]) + 1e-3 * later, 0.0
         chosen: list[Term] = []
-        while len(chosen) < room:
-            norms = gram.diagonal()
+        while (count := len(chosen)) < room:
             gains = np.where(norms > _LEAST_NEW * sizes, slopes**2 / np.maximum(norms, 1e-100), 0)
             best = int((gains * (1 - 1e-7 * later) - prices * fit.noise).argmax())
             # Far weaker offers wait for the next sweep, which may find better ones.
             if gains[best] <= max(prices[best] * fit.noise, 0.1 * first):
                 break
-            used = np.flatnonzero(mixes[best])
-            unit = (mixes[best, used] @ pool[used] - mixes[best] @ inside @ basis) / math.sqrt(norms[best])
-            left, reach = residual - (unit @ residual) * unit, leverage + unit**2
+            unit, length = pool[best] - along[best] @ basis, math.sqrt(norms[best])
+            if count:
+                unit -= along_added[:count, best] @ added[:count]
+            unit *= 1 / length
+            left, still_free = residual - slopes[best] / length * unit, free - unit * unit
             # The noise where the term lives, from errors that leave each row out: a few wild rows make no term.
-            local = float(np.square(unit * left / np.maximum(1 - reach, 1e-3)).sum())
-            if gains[best] > 0.7 * prices[best] * local:
+            errors = unit * left
+            errors /= np.maximum(still_free, 1e-3)
+            if gains[best] > 0.7 * prices[best] * float(errors @ errors):
+                gram = pool @ pool.T if count == _CHOSEN_SINGLY else gram
+                products = pool @ pool[best] if gram is None else gram[best]
+                shares = (products - along @ along[best] - along_added[:count, best] @ along_added[:count]) / length
+                added[count], along_added[count], first = unit, shares, first or gains[best]
+                slopes, norms = slopes - shares * (slopes[best] / length), norms - shares**2
+                residual, free = left, still_free
                 chosen.append(offers[best])
-                shares, first = gram[best] / norms[best], first or gains[best]
-                slopes, mixes = slopes - shares * slopes[best], mixes - np.outer(shares, mixes[best])
-                gram, residual, leverage = gram - np.outer(shares, gram[best]), left, reach
             prices[best] = np.inf
         return chosen
 

@@ -42,13 +42,15 @@ class Models(NamedTuple):
     rival_shifts: Floats | None = None  # how far apart the means would be under two models that were averaged
 
     @staticmethod
-    def of(context: Context, columns: Sequence[Sequence[Column]], fits: Sequence[Sequence[Fitted | None]]) -> Models:
+    def of(
+        context: Context, columns: Sequence[Sequence[Column]], fits: Sequence[Sequence[Fitted | None]], slow: bool
+    ) -> Models:
         """From the predictions of each cell at each threshold."""
 
         def predictions(batch: Batch, place: int) -> list[Floats]:
             return [own[place](batch) for own in columns]
 
-        return Models(remembered(predictions, context, sum(map(len, columns))), fits)
+        return Models(remembered(predictions, context, sum(map(len, columns)), slow), fits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,7 @@ class Localised:
         context = potential.context
         shared = isinstance(context.learners.y, Auto) and context.score == "auto"
         kind = _LocationScale if shared and potential.learnable and context.design.controls.layout.width else Localised
-        return kind(potential, outcome, remembered(outcome.observed, context, 1))
+        return kind(potential, outcome, remembered(outcome.observed, context))
 
     def is_below(self, threshold: float, batch: Batch) -> Mask:
         return self.observed(batch) <= threshold
@@ -80,7 +82,8 @@ class Localised:
 
     def _in_cells(self, variables: Sequence[Column], binary: bool) -> Models:
         found = [self._learned(cell, variables, binary) for cell in self.potential.cells]
-        return Models.of(self.potential.context, *zip(*found, strict=True))
+        columns, fits = zip(*found, strict=True)
+        return Models.of(self.potential.context, columns, fits, slow=True)
 
     def _learned(
         self, cell: TreatmentCell, variables: Sequence[Column], binary: bool
@@ -172,7 +175,7 @@ class _LocationScale(Localised):
             return np.abs(scores[batch.span] - of_location.held_out(batch)) * members(batch) * np.sqrt(np.pi / 2)
 
         of_location = learned(lambda batch: scores[batch.span])
-        sizes = remembered(miss, context, 3)
+        sizes = remembered(miss, context)
         typical = max(float(potential.average(sizes) / potential.average(members)), _NARROWEST)
         of_spread, reach = learned(sizes), (levels[0] - 1, levels[-1] + 1)
         return _Shape(
@@ -200,7 +203,7 @@ class _LocationScale(Localised):
 
         cells = self.potential.cells
         found = [[times_share(cell, chance) for chance in self._chances(cell, thresholds)] for cell in cells]
-        return Models.of(self.potential.context, found, [[self.shape.fit] * len(thresholds)] * len(cells))
+        return Models.of(self.potential.context, found, [[self.shape.fit] * len(thresholds)] * len(cells), slow=False)
 
     def excess(self, thresholds: Floats) -> Models:
         """A stack of two regressions: on the excess that the scores imply, and on that of a model of the mean.
@@ -273,7 +276,7 @@ class _LocationScale(Localised):
             return np.array([location / spread, 1 / spread, location, log_odds(batch)])
 
         targets = [partial(self.is_below, threshold) for threshold in thresholds]
-        return _regressed(context, remembered(columns, context, 4), targets, cell.members, _PRIOR, scaled=False)[0]
+        return _regressed(context, remembered(columns, context), targets, cell.members, _PRIOR, scaled=False)[0]
 
     def _log_odds(self, cell: TreatmentCell) -> Column:
         """Of being in the cell's arm, less their mean there."""
@@ -283,7 +286,7 @@ class _LocationScale(Localised):
             chance = cell.chance(batch).clip(1e-4, 1 - 1e-4)
             return np.log(chance / (1 - chance))
 
-        odds = remembered(uncentred, context, 3)
+        odds = remembered(uncentred, context)
         (mean,), _, _ = _moments(context, lambda batch: odds(batch)[None], cell.members)
         return lambda batch: odds(batch) - mean
 
@@ -329,7 +332,7 @@ def _regressed(
         return Piece(standard, values, batch.weights[kept] / mean_weight, blocks[kept])
 
     sample = context.design.sample
-    pieces = remembered(piece, context, (len(centre) + 3) / 2)
+    pieces = remembered(piece, context, (len(centre) + 3) / 2, slow=True)  # an arm has about half of the rows
     coefficients, solved = fold_coefficients(sample, pieces, folds.training, ridge)
     coefficients = np.ascontiguousarray(coefficients.swapaxes(0, 1) / np.append(1, spread))
     layout = Features.of_numbers(range(len(centre)), centre, columns).layout

@@ -272,7 +272,7 @@ def _sums(grids: Ints, size: int, values: Floats | Sequence[Floats], parts: int 
     else:
         places = (grids + size * np.arange(len(grids))[:, None]).ravel()
         sums = [np.bincount(places, row[None].repeat(len(grids), axis=0).ravel(), math.prod(shape)) for row in values]
-    return [each.reshape(shape) for each in sums]
+    return [np.asarray(each, float).reshape(shape) for each in sums]
 
 
 def _confounders(ranks: Floats, predictions: Floats) -> Ints:

@@ -112,7 +112,7 @@ class Localised:
         if len(ample) and binary and type(context.learners.y) is Linear and width <= _WIDEST:
             spelled_out = remembered(lambda batch: controls.layout.dense(controls.block(batch)), context, width)
             found, solved = _regressed(context, spelled_out, [targets[place] for place in ample], rows, 1e-6)
-            for place, column in zip(ample, found, strict=True):
+            for place, column in zip(ample.tolist(), found, strict=True):
                 predictions[place] = column
             due[ample[solved]] = False
 

@@ -185,9 +185,8 @@ def _differences(arms: Arms, contrast: Contrast, outcome: Target, pair: Sequence
 
     # An analysis is going to hold all of these anyway.
     columns = 0 if context.keeps else 5 * len(estimates)
-    signals, outcomes, predictions = (
-        remembered(each, context, columns) for each in (signal, made_outcome, made_models)
-    )
+    signals = remembered(signal, context, columns)
+    outcomes, predictions = remembered(made_outcome, context, columns), remembered(made_models, context, columns)
 
     def equation(place: int) -> Equation:
         def terms(batch: Batch) -> Terms:

@@ -38,7 +38,7 @@ class Auto(Learner):
 
     def cross_fit(self, task: Task) -> Fitted:
         fit = self._stack(task)
-        if task.rows > SAMPLE and task.folds.count > 1:
+        if task.rows > SAMPLE and task.folds.count > 1 and task.sample.resident is not None:
             forget_members(fit, [task.fit(member) for member in _smooth_members(task).values()])
         return CellMeans(fit) if task.work.pieces else fit
 

@@ -36,13 +36,13 @@ def nonlinearity_left(fit: Fitted, most: int) -> Nonlinearity:
     bases = bases_of(task, rows)
     first = np.arange(min(len(rows.weights), _MOST_VALUES // (len(bases.origin) + 1)))
     block = rows.block.take(first)
-    models, observed = (each[first] for each in rows.held_out(task, versions))
+    models, observed = rows.held_out(task, versions)
 
     def make() -> Candidates:
         return Candidates(bases.values(block), bases.origin, rows.weights[first])
 
     candidates = task.work.once(("bends", rows), make) if len(first) * len(bases.origin) <= _WORTH_HOLDING else make()
-    return candidates.bend(observed, fit.predict(block, models), task.target.binary)
+    return candidates.bend(observed[first], fit.predict(block, models[first]), task.target.binary)
 
 
 class Candidates:

@@ -14,9 +14,8 @@ from dmlframe.core.pieces import pieces
 from dmlframe.core.samples import Keyed
 from dmlframe.kernels.gram import COLLINEAR
 from dmlframe.kernels.lanes import padded
-from dmlframe.kernels.products import cell_products, mirror, weighted_squares
+from dmlframe.kernels.products import add_by_cluster, cell_products, mirror, weighted_squares
 from dmlframe.kernels.residuals import score_squares
-from dmlframe.learners.cluster_sums import add_by_cluster
 from dmlframe.learners.linear_model import Solution, expit, index_of
 from dmlframe.learners.regression import Regression
 from dmlframe.learners.solver import Penalty, each_lasso

@@ -215,7 +215,7 @@ class Expanded(Fitted):
         """The terms that have a coefficient in some fold, with their layout and coefficients. Most have none."""
         plain, coefs = self.task.features.layout, self.model.coefs
         terms = 1 + len(plain.names) + np.arange(len(self.dictionary))
-        kept = coefs[:, terms].any(axis=0)
+        kept = np.count_nonzero(coefs[:, terms], axis=0) > 0
         layout = _beside_terms(plain, self.model.task.features.layout.centre[terms[kept] - 1])
         return self.dictionary.only(kept), layout, np.ascontiguousarray(np.delete(coefs, terms[~kept], axis=1))
 

@@ -218,10 +218,12 @@ def from_cells(
     binned = [(_bins(each, side), _bins(each, min(4 * side, side**2))) for each in ranked]
     coarse, fine = (np.concatenate(each) for each in zip(*binned, strict=True))
     del binned
+    hand_back(len(weights))
     pairs = [*itertools.combinations(range(len(chosen)), 2), *((a, a) for a in range(len(chosen)))]
     first, second = np.array(pairs)[: -len(chosen)].T
     levels = np.int64(coarse.max()) + 1
-    weighted, step = [weights, *(values[:2] * weights)], max(_AT_ONCE // len(weights), 1)
+    weighted = [weights, *(values[:2] if (weights == 1).all() else values[:2] * weights)]
+    step = max(_AT_ONCE // len(weights), 1)
     grids = itertools.chain(
         (
             coarse[first[at : at + step]].astype(np.int64) * levels + coarse[second[at : at + step]]
@@ -229,7 +231,7 @@ def from_cells(
         ),
         (fine[at : at + step].astype(np.int64) for at in range(0, len(fine), step)),
     )
-    found = [each for some in grids for each in _between_rows(some, inner, weighted)]
+    found = list(itertools.chain.from_iterable(map(partial(_between_rows, inner=inner, weighted=weighted), grids)))
     total, used = 0.0, set[int]()
     for pair, (covariance, z) in sorted(zip(pairs, found, strict=True), key=lambda item: -round(item[1][1], 6)):
         if z > chance and used.isdisjoint(pair):

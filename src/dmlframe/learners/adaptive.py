@@ -8,6 +8,7 @@ import numpy as np
 
 from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.batches import Block
+from dmlframe.core.memory import hand_back
 from dmlframe.learners.dictionary import Bases, bases_of
 from dmlframe.learners.linear_model import expit
 from dmlframe.learners.mixes import Mix, find_mixes, with_mixes
@@ -66,6 +67,7 @@ class AdaptiveSplines(ByValue):
             training = training[: int(min(wanted, affordable))]
             columns = bases.values(rows.block.take(training))
             spline = _fit(bases, columns, target[training], rows.weights[training], task.target.binary)
+            hand_back(task.rows)
             if not task.may_be_saved:
                 return spline
             # Exact limits would give away each column's lowest and highest value.

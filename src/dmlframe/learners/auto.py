@@ -37,13 +37,15 @@ class Auto(Learner):
         return Lasso.cv
 
     def cross_fit(self, task: Task) -> Fitted:
-        fit = self._stack(task)
+        smooth = task.fit(_Smooth())
+        assert isinstance(smooth, Blend)
+        fit = self._with_trees(task, smooth)
         if task.rows > SAMPLE and task.folds.count > 1 and task.sample.resident is not None:
-            forget_members(fit, [task.fit(member) for member in _smooth_members(task).values()])
+            forget_members(fit, smooth)
         return CellMeans(fit) if task.work.pieces else fit
 
-    def _stack(self, task: Task) -> Fitted:
-        smooth = task.fit(_Smooth())
+    def _with_trees(self, task: Task, smooth: Blend) -> Blend:
+        """The `smooth` stack, or a stack of its members and boosted trees if those add something."""
         # Trees may find something in a category's rare levels, which the test for curves does not see.
         calls_for_trees = task.features.layout.levels or _nonlinearity(task) == Nonlinearity.CLEAR
         if task.rows < FEWEST_FOR_TREES or not calls_for_trees:
@@ -52,7 +54,6 @@ class Auto(Learner):
         crossed, on_residuals = with_held_out_rows(task), _Trees(on_residuals=True)
         probe = crossed.fit(on_residuals)
         if not isinstance(probe, Boosted):
-            assert isinstance(smooth, Blend)
             smooth.members += (Member("boosted_residuals", smooth.loss, 0.0),)
             return smooth
         members = {**_smooth_members(task), "boosted_residuals": on_residuals}

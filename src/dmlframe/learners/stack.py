@@ -81,7 +81,7 @@ def with_held_out_rows(task: Task) -> Task:
     )
 
 
-def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = False) -> Fitted:
+def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = False) -> Blend:
     """Cross-fit every member, and average them with the weights of least out-of-fold squared error."""
     crossed = with_held_out_rows(task)
 
@@ -102,22 +102,22 @@ def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = Fals
     used = [(weight, task.fit(member)) for weight, member in zip(weights, members.values(), strict=True) if weight > 0]
     table = (Member(*row) for row in zip(members, losses * task.target.scale**2, weights, strict=True))
     blend = Blend(task, used, tuple(table), float(weights @ products @ weights) / mass * task.target.scale**2)
+    blend.member_tokens = tuple(fit.token for fit in fits)
     blend.kept = next((fit.kept for fit in fits if fit.kept is not None and crossed is task), None)
     return blend
 
 
-def forget_members(blend: Fitted, others: Sequence[Fitted]) -> None:
-    """Keep a stack's own held-out predictions, in place of a column for each of its parts and of some `others`.
+def forget_members(blend: Blend, inner: Blend) -> None:
+    """Keep a stack's own held-out predictions, in place of a column for each member and for a stack `inner` to it.
 
-    All of those must have kept their models, from which they would predict again if they were asked.
+    The members must have kept their models, from which they would predict again if they were asked.
     """
-    assert isinstance(blend, Sum)
+    tokens = {*blend.member_tokens, inner.token} - {blend.token}
 
     def replace_them(batch: Batch) -> None:
         blend.held_out(batch)
-        for fit in [*(fit for _, fit in blend.parts), *others]:
-            if fit is not blend:
-                batch.memo.pop(fit.token, None)
+        for token in tokens:
+            batch.memo.pop(token, None)
 
     blend.task.sample.each(replace_them, blend.task.sample.resident or ())
     hand_back(blend.task.work.rows)
@@ -150,6 +150,8 @@ def _bounded(task: Task, predictions: Floats) -> Floats:
 
 class Blend(Sum):
     """A stack's members, each kept within 0 and 1 if the target is."""
+
+    member_tokens: tuple[object, ...] = ()  # under which batches remember the members' predictions
 
     def __init__(
         self, task: Task, parts: Sequence[tuple[float, Fitted]], members: tuple[Member, ...], loss: float

@@ -192,7 +192,7 @@ class StepwiseSearch:
         if not offers:
             return []
         basis = self.table.of(fit.surface.terms) if self.last_values is None else self.last_values
-        pool, self.last_values = self.table.of(offers), None
+        pool, self.last_values = self.table.of(offers, keep=False), None
         if not self.even:
             pool *= fit.root
             basis *= fit.root

@@ -56,10 +56,12 @@ class TermValues(dict[Term, Floats]):
             return self[term]
         return self[term[:-1]] * self[term[-1:]]
 
-    def of(self, terms: Sequence[Term]) -> Floats:
+    def of(self, terms: Sequence[Term], keep: bool = True) -> Floats:
+        """(terms, rows). Without `keep`, any last factors that are new are not remembered."""
         out = np.empty((len(terms), self.columns.shape[1]))
         for row, term in zip(out, terms, strict=True):
-            np.multiply(self[term[:-1]], self[term[-1:]], out=row)
+            last = self[term[-1:]] if keep or term[-1:] in self else term[-1].values(self.columns)
+            np.multiply(self[term[:-1]], last, out=row)
         return out
 
 

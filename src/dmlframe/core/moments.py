@@ -11,7 +11,8 @@ import numpy as np
 from dmlframe.core.arrays import Codes, Floats, Ints, Mask
 from dmlframe.core.batches import Batch, Block, Features, Layout
 from dmlframe.core.errors import DMLError
-from dmlframe.core.pieces import pieces
+from dmlframe.core.interrupts import checkpoint
+from dmlframe.core.pieces import is_deferred, pieces
 from dmlframe.core.samples import Sample
 from dmlframe.core.sparse import Entries, level_products
 from dmlframe.kernels import products
@@ -20,6 +21,7 @@ from dmlframe.kernels.lanes import padded
 
 MANY_LEVELS = 150  # past this, most products are between levels that never meet
 _SMALL = 150e6  # bytes of cells that are always worth summing in advance
+_COPIED, _AT_ONCE = 4e6, 4096  # bytes of cells that every batch may have a copy of; past that, rows at a time
 _NO_COLUMNS = np.empty(0, np.int64), np.empty((0, 0))
 _NOTHING = Source(
     cells=np.empty((0, 0, 0, 0)),
@@ -170,8 +172,31 @@ class _Pass:
     centre: Floats  # of those
 
     def summed(self) -> Floats:
+        batches, cell_bytes = self.sample.resident or (), 8 * self.shape[0] * self.shape[1] * self.size**2
+        if self.shape[0] > 1 and batches and cell_bytes > _COPIED and is_deferred(self.features.block(batches[0])):
+            return self._summed_by_block(batches)
         cells = self.sample.reduce(lambda batch: self._add_up(batch, with_levels=True)[0]).symmetric()
         return cells.reshape(*self.shape, self.size, self.size)
+
+    def _summed_by_block(self, batches: Sequence[Batch]) -> Floats:
+        """Each job fills one block's cells, so that there is one copy of them and not one for each batch under way."""
+        cells, first = np.empty((*self.shape, self.size, self.size)), self.features.layout.first
+
+        def fill(block: int) -> None:
+            cells[block].fill(0)
+            for batch in batches:
+                (targets, weights, blocks, inner), every = self.rows(batch), self.features.block(batch)
+                members = np.flatnonzero((blocks == block) & (weights != 0))
+                for rows in np.array_split(members, len(members) // _AT_ONCE + 1):
+                    checkpoint()
+                    piece, own = every.take(rows), (targets.take(rows, axis=1), self.dense, self.centre)
+                    products.cell_products(
+                        piece.numbers, piece.codes, first, *own, weights[rows], inner[rows], cells[block]
+                    )
+            products.mirror(cells[block])
+
+        self.sample.each(fill, range(self.shape[0]))
+        return cells
 
     def nonzero(self) -> Entries:
         count = len(self.dense)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import TypeGuard
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Codes, Floats, Ints
 from dmlframe.core.batches import Block
 from dmlframe.core.interrupts import PatientLock
 from dmlframe.core.workers import Workers
@@ -23,15 +24,17 @@ class _Deferred(Block):
 
     held: Floats | None
 
-    def __init__(self, make: Maker, shape: tuple[int, int], workers: Workers) -> None:
-        super().__init__(None, np.empty((0, shape[1]), np.int32))  # type: ignore[arg-type]
+    def __init__(self, make: Maker, shape: tuple[int, int], workers: Workers, codes: Codes, fewest_rows: int) -> None:
+        super().__init__(None, codes)  # type: ignore[arg-type]
         self.make, self.shape, self.workers, self.lock = make, shape, workers, PatientLock()
+        step = max(_PIECE // max(shape[0], 1), fewest_rows)
+        self.spans = [slice(start, start + step) for start in range(0, shape[1], step)]
 
     @property
     def numbers(self) -> Floats:
         with self.lock:
             if self.held is None:
-                self.held = _made(self.make, self.shape, self.workers)
+                self.held = self.made(self.make, self.shape[0])
         return self.held
 
     @numbers.setter
@@ -39,38 +42,42 @@ class _Deferred(Block):
         self.held = held
 
     def take(self, rows: Ints) -> Block:
-        return Block.of(self.make(rows)) if self.held is None else super().take(rows)
+        return self.piece(rows) if self.held is None else super().take(rows)
+
+    def piece(self, rows: slice | Ints) -> Block:
+        return Block(self.make(rows), np.ascontiguousarray(self.codes[:, rows]))
+
+    def made(self, make: Callable[[slice], Floats], count: int) -> Floats:
+        out = np.empty((count, self.shape[1]))
+        self.workers.map(lambda span: np.copyto(out[:, span], make(span)), self.spans)
+        return out
 
 
-def deferred(make: Maker, shape: tuple[int, int], workers: Workers) -> Block:
-    """The block of (variables, rows) that `make` gives any rows of."""
-    if shape[0] * shape[1] > _WORTH_HOLDING:
-        return _Deferred(make, shape, workers)
-    return Block.of(_made(make, shape, workers))
+def deferred(make: Maker, shape: tuple[int, int], workers: Workers, codes: Codes | None = None) -> Block:
+    """The block of (variables, rows) that `make` gives any rows of, beside any categories."""
+    codes = np.empty((0, shape[1]), np.int32) if codes is None else codes
+    block = never_held(make, shape, workers, codes, _FEWEST_ROWS)
+    return block if shape[0] * shape[1] > _WORTH_HOLDING else Block(block.numbers, codes)
+
+
+def never_held(make: Maker, shape: tuple[int, int], workers: Workers, codes: Codes, fewest_rows: int) -> Block:
+    """`deferred`, for one of many such blocks, however small."""
+    return _Deferred(make, shape, workers, codes, fewest_rows)
+
+
+def is_deferred(block: Block) -> TypeGuard[_Deferred]:
+    return isinstance(block, _Deferred) and block.held is None
 
 
 def pieces(block: Block) -> Iterator[tuple[slice, Block]]:
     """Runs of the rows with their values. A block that is held is one piece."""
-    if isinstance(block, _Deferred) and block.held is None:
-        return ((span, Block.of(block.make(span))) for span in _spans(block.shape))
+    if is_deferred(block):
+        return ((span, block.piece(span)) for span in block.spans)
     return iter([(slice(None), block)])
 
 
 def piecewise(block: Block, function: Callable[[slice, Block], Floats]) -> Floats:
     """A value for each row, from a `function` of each of the `pieces`."""
-    if not isinstance(block, _Deferred) or block.held is not None:
+    if not is_deferred(block):
         return function(slice(None), block)
-    return _made(lambda span: function(span, Block.of(block.make(span))), block.shape, block.workers, 1)[0]
-
-
-def _made(
-    make: Callable[[slice], Floats], shape: tuple[int, int], workers: Workers, count: int | None = None
-) -> Floats:
-    out = np.empty((count or shape[0], shape[1]))
-    workers.map(lambda span: np.copyto(out[:, span], make(span)), _spans(shape))
-    return out
-
-
-def _spans(shape: tuple[int, int]) -> list[slice]:
-    step = max(_PIECE // shape[0], _FEWEST_ROWS) if shape[0] else shape[1]
-    return [slice(start, start + step) for start in range(0, shape[1], step)]
+    return block.made(lambda span: function(span, block.piece(span)), 1)[0]

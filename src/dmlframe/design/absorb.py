@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations, compress, pairwise
+from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +15,14 @@ from dmlframe.core.batches import Batch, Block, Features, Layout, Target
 from dmlframe.core.errors import DMLError, listed
 from dmlframe.core.libraries import library
 from dmlframe.core.moments import check_memory
-from dmlframe.core.pieces import deferred, pieces
+from dmlframe.core.pieces import deferred
 from dmlframe.core.samples import Resident
 from dmlframe.design.build import Design, Treatment
 from dmlframe.design.roles import Name
 from dmlframe.design.survey import constant_within, dense
 
 _FEWEST_FOR_MEANS = 10
+_GRID = 2**20  # steps in a standard deviation, to which added controls are rounded
 _SWEPT_AWAY = 1e-16  # a column with less than this share of its variance left was constant within the effects
 _PLAINLY_LEFT = 1e-6  # a share that is not lost in subtracting the explained sum of squares from the whole
 
@@ -254,35 +255,36 @@ def _with_means(plain: Features, swept: Features, batch: Batch, effects: Effects
     """The controls, what sweeping leaves of them, and their means in the finest effect if it has many levels."""
     place, given = {column: row for row, column in enumerate(plain.layout.columns)}, plain.block(batch)
     kinds = ["within", "mean"] if len(effects.masses[effects.finest]) >= _FEWEST_FOR_MEANS else ["within"]
-    own, width = len(given.numbers), swept.layout.width
-    # One array, filled in place: joining the parts for each pass would hold them all twice.
-    numbers, kept = np.empty((own + len(kinds) * width, batch.size)), np.zeros((len(kinds), width), bool)
-    numbers[:own], added = given.numbers, numbers[own:]
-    for span, piece in pieces(swept.block(batch)):
-        added[:width, span] = piece.numbers
-    for row, column in enumerate(swept.layout.columns):
+    finest, mass = effects.places[effects.finest], effects.masses[effects.finest]
+    # As whole steps of a grid, since sweeping leaves equal values apart by rounding, which depends on the order of the
+    # rows. A tree would split them. Whole numbers also take half the memory.
+    steps: np.ndarray = np.empty((swept.layout.width, batch.size), np.int32)
+    grids: list[float] = []
+    means, names = [], {kind: list[str]() for kind in kinds}
+    for name, column in zip(swept.layout.names, swept.layout.columns, strict=True):
         whole = _column(plain.layout, given, place[column])
-        whole = whole - whole.mean()
+        left, whole = effects.sweep(whole), whole - whole.mean()
         # A column that the effects do not touch, such as the year in a balanced panel, would only be offered twice.
-        if (whole - added[row]).std() > 1e-6 * (spread := whole.std()):
-            kept[0, row] = _round(added[row], added[row].std())
-            if "mean" in kinds:
-                added[width + row] = effects.means(whole[None])[0]
-                kept[1, row] = _round(added[width + row], spread)
-    for new, old in enumerate(np.flatnonzero(kept)):
-        added[new] = added[old]
-    names = tuple(compress((f"{name}[{kind}]" for kind in kinds for name in swept.layout.names), kept.flat))
-    block = Block(numbers[: own + len(names)], given.codes)
-    layout = plain.layout.beside(Layout(names, names, (), np.zeros(len(names))))
+        if (whole - left).std() > 1e-6 * (spread := whole.std()):
+            left = np.rint(left / (grid := left.std() / _GRID), out=left)
+            steps = steps.astype(float, copy=False) if np.abs(left).max() >= 2**31 else steps
+            steps[len(grids)] = left
+            grids.append(grid)
+            names["within"].append(f"{name}[within]")
+            by_level, grid = np.bincount(finest, effects.weights * whole) / mass, spread / _GRID
+            if "mean" in kinds and by_level[finest].std() > grid:
+                means.append(np.rint(by_level / grid) * grid)
+                names["mean"].append(f"{name}[mean]")
+    added, own, sizes = sum(map(tuple, names.values()), ()), len(given.numbers), np.array(grids)[:, None]
+    table = np.array(means).reshape(len(means), len(mass)).T.copy()
+
+    def make(rows: slice | Ints) -> Floats:
+        levels = finest[rows]
+        out = np.empty((own + len(added), len(levels)))
+        out[:own], out[own + len(sizes) :] = given.numbers[:, rows], table.take(levels, axis=0).T
+        np.multiply(steps[: len(sizes), rows], sizes, out=out[own : own + len(sizes)])
+        return out
+
+    block = deferred(make, (own + len(added), batch.size), effects.workers, given.codes)
+    layout = plain.layout.beside(Layout(added, added, (), np.zeros(len(added))))
     return replace(plain, layout=layout, block=lambda batch: block)
-
-
-def _round(values: Floats, spread: float) -> bool:
-    """Round in place to a millionth of `spread`, and say whether the values vary by more.
-
-    Sweeping leaves equal values apart by rounding, which depends on the order of the rows. A tree would split them.
-    """
-    grid = spread / 2**20
-    varies = values.std() > grid
-    values[:] = np.rint(values / grid) * grid
-    return bool(varies)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,20 +14,36 @@ from dmlframe.core.batches import Arm, Batch
 from dmlframe.equations.arms import Arms, arms_of
 from dmlframe.equations.base import Context
 from dmlframe.equations.contrasts import Contrast
+from dmlframe.equations.remembered import remembered
 from dmlframe.inference.sandwich import Influence, Meat, Sandwich
 from dmlframe.learners.task import Fitted
 
+Column = Callable[[Batch], Any]  # a value for each of a batch's rows
+
 
 class TreatmentCell(NamedTuple):
-    """The rows that have one treatment, within one arm of what was assigned. Arrays are over all the rows."""
+    """The rows that have one treatment, within one arm of what was assigned."""
 
     side: int  # of the contrast
     sign: float
     arm: Arm  # of what was assigned
-    chance: Floats  # of that arm
-    weights: Floats  # under which that arm stands for everybody; their mean is one
-    members: Mask
-    share: Floats | float  # the chance of the treatment in that arm, given the controls
+    chance: Column  # of that arm
+    members: Column
+    share: Column  # the chance of the treatment in that arm, given the controls
+
+
+class Weighted(NamedTuple):
+    """What one batch's rows count for in a doubly robust mean."""
+
+    members: Mask  # of any cell
+    inverse_weights: Floats  # what each row's own outcome counts for; some are negative for the compliers
+    model_weights: Sequence[Floats]  # what each cell's model of it counts for
+    presence: Floats  # the signal for belonging to the population
+
+    def correction(self, predictions: Sequence[Floats | float]) -> Floats:
+        """What the models of a variable, one for each cell, add to its inverse-weighted signal."""
+        first, *rest = (weights * own for weights, own in zip(self.model_weights, predictions, strict=True))
+        return sum(rest, first)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,77 +58,72 @@ class Potential:
     treated: Arm
     learnable: bool  # whether enough rows have the treatment for every fold to train on
     cells: Sequence[TreatmentCell]
-    scale: Floats  # how many rows each stands for; the mean is one
-    weights: Floats  # the caller's, which sum to one here
+    weighted: Callable[[Batch], Weighted]
 
     @staticmethod
     def of(arms: Arms, contrast: Contrast, side: int, uptakes: Sequence[Fitted] = ()) -> Potential:
         """Under one side of a contrast. With `uptakes`, the treatment's model in each, the arms are an instrument's."""
         context, pair = arms.context, (0, contrast.arm)
         design, place = context.design, pair[side]
-        (treatment,), weights = design.treatments, design.joined(lambda batch: batch.weights) / design.rows
-        treated, inverse = arms_of(treatment)[place], design.joined(lambda batch: contrast.weights(batch).arms)
-        has, chances = design.joined(treated.mask), design.joined(contrast.pair)
+        (treatment,) = design.treatments
+        treated = arms_of(treatment)[place]
 
         def cell(own: int) -> TreatmentCell:
-            arm, share = arms_of(arms.part)[pair[own]], 1.0
-            if uptakes:
-                taking = design.joined(uptakes[own].held_out)
-                share = taking if side else 1 - taking
-            sign, members = 1.0 if own == side else -1.0, has & design.joined(arm.mask)
-            return TreatmentCell(own, sign, arm, chances[own], inverse[own] / (weights @ inverse[own]), members, share)
+            arm = arms_of(arms.part)[pair[own]]
 
-        cells = [each for each in map(cell, (0, 1) if uptakes else (side,)) if each.members.any()]
-        scale = design.joined(lambda batch: contrast.weights(batch).scale * contrast.weights(batch).focus)
+            def share(batch: Batch) -> Floats | float:
+                if not uptakes:
+                    return 1.0
+                return uptakes[own].held_out(batch) if side else 1 - uptakes[own].held_out(batch)
+
+            members = cache(lambda batch: treated.mask(batch) & arm.mask(batch))
+            sign = 1.0 if own == side else -1.0
+            return TreatmentCell(own, sign, arm, lambda batch: contrast.pair(batch)[own], members, share)
+
+        def totals(batch: Batch) -> Floats:
+            focus, scale, inverse, _ = contrast.weights(batch)
+            return np.append(inverse @ batch.weights, (scale * focus) @ batch.weights)
+
+        cells = [each for each in map(cell, (0, 1) if uptakes else (side,)) if design.joined(each.members).any()]
+        *arm_means, scale_mean = design.sample.reduce(totals) / design.rows
+
+        def weighted(batch: Batch) -> Weighted:
+            focus, scale, inverse, _ = contrast.weights(batch)
+            members, own, scale = np.zeros(batch.size, bool), np.zeros(batch.size), scale * focus / scale_mean
+            of_models, presence = [], np.zeros(batch.size)
+            for each in cells:
+                weights = inverse[each.side] / (each.sign * arm_means[each.side])
+                members |= each.members(batch)
+                own += weights * each.members(batch)
+                of_models.append(each.sign * scale - weights)
+                presence += of_models[-1] * each.share(batch)
+            return Weighted(members, own, of_models, own + presence)
+
         learnable = context.census.arms[treatment.name][place].learnable
-        return Potential(context, treated, learnable, cells, scale / (weights @ scale), weights)
+        return Potential(context, treated, learnable, cells, remembered(weighted, context))
 
-    @cached_property
-    def counts(self) -> Floats:
-        """How many rows each is, under `frequencies`."""
-        return self.context.design.joined(lambda batch: batch.stands_for)
+    def members(self, batch: Batch) -> Mask:
+        return np.logical_or.reduce([cell.members(batch) for cell in self.cells])
 
-    @cached_property
-    def members(self) -> Mask:
-        return np.logical_or.reduce([cell.members for cell in self.cells])
-
-    @cached_property
-    def inverse_weights(self) -> Floats:
-        """What each row's own outcome counts for. Some are negative for the compliers."""
-        return sum(cell.sign * cell.weights * cell.members for cell in self.cells)  # type: ignore[return-value]
-
-    def correction(self, predictions: Sequence[Floats | float]) -> Floats:
-        """What the models of a variable, one for each cell, add to its inverse-weighted signal."""
-        first, *rest = (
-            cell.sign * (self.scale - cell.weights) * own for cell, own in zip(self.cells, predictions, strict=True)
-        )
-        return sum(rest, first)
-
-    @cached_property
-    def presence(self) -> Floats:
-        """Each row's signal for belonging to the population."""
-        return self.inverse_weights + self.correction([cell.share for cell in self.cells])
+    def average(self, values: Column) -> Any:
+        """The mean over all the rows, under the caller's weights. The rows lie on the values' last axis."""
+        design = self.context.design
+        return design.sample.reduce(lambda batch: values(batch) @ batch.weights) / design.rows
 
     @cached_property
     def mass(self) -> float:
         """One, or the share of compliers."""
-        return float(self.weights @ self.presence)
+        return float(self.average(lambda batch: self.weighted(batch).presence))
 
     @cached_property
     def effective_rows(self) -> float:
         """How many rows, drawn from the population itself, would be as precise as the weighted ones."""
-        return self.mass**2 / float(np.square(self.weights * self.inverse_weights) @ (1 / self.counts))
+        squares = self.average(
+            lambda batch: batch.weights * self.weighted(batch).inverse_weights ** 2 / batch.stands_for
+        )
+        return self.context.design.rows * self.mass**2 / float(squares)
 
-    def mean(self, values: Floats | Mask, predictions: Sequence[Floats]) -> tuple[Floats, Floats]:
-        """The mean of each of some variables, as (variables, rows), and each row's influence on it."""
-        signal = self.correction(predictions)
-        signal += self.inverse_weights * values
-        means = signal @ self.weights / self.mass
-        signal -= means[:, None] * self.presence
-        signal /= self.mass
-        return means, signal
-
-    def std_errors(self, influence: Floats) -> Floats:
+    def std_errors(self, influence: Column) -> Floats:
         """Of some means, with no small-sample correction. They only size windows and guards, and are not reported."""
         design = self.context.design
         sandwich = Sandwich("HC0", design.rows, tuple(len(keyed.ids) for keyed in design.clusters))
@@ -120,6 +131,6 @@ class Potential:
 
         def meat(batch: Batch) -> Meat:
             loadings = np.full((1, batch.size), 1 / design.rows)
-            return sandwich.meat(batch, Influence(loadings, influence[:, batch.span], lambda batch: loadings[0]))
+            return sandwich.meat(batch, Influence(loadings, influence(batch), lambda batch: loadings[0]))
 
         return np.sqrt(sandwich.covariance(design.sample.reduce(meat), 1).diagonal())

@@ -7,6 +7,7 @@ are shifted by `centre`. Indicators are never built: `first[c] + codes[c]` is th
 from __future__ import annotations
 
 import numpy as np
+from numpy import uint64
 
 from dmlframe.core.arrays import Codes, Floats, Ints
 from dmlframe.kernels.jit import kernel
@@ -144,3 +145,14 @@ def weighted_squares(numbers: Floats, codes: Codes, first: Ints, means: Floats, 
     for j in range(1 + len(numbers), len(means)):
         out[j] = out[j] * (1 - means[j]) ** 2 + max(out[0] - out[j], 0.0) * means[j] ** 2
     return out
+
+
+@kernel
+def add_by_cluster(numbers: Floats, means: Floats, pulls: Floats, place: Ints, sums: Floats) -> None:
+    """Add each row's pull, and its product with each number less `means[1:]`, to the row `place` of `sums`."""
+    for i in range(len(pulls)):
+        pull, cluster = pulls[i], uint64(place[i])
+        if pull != 0:
+            sums[cluster, 0] += pull
+            for j in range(len(numbers)):
+                sums[cluster, uint64(1 + j)] += (numbers[uint64(j), uint64(i)] - means[uint64(1 + j)]) * pull

@@ -16,10 +16,11 @@ from dmlframe.core.batches import Target
 from dmlframe.design.absorb import Within
 from dmlframe.learners.base import Learner
 from dmlframe.learners.penalised import Lasso
-from dmlframe.learners.steadiness import as_steady_as
+from dmlframe.learners.steadiness import as_steady_as, noise_share
 from dmlframe.learners.task import Fitted, Known, Task
 
 _ROUNDS = 2
+_MANY_ROWS = 200_000
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,21 @@ class Panel:
         swept, target = task.observed(batch) - line, _like(task.target, unexplained)
         features = task.work.once(self.within, self.within.levels)
         for _ in range(_ROUNDS):
-            fitted = replace(task, features=features, target=target).fit(self.learner)
+            # On many rows a round has a memo of its own, so that its columns go when it ends.
+            work = replace(task.work, memo={}) if task.rows > _MANY_ROWS else task.work
+            fitted = replace(task, work=work, features=features, target=target).fit(self.learner)
             predicted = fitted.held_out(batch)
+            if work is not task.work:
+                noise_share(fitted)
+                work.memo.clear()
+                batch.memo.pop(fitted.token, None)
             left = self.within.effects.sweep(predicted)
             size, shared = float(batch.weights @ left**2), float(batch.weights @ (left * swept))
             gain = min(max(shared / size, 0.0), 2.0) if size > 0 else 0.0
-            restored = unexplained + gain * (predicted - left)
-            target = _like(task.target, restored)
-        result = Known(task, lambda batch: line + left)
+            target = _like(task.target, unexplained + gain * (predicted - left))
+            del predicted
+        left += line
+        result = Known(task, lambda batch: left)
         result.notes, result.members = fitted.notes, fitted.members
         return as_steady_as(fitted, result)
 

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import special
 
 from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.batches import Block, Layout
+from dmlframe.core.workers import SERIAL
+from dmlframe.learners.rows import Rows
+from dmlframe.learners.task import Task
 
 _CACHED_VALUES = 100_000
 _SKEWED = 1.5  # a column this skewed, or with tails to match, also enters by its normal scores
@@ -73,6 +77,11 @@ class Bases:
         return out
 
 
+def bases_of(task: Task, rows: Rows) -> Bases:
+    """The bases of a sample, made once for every target and learner."""
+    return task.work.once(("bases", rows), lambda: Bases.of(rows.block, task.features.layout))
+
+
 @dataclass(frozen=True, eq=False)
 class Curves:
     """base^power or, for power 0, a hinge at `knot` that rises away from the base's mean."""
@@ -108,10 +117,11 @@ class Curves:
             else:
                 _multiply(bases, [base] * power, row)
 
-    def strengths(self, bases: Floats, residuals: Floats, used: Mask, wanted: Mask) -> Floats:
-        """For each fold, the largest t statistic among the `wanted` curves of each one's base, once freed of that base.
+    def strengths(self, bases: Floats, residuals: Floats, used: Mask, wanted: Mask, each: Any = SERIAL.map) -> Floats:
+        """For each fold, the largest t statistic among the `wanted` curves of each one's base, given that base.
 
         A fold has a row of `residuals`, which are 0 off the rows that it `used`. All folds share each curve's values.
+        `each` runs the jobs.
         """
         weights, found = np.concatenate([used.astype(float), residuals, residuals**2]).T, np.zeros(wanted.shape)
 
@@ -121,20 +131,23 @@ class Curves:
 
         ones, lines, line_squares = sums(np.ones((1, len(weights)))), sums(bases), sums(bases * bases)
         places, most = np.flatnonzero(wanted.any(axis=0)), max(_CACHED_VALUES // len(weights), 1)
-        for start in range(0, len(places), most):
+
+        def screen(start: int) -> None:
             some = self.only(part := places[start : start + most])
             values = np.empty((len(some), len(weights)))
             some.write(bases, values)
             curve, crossed, square = sums(values), sums(values * bases[some.base]), sums(np.square(values, out=values))
             line, line_square = lines[..., some.base], line_squares[..., some.base]
-            # The curve is freed of `level + slope · base`.
+            # The curve, less its projection `level + slope · base`.
             spread = line_square[0] - line[0] ** 2 / ones[0]
             varies = (some.power != 1) & (spread > 1e-10 * line_square[0])
             slope = varies * (crossed[0] - curve[0] * line[0] / ones[0]) / np.where(varies, spread, 1)
             level = (curve[0] - slope * line[0]) / ones[0]
             variance = square[2] + level**2 * ones[2] + slope**2 * line_square[2]
             variance += 2 * (level * slope * line[2] - level * curve[2] - slope * crossed[2])
-            found[:, part] = _t(curve[1] - level * ones[1] - slope * line[1], variance.clip(0), ones[2])
+            found[:, part] = _t_statistics(curve[1] - level * ones[1] - slope * line[1], variance.clip(0), ones[2])
+
+        each(screen, range(0, len(places), most))
         best = np.zeros((len(used), len(bases)))
         np.maximum.at(best.T, self.base, (found * wanted).T)
         return best[:, self.base] * wanted
@@ -161,7 +174,7 @@ class Products:
     def __len__(self) -> int:
         return self.factors.shape[1]
 
-    def only(self, kept: Mask) -> Products:
+    def only(self, kept: Mask | Ints) -> Products:
         return replace(self, factors=self.factors[:, kept])
 
     def write(self, bases: Floats, out: Floats) -> None:
@@ -180,7 +193,7 @@ class Products:
         right *= residual
         totals = (left @ right.T)[lead, last]
         variances = (np.square(left, out=left) @ np.square(right, out=right).T)[lead, last]
-        return _t(totals, variances, residual @ residual)
+        return _t_statistics(totals, variances, residual @ residual)
 
 
 @dataclass(frozen=True, eq=False)
@@ -211,17 +224,25 @@ class Dictionary:
             out[numbers:].clip(*self.limits, out=out[numbers:])
         return Block(out, block.codes)
 
-    def reach(self, terms: Floats, skipped: int) -> Floats:
-        """Limits twice as far from each term's mean as its values go, less the `skipped` most extreme at each end.
+    def reach(self, block: Block, skipped: int) -> tuple[Floats, Mask]:
+        """Limits for the terms, and the block's rows in which some term lies past them.
 
+        They are twice as far from each term's mean as its values go, less the `skipped` most extreme at each end.
         Hinges of the first part have none. They already go on as lines, and may be there to cancel a column's own.
         """
-        ordered = np.sort(terms, axis=1)
-        inner = ordered[:, skipped : terms.shape[1] - skipped]
-        limits = (2 * inner[:, [0, -1]] - inner.mean(axis=1, keepdims=True)).T[:, :, None]
-        assert isinstance(self.parts[0], Curves)
-        limits[:, np.flatnonzero(self.parts[0].power == 0)] = [[[-np.inf]], [[np.inf]]]
-        return limits
+        bases, rows = self.bases.values(block), block.numbers.shape[1]
+        limits, beyond, step = [np.empty((2, 0, 1))], np.zeros(rows, bool), max(_CACHED_VALUES // rows, 1)
+        for part in self.parts:
+            for start in range(0, len(part), step):
+                some = part.only(np.arange(start, min(start + step, len(part))))
+                some.write(bases, terms := np.empty((len(some), rows)))
+                inner = np.sort(terms, axis=1)[:, skipped : rows - skipped]
+                own = (2 * inner[:, [0, -1]] - inner.mean(axis=1, keepdims=True)).T[:, :, None]
+                if part is self.parts[0] and isinstance(some, Curves):
+                    own[:, some.power == 0] = [[[-np.inf]], [[np.inf]]]
+                beyond |= ((terms < own[0]) | (terms > own[1])).any(axis=0)
+                limits.append(own)
+        return np.concatenate(limits, axis=1), beyond
 
 
 def _multiply(bases: Floats, factors: list[int], out: Floats) -> None:
@@ -230,6 +251,6 @@ def _multiply(bases: Floats, factors: list[int], out: Floats) -> None:
         out *= bases[factor]
 
 
-def _t(totals: Floats, variances: Floats, squared_error: Floats) -> Floats:
+def _t_statistics(totals: Floats, variances: Floats, squared_error: Floats) -> Floats:
     """The robust t statistic of a covariance with the residual; 0 for a term that is only rounding."""
     return np.abs(totals) / np.sqrt(variances + 1e-12 * squared_error + 1e-300)

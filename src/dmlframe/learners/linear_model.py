@@ -9,11 +9,14 @@ import numpy as np
 
 from dmlframe.core.arrays import Codes, Floats
 from dmlframe.core.batches import Batch, Block, Layout
+from dmlframe.core.pieces import piecewise
 from dmlframe.kernels.products import linear_index
 from dmlframe.learners.task import Fitted, Task
 
 
 class Solution(NamedTuple):
+    """One fold's coefficients."""
+
     coefs: Floats  # the intercept at the layout's centre, then a slope for each column
     converged: bool = True
     penalty: float = 0.0
@@ -21,9 +24,13 @@ class Solution(NamedTuple):
 
 def index_of(layout: Layout, block: Block, coefs: Floats, models: Codes | None = None) -> Floats:
     """Each row times `coefs[models]`, or times the one vector `coefs`."""
-    if models is None:
-        coefs, models = coefs[None], np.zeros(block.numbers.shape[1], np.int32)
-    return linear_index(np.ascontiguousarray(block.numbers), block.codes, layout.first, layout.centre, coefs, models)
+    every, chosen = (coefs[None], np.zeros(block.codes.shape[1], np.int32)) if models is None else (coefs, models)
+
+    def index(span: slice, piece: Block) -> Floats:
+        numbers = np.ascontiguousarray(piece.numbers)
+        return linear_index(numbers, piece.codes, layout.first, layout.centre, every, chosen[span])
+
+    return piecewise(block, index)
 
 
 def expit(index: Floats) -> Floats:
@@ -31,6 +38,8 @@ def expit(index: Floats) -> Floats:
 
 
 class LinearModel(Fitted):
+    """A linear or logistic model for each fold."""
+
     def __init__(self, task: Task, solutions: Sequence[Solution], logistic: bool, selects: bool) -> None:
         super().__init__(task)
         self.coefs = np.array([solution.coefs for solution in solutions])

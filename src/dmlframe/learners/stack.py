@@ -13,6 +13,7 @@ from dmlframe.core.arrays import Codes, Floats
 from dmlframe.core.batches import Batch, Block
 from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import Folds
+from dmlframe.core.memory import hand_back
 from dmlframe.learners.base import Learner
 from dmlframe.learners.names import labelled
 from dmlframe.learners.task import CrossFitter, Fitted, Member, Sum, Task
@@ -80,9 +81,15 @@ def with_held_out_rows(task: Task) -> Task:
     )
 
 
-def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = False) -> Fitted:
+def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = False) -> Blend:
+    """Cross-fit every member, and average them with the weights of least out-of-fold squared error."""
     crossed = with_held_out_rows(task)
-    fits = task.sample.sharing_passes(*(partial(crossed.fit, member) for member in members.values()))
+
+    def fit_member(member: CrossFitter) -> Fitted:
+        hand_back(task.work.rows)  # each member's arrays would otherwise come on top of what the last one freed
+        return crossed.fit(member)
+
+    fits = task.sample.sharing_passes(*(partial(fit_member, member) for member in members.values()))
 
     def summarise(batch: Batch) -> tuple[Floats, float]:
         errors = np.array([_bounded(task, fit.held_out(batch)) for fit in fits]) - crossed.observed(batch)
@@ -95,8 +102,25 @@ def stack(task: Task, members: Mapping[str, CrossFitter], best_only: bool = Fals
     used = [(weight, task.fit(member)) for weight, member in zip(weights, members.values(), strict=True) if weight > 0]
     table = (Member(*row) for row in zip(members, losses * task.target.scale**2, weights, strict=True))
     blend = Blend(task, used, tuple(table), float(weights @ products @ weights) / mass * task.target.scale**2)
+    blend.member_tokens = tuple(fit.token for fit in fits)
     blend.kept = next((fit.kept for fit in fits if fit.kept is not None and crossed is task), None)
     return blend
+
+
+def forget_members(blend: Blend, inner: Blend) -> None:
+    """Keep a stack's own held-out predictions, in place of a column for each member and for a stack `inner` to it.
+
+    The members must have kept their models, from which they would predict again if they were asked.
+    """
+    tokens = {*blend.member_tokens, inner.token} - {blend.token}
+
+    def replace_them(batch: Batch) -> None:
+        blend.held_out(batch)
+        for token in tokens:
+            batch.memo.pop(token, None)
+
+    blend.task.sample.each(replace_them, blend.task.sample.resident or ())
+    hand_back(blend.task.work.rows)
 
 
 def _mixture(products: Floats) -> Floats:
@@ -126,6 +150,8 @@ def _bounded(task: Task, predictions: Floats) -> Floats:
 
 class Blend(Sum):
     """A stack's members, each kept within 0 and 1 if the target is."""
+
+    member_tokens: tuple[object, ...] = ()  # under which batches remember the members' predictions
 
     def __init__(
         self, task: Task, parts: Sequence[tuple[float, Fitted]], members: tuple[Member, ...], loss: float

@@ -43,7 +43,7 @@ def without(term: Term, place: int) -> Term:
     return term[:place] + term[place + 1 :]
 
 
-class Table(dict[Term, Floats]):
+class TermValues(dict[Term, Floats]):
     """The values of terms on some rows, each worked out when it is first asked for."""
 
     def __init__(self, columns: Floats) -> None:
@@ -56,10 +56,12 @@ class Table(dict[Term, Floats]):
             return self[term]
         return self[term[:-1]] * self[term[-1:]]
 
-    def of(self, terms: Sequence[Term]) -> Floats:
+    def of(self, terms: Sequence[Term], keep: bool = True) -> Floats:
+        """(terms, rows). Without `keep`, any last factors that are new are not remembered."""
         out = np.empty((len(terms), self.columns.shape[1]))
         for row, term in zip(out, terms, strict=True):
-            np.multiply(self[term[:-1]], self[term[-1:]], out=row)
+            last = self[term[-1:]] if keep or term[-1:] in self else term[-1].values(self.columns)
+            np.multiply(self[term[:-1]], last, out=row)
         return out
 
 
@@ -69,7 +71,7 @@ class Surface(NamedTuple):
     terms: tuple[Term, ...]
     coefs: Floats
 
-    def values(self, table: Table) -> Floats:
+    def values(self, table: TermValues) -> Floats:
         total = np.zeros(table.columns.shape[1])
         for coef, term in zip(self.coefs.tolist(), self.terms, strict=True):
             total += coef * table[term]

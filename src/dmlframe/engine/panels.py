@@ -30,17 +30,19 @@ def prepare_panel(first: FirstPass, plan: Plan) -> list[Prepared]:
     schema, roles = first.schema, first.schema.roles
     limits.check_rows(schema, first.profile)
     assert isinstance(first.raws, Resident)
-    workers, (raw, notes) = first.raws.workers, without_stray_periods(first.raws.batches[0], schema)
+    workers, (raw, notes) = first.raws.workers, without_stray_periods(first.raws.batches[0], schema, first.profile)
     first = FirstPass.of(Resident([raw], workers), schema) if notes else first
     profile = first.profile
-    panel = panel_of(raw, schema, plan.bytes_allowed)
+    panel = panel_of(raw, schema, profile, plan.bytes_allowed)
     limits.check_values(schema, profile)
     rows = _encoded(first, raw, panel)
     check_wild(Survey.of(rows), profile)
     named, ids, cluster = _clusters(rows, raw, panel, plan)
     batch = _of_clusters(rows, named, ids, cluster)
-    strata = np.zeros(len(ids), np.int32)
-    np.maximum.at(strata, cluster, (panel.first_on % NEVER).astype(np.int32)[panel.unit])
+    strata = (panel.first_on % NEVER).astype(np.int32)
+    if cluster is not panel.unit:
+        of_rows, strata = strata[panel.unit], np.zeros(len(ids), np.int32)
+        np.maximum.at(strata, cluster, of_rows)
     design = replace(
         rows,
         sample=Resident([batch], workers),

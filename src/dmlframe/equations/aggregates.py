@@ -53,7 +53,7 @@ def average(
         shown = (values - values.sum() * mass)[treated > 0]
         added += np.maximum(_borrowed(cells, shares) - shown @ shown, 0)
     terms = Terms(values, mass[None], np.ones((1, size)))
-    noise = Noise((compared if thin else np.hypot(treated, compared))[None], np.zeros(size))
+    noise = Noise((compared if thin else np.sqrt(treated**2 + compared**2))[None], np.zeros(size))
     shift = math.hypot(math.sqrt(added), shares @ [cell.shift for cell in cells])
     remarks = [_BORROWED] * thin + [_CONCENTRATED] * _is_few(compared)
     remarks += list(dict.fromkeys(note for cell in cells for note in cell.remarks))[:_MOST_NOTES]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
 
-from dmlframe.core.arrays import Mask
+from dmlframe.core.arrays import Codes, Mask
 from dmlframe.core.batches import Arm, Batch, Target, bare_batch
 from dmlframe.core.folds import Folds, Split
 from dmlframe.core.samples import Resident
@@ -16,13 +18,17 @@ from dmlframe.design.build import Long, Treatment
 from dmlframe.design.limits import FEWEST_IN_ARM
 from dmlframe.design.roles import Name
 from dmlframe.equations.base import Context
-from dmlframe.equations.comparisons import COMPARED, STAND_IN, TREATED, Comparison
+from dmlframe.equations.cell_lines import fit_together
+from dmlframe.equations.comparisons import COMPARED, COMPARED_BEFORE, STAND_IN, TREATED, Comparison
 from dmlframe.equations.contrasts import Contrast
 from dmlframe.equations.propensity import Propensity
 from dmlframe.kernels.hashing import scramble
 from dmlframe.learners.task import Fitted, Known, Workspace
 
 _FEWEST_TO_TRAIN = 4  # rows in every training set
+# The sets of rows that something is learned from, by the parts in them: each part, and then the propensity's two sides.
+_SETS = np.vstack([np.eye(STAND_IN, STAND_IN + 1, dtype=int), [1, 0, 1, 0, 0], [0, 1, 0, 1, 1]])
+_SIDES = slice(STAND_IN, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,17 +46,11 @@ class CellRows:
 
     @cached
     def batch(self) -> Batch:
-        rows, parts, whole = self.comparison.rows, self.comparison.parts, self.long.batch
-        clusters = self.context.design.batch.ids[self.clusters]
-        ids = whole.ids[rows] if self.long.panel.table is None else self.long.panel.ids[self.long.panel.unit[rows]]
-        ids[parts == STAND_IN] = scramble(ids[parts == STAND_IN], 1)  # such a unit may also be compared with
-        weights, shared = self.comparison.weights, self.long.is_clustered
-        batch = bare_batch(weights / weights.mean(), ids, clusters[None][: int(shared)], rows)
-        return replace(batch, controls=self.comparison.controls)
-
-    @cached
-    def clusters(self) -> np.ndarray:
-        return self.long.cluster[self.comparison.rows]
+        own = self.comparison
+        ids, stand_ins = own.ids.copy(), own.parts == STAND_IN
+        ids[stand_ins] = scramble(ids[stand_ins], 1)  # such a unit may also be compared with
+        clusters = self.context.design.batch.ids[own.clusters[None][: int(self.long.is_clustered)]]
+        return replace(bare_batch(own.weights / own.weights.mean(), ids, clusters, own.rows), controls=own.controls)
 
     @cached
     def outcomes(self) -> list[Target]:
@@ -65,7 +65,7 @@ class CellRows:
 
     @cached
     def is_compared(self) -> Mask:
-        return (self.comparison.parts % 2 == COMPARED) & (self.comparison.parts != STAND_IN)
+        return (self.comparison.parts == COMPARED) | (self.comparison.parts == COMPARED_BEFORE)
 
     @cached
     def local(self) -> Context:
@@ -76,65 +76,81 @@ class CellRows:
         controls = controls.without(self.comparison.unmeasured) if self.comparison.unmeasured else controls
         work = Workspace(
             sample, batch.size, (*self.outcomes, self.cohort), bool(len(batch.clusters)), whole.max_train_rows,
-            whole.memory_limit, len(np.unique(self.clusters)) if len(batch.clusters) else None,
+            whole.memory_limit, len(np.unique(self.comparison.clusters)) if len(batch.clusters) else None,
             len(self.outcomes), controls.layout.width,
         )  # fmt: skip
-        design, refold = replace(context.design, sample=sample, rows=batch.size, controls=controls), context.refold
-        again = refold and (lambda split: work.once(("folds", split), lambda: self._refolded(refold(split))))
+        design = replace(context.design, sample=sample, rows=batch.size, controls=controls)
+        again = context.refold and (lambda split: work.once(("folds", split), lambda: self._refolded(split)))
         return replace(context, design=design, work=work, folds=self._folds(context.folds), refold=again)
 
     def _folds(self, folds: Folds) -> Folds:
         """Every comparison has the same clusters in each fold."""
-        block, rank = (each[self.clusters] for each in folds.split.place(self.context.design.batch))
+        block, rank = (each.take(self.comparison.clusters) for each in folds.split.place(self.context.design.batch))
         return Folds(Split.of_rows(folds.split.blocks, block, rank), folds.training)
 
-    def _refolded(self, folds: Folds) -> Folds:
-        first, folds = self.local.folds, self._folds(folds)
-        masks = [self.is_compared, ~self.is_compared, *(self.comparison.parts == part for part in range(STAND_IN))]
-        return folds if all(self._trains(folds, rows) >= self._trains(first, rows) for rows in masks) else first
+    def _trains(self, blocks: Codes) -> Mask:
+        """(splits, `_SETS`), from the rows' blocks in each split: whether every fold has enough such rows outside."""
+        training, parts = self.context.folds.training, _SETS.shape[1]
+        cells = (np.arange(len(blocks))[:, None] * training.shape[1] + blocks) * parts + self.comparison.parts
+        counts = np.bincount(cells.ravel(), minlength=len(blocks) * training.shape[1] * parts)
+        return (training @ counts.reshape(len(blocks), -1, parts) @ _SETS.T).min(axis=1) >= _FEWEST_TO_TRAIN
 
-    def _trains(self, folds: Folds, rows: Mask) -> bool:
-        """Whether each fold has enough of these rows outside it."""
-        counts = np.bincount(folds.split.block(self.batch)[rows], minlength=folds.split.blocks)
-        return bool((folds.training @ counts).min() >= _FEWEST_TO_TRAIN)
+    @cached
+    def _trained(self) -> Mask:
+        return self._trains(self.local.folds.split.block(self.batch)[None])[0]
 
-    @property
+    def _is_usable(self, blocks: Codes) -> Mask:
+        """Whether each further split leaves enough rows to learn all that the first does. If not, the first stands in."""
+        return (self._trains(blocks) >= self._trained).all(axis=1)
+
+    def _refolded(self, split: int) -> Folds:
+        assert self.context.refold is not None
+        folds = self._folds(self.context.refold(split))
+        return folds if self._is_usable(folds.split.block(self.batch)[None])[0] else self.local.folds
+
+    def _further_blocks(self, count: int) -> Codes:
+        """The blocks that `_refolded` gives, for the splits from 1 up to `count`."""
+        context, refold = self.context, self.context.refold
+        assert refold is not None
+
+        def of_clusters() -> Codes:
+            return np.array([refold(split).split.block(context.design.batch) for split in range(1, count)])
+
+        blocks = context.work.once(("blocks", context.folds, count), of_clusters).take(self.comparison.clusters, axis=1)
+        return np.where(self._is_usable(blocks)[:, None], blocks, self.local.folds.split.block(self.batch))
+
+    def _fit(self, role: str, targets: Sequence[Target], arm: Arm | None = None) -> list[Fitted]:
+        local = self.local
+        found = fit_together(local, role, targets, arm, self._further_blocks)
+        return found or local.together([partial(local.fit, role, target, arm) for target in targets])
+
+    @cached
     def contrast(self) -> Contrast:
-        return self.local.work.once("contrast", self._contrast)
-
-    def _contrast(self) -> Contrast:
         """The odds of being in the cohort. They are the same for all if either side has too few rows to learn them."""
-        local, sides = self.local, (self.is_compared, ~self.is_compared)
-        counts = tuple(int(np.count_nonzero(side)) for side in sides)
+        local, compared = self.local, int(np.count_nonzero(self.is_compared))
+        counts = compared, self.batch.size - compared
         fit: Fitted = Known(local.task("d", self.cohort), self.cohort.centre)
-        if (
-            local.propensity is None
-            and min(counts) >= FEWEST_IN_ARM
-            and all(self._trains(local.folds, s) for s in sides)
-        ):
-            fit = local.fit("d", self.cohort)
+        if local.propensity is None and min(counts) >= FEWEST_IN_ARM and self._trained[_SIDES].all():
+            (fit,) = self._fit("d", [self.cohort])
         part = Treatment(self.cohort.name, (self.cohort,), (None,), ("untreated", "treated"), counts)
         return Contrast(Propensity(part, [fit], local.clip), 1, treated_only=True)
 
-    def models(self, outcome: Target) -> list[Fitted]:
-        """The outcome's model in each part. A panel's treated need none, and too few treated get the compared's."""
-        local, parts, fits = self.local, self.comparison.parts, list[Fitted]()
-        period = self.comparison.cells[self.outcomes.index(outcome)][1]
-        cell = f"cohort {self.long.panel.title(self.comparison.cohort)}, period {self.long.panel.title(period)}"
-        for part in range(1 if self.long.panel.table is not None else STAND_IN):
-            rows = parts == part
-            label = "compared" if part % 2 == COMPARED else "treated"
-            label = f"{cell}: {label}{' before' if part > TREATED else ''}"
-            arm = Arm(self._parts, part, int(np.count_nonzero(rows)), label)
-            if part % 2 == TREATED and not self._trains(local.folds, rows):
+    def models(self) -> list[tuple[Fitted, ...]]:
+        """Each outcome's model in each part. A panel's treated need none, and too few treated get the compared's."""
+        own, is_panel, fits = self.comparison, self.long.panel.table is not None, list[list[Fitted]]()
+        for part in range(1 if is_panel else STAND_IN):
+            rows = own.parts == part
+            side = f": {'compared' if part % 2 == COMPARED else 'treated'}{' before' if part > TREATED else ''}"
+            # Cells share their cross-products only under one arm, so its label gets the cell's name later.
+            arm = Arm(self._parts, part, int(np.count_nonzero(rows)), "" if is_panel else side)
+            if self._trained[part]:
+                fits.append(self._fit("y", self.outcomes, arm))
+            elif part % 2 == TREATED:
                 fits.append(fits[-1])
-            elif self._trains(local.folds, rows):
-                fit = local.fit("y", outcome, replace(arm, label=cell if self.long.panel.table is not None else label))
-                fits.append(fit)
             else:
-                mean = np.average(outcome.values(self.batch), weights=self.batch.weights * rows)
-                fits.append(Known(local.task("y", outcome, arm), float(mean)))
-        return fits
+                means = np.average(own.outcomes, axis=1, weights=self.batch.weights * rows).tolist()
+                fits.append(list(map(Known, (self.local.task("y", each, arm) for each in self.outcomes), means)))
+        return list(zip(*fits, strict=True))
 
     @cached
     def _parts(self) -> Target:

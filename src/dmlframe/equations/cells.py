@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,8 +55,7 @@ def cells_of(context: Context, long: Long, comparison: Comparison) -> list[Cell]
     rows = _Means(context, long, comparison)
     if not rows.learns:
         return [rows.cell(place, None) for place in range(len(comparison.cells))]
-    jobs: list[Callable[[], Any]] = [lambda: rows.contrast, *(partial(rows.models, each) for each in rows.outcomes)]
-    _, *models = rows.local.together(jobs)
+    _, models = rows.local.together([lambda: rows.contrast, rows.models])
     cells = [rows.adjusted(place, fits) for place, fits in enumerate(models)]
     rows.local.work.forget()
     return cells
@@ -76,8 +74,8 @@ class _Means(CellRows):
         return 1.0 * (self.comparison.parts == np.arange(STAND_IN if self.long.panel.table is None else 2)[:, None])
 
     @cached
-    def signs(self) -> Floats:
-        return _SIGNS[self.comparison.parts]
+    def signed_weights(self) -> Floats:
+        return _SIGNS.take(self.comparison.parts) * self.weights
 
     @cached
     def focus(self) -> Floats:
@@ -109,7 +107,7 @@ class _Means(CellRows):
         return weights
 
     def _summed(self, values: Floats) -> Floats:
-        return self.long.summed(self.comparison.rows, values, self.context.design.rows)
+        return np.bincount(self.comparison.clusters, values, self.context.design.rows)
 
     @cached
     def shares(self) -> list[Floats]:
@@ -126,11 +124,13 @@ class _Means(CellRows):
             residual = residual - predictions[0]
         elif predictions is not None:
             signal, residual = signs @ predictions, residual - np.choose(own.parts, predictions, mode="wrap")
-        means = self.members @ (self.weights * residual)
-        estimate = float(np.sum(self.focus * signal) + signs @ means)
+        means, level = self.members @ (self.weights * residual), self.focus @ signal if np.ndim(signal) else 0.0
+        estimate = float(level + signs @ means)
         if predictions is None or self.adapts:  # which counts that each part's weights were scaled to 1
-            signal, residual = signal + signs @ means, residual - means @ self.members
-        pulls = self._summed(self.focus * (signal - estimate) + self.signs * self.weights * residual)
+            signal, residual = signal - level, residual - means @ self.members
+        else:
+            signal = signal - estimate
+        pulls = self._summed(self.focus * signal + self.signed_weights * residual)
         (name, period), (treated, compared) = own.cells[place], self.shares
         unmeasured = () if self.context.method == "unadjusted" else own.unmeasured
         return Cell(
@@ -141,9 +141,12 @@ class _Means(CellRows):
         """The cell with its controls, with what its learners report and the verdict on overlap."""
         batch, title = self.batch, self.long.panel.title(self.comparison.cohort)
         predictions = np.array([fit.held_out(batch) for fit in fits])
-        roles = {"y": list(dict.fromkeys(fits)), "d": self.contrast.propensity.fits}
-        nuisances = {role: [self._summary(fit) for fit in own] for role, own in roles.items()}
-        cell = self.cell(place, predictions)._replace(nuisances=nuisances, inflation=inflation(*roles.values()))
+        own = list(dict.fromkeys(fits))
+        name = f"cohort {title}, period {self.long.panel.title(self.comparison.cells[place][1])}"
+        models = [each._replace(arm=f"{name}{each.arm}") for each in map(self._summary, own)]
+        nuisances = {"y": models, "d": self._propensity_summaries}
+        widened = inflation(own, self.contrast.propensity.fits)
+        cell = self.cell(place, predictions)._replace(nuisances=nuisances, inflation=widened)
         if isinstance(fits[COMPARED], Known):
             few = f"In some periods the cohort of {title} has too few units to compare with, for a learner to adjust."
             return cell._replace(alerts=(few,))
@@ -151,7 +154,7 @@ class _Means(CellRows):
         noise = float(np.sqrt(residual @ residual / self.members[COMPARED].sum()))
         trend = predictions[COMPARED] - (predictions[COMPARED_BEFORE] if len(fits) > 1 else 0)
         try:
-            shift, alert = self._beyond_reach() * noise, None
+            shift, alert = self._beyond_reach * noise, None
             if not self.contrast.propensity.known:
                 error = float(cell.pulls @ cell.pulls) ** 0.5
                 unreached, alert = overlap_shift(self.local.design, self.contrast, trend, residual, error)
@@ -164,6 +167,11 @@ class _Means(CellRows):
         summary = Nuisance.measured(fit)
         return summary if fit.task.rows >= _JUDGED else summary._replace(learned_from=0)
 
+    @cached
+    def _propensity_summaries(self) -> list[Nuisance]:
+        return [self._summary(fit) for fit in self.contrast.propensity.fits]
+
+    @cached
     def _beyond_reach(self) -> float:
         """The share of the treated that are like no compared row, where a propensity cannot show it.
 

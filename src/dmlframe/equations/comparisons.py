@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlframe.core.arrays import Codes, Floats, Ints, Mask
+from dmlframe.core.arrays import Codes, Floats, Hashes, Ints, Mask
 from dmlframe.core.batches import Block
 from dmlframe.design.build import Design, Long
 from dmlframe.design.limits import FEWEST_CLUSTERS_IN_ARM, FEWEST_IN_ARM
@@ -30,6 +30,8 @@ class Comparison(NamedTuple):
     cells: Sequence[tuple[Name, int]]  # the outcome and the period of each
     outcomes: Floats  # (cells, rows)
     rows: Ints  # of the long frame
+    ids: Hashes  # what learners draw their samples from
+    clusters: Ints  # the design's row that each belongs to
     weights: Floats
     parts: Codes
     controls: Block
@@ -53,7 +55,7 @@ class Comparisons(ABC):
     def of(self, cohort: int) -> Iterator[Comparison]: ...
 
     @abstractmethod
-    def rows_in(self, period: int) -> Ints: ...
+    def rows_of(self, units: Mask, period: int) -> Ints: ...
 
     @cached_property
     def _timing(self) -> tuple[Ints, Mask]:
@@ -84,8 +86,8 @@ class Comparisons(ABC):
         """The units of the cohorts that are too small to learn a propensity for."""
         small = np.zeros(len(self.long.panel.ids), bool)
         for cohort in self.cohorts:
-            rows, units = self.rows_in(self.base(cohort)), self.treated(cohort)
-            clusters = np.bincount(self.long.cluster[rows[units[self.long.panel.unit[rows]]]])
+            units = self.treated(cohort)
+            clusters = np.bincount(self.long.cluster[self.rows_of(units, self.base(cohort))])
             if clusters.sum() < FEWEST_IN_ARM or np.count_nonzero(clusters) < FEWEST_CLUSTERS_IN_ARM:
                 small |= units
         return small

@@ -27,6 +27,10 @@ class CrossSections(Comparisons):
     def rows_in(self, period: int) -> Ints:
         return np.flatnonzero(self.long.panel.period == period)
 
+    def rows_of(self, units: Mask, period: int) -> Ints:
+        rows = self.rows_in(period)
+        return rows[units[self.long.panel.unit[rows]]]
+
     @cached_property
     def _sizes(self) -> Floats:
         """Each row's weight over the number of periods in which its unit is seen."""
@@ -62,8 +66,9 @@ class CrossSections(Comparisons):
                         whole, self._sizes[whole] * (present | ~moved)[panel.unit[whole]], self.design.rows
                     )
                     yield Comparison(
-                        cohort, [(name, period)], values[None, kept], some, weights[kept], parts[kept],
-                        self.long.batch.controls.take(some), unmeasured, mass, dropped, (_MOVED,) if moved else (),
+                        cohort, [(name, period)], values[None, kept], some, self.long.batch.ids[some],
+                        self.long.cluster[some], weights[kept], parts[kept], self.long.batch.controls.take(some),
+                        unmeasured, mass, dropped, (_MOVED,) if moved else (),
                     )  # fmt: skip
 
     def _weights(self, rows: Ints, parts: Codes, usable: Mask) -> tuple[Floats, np.bool_]:

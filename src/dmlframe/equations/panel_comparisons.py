@@ -20,13 +20,16 @@ class PanelComparisons(Comparisons):
         assert self.long.panel.table is not None
         return self.long.panel.table
 
-    def rows_in(self, period: int) -> Ints:
-        return self.table[period][self.table[period] >= 0]
+    def rows_of(self, units: Mask, period: int) -> Ints:
+        return self.table[period][units & (self.table[period] >= 0)]
 
     @cached_property
     def _wide(self) -> dict[Name, Floats]:
         """Each outcome as (periods, units), with NaN where there is no row."""
-        return {name: np.append(self.outcome(name), np.nan)[self.table] for name in self.design.schema.roles.y}
+        wide = {name: self.outcome(name).take(self.table) for name in self.design.schema.roles.y}
+        for values in wide.values():
+            values[self.table < 0] = np.nan
+        return wide
 
     def of(self, cohort: int) -> Iterator[Comparison]:
         table, title, base, treated = self.table, self.long.panel.title, self.base(cohort), self.treated(cohort)
@@ -45,20 +48,26 @@ class PanelComparisons(Comparisons):
             f"values of {title(period)}."
             for name, period in earlier.items()
         )
-        stand_ins = np.flatnonzero(usable & self.stand_ins(treated))
+        # The long rows lie far apart, so the cohort reads its own once, and each comparison takes some of those.
+        stand_ins = usable & self.stand_ins(treated)
+        units = np.flatnonzero(usable & (sides[0] | sides[1]) | stand_ins)
+        rows, stand_ins = table[base].take(units).astype(np.int64), np.flatnonzero(stand_ins[units])
+        controls = self._controls(rows, {name: table[period, units] for name, period in earlier.items()})
+        every = rows, self.long.panel.ids.take(units), self.long.cluster.take(rows), self.long.batch.weights.take(rows)
         for members, cells in self._alike(cohort, usable):
-            units = np.concatenate([members, stand_ins])
-            changes = np.zeros((len(cells), len(units)))
+            chosen = np.concatenate([np.flatnonzero(members.take(units)), stand_ins])
+            own, changes = units.take(chosen[: len(chosen) - len(stand_ins)]), np.zeros((len(cells), len(chosen)))
             for out, (name, period) in zip(changes, cells, strict=True):
-                out[: len(members)] = self._wide[name][period].take(members) - self._wide[name][base].take(members)
-            rows = table[base].take(units)
-            parts = np.append(treated[members], np.full(len(stand_ins), STAND_IN)).astype(np.int32)
-            controls = self._controls(rows, {name: table[period, units] for name, period in earlier.items()})
-            weights = self.long.batch.weights[rows]
-            mass = self.long.summed(rows, weights * (parts == TREATED), self.design.rows)
-            yield Comparison(cohort, cells, changes, rows, weights, parts, controls, unmeasured, mass, dropped, notes)
+                np.subtract(self._wide[name][period].take(own), self._wide[name][base].take(own), out=out[: len(own)])
+            parts = np.concatenate([treated.take(own), np.full(len(stand_ins), STAND_IN)], dtype=np.int32)
+            rows, ids, clusters, weights = (values.take(chosen) for values in every)
+            mass = np.bincount(clusters, weights * (parts == TREATED), self.design.rows)
+            yield Comparison(
+                cohort, cells, changes, rows, ids, clusters, weights, parts, controls.take(chosen), unmeasured, mass,
+                dropped, notes,
+            )  # fmt: skip
 
-    def _alike(self, cohort: int, usable: Mask) -> Iterator[tuple[Ints, list[tuple[Name, int]]]]:
+    def _alike(self, cohort: int, usable: Mask) -> Iterator[tuple[Mask, list[tuple[Name, int]]]]:
         """Each set of units with both sides among them, and the outcomes and periods that have just those units."""
         base, treated = self.base(cohort), self.treated(cohort)
         alike: dict[bytes, list[tuple[Name, int]]] = defaultdict(list)
@@ -68,9 +77,9 @@ class PanelComparisons(Comparisons):
                 members = seen & ~np.isnan(wide[period]) & (treated | self.untreated(cohort, period))
                 alike[np.packbits(members).tobytes()].append((name, period))
         for key, cells in alike.items():
-            units = np.flatnonzero(np.unpackbits(np.frombuffer(key, np.uint8)))
-            if 0 < np.count_nonzero(treated[units]) < len(units):
-                yield units, cells
+            members = np.unpackbits(np.frombuffer(key, np.uint8), count=len(usable)).view(bool)
+            if 0 < np.count_nonzero(treated & members) < np.count_nonzero(members):
+                yield members, cells
 
     def _controls(self, rows: Ints, others: Mapping[Name, Ints]) -> Block:
         """The controls in some rows, with a few of them from `others`."""

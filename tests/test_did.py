@@ -19,6 +19,7 @@ from scipy import stats
 
 import dmlframe
 from dmlframe import DMLError, DMLWarning
+from dmlframe.equations import cell_learning
 from dmlframe.estimands import DiD
 
 FOLDER = Path(__file__).parent / "data"
@@ -61,6 +62,37 @@ def test_with_controls_the_cells_are_doubleml_s(case):
     found = DATA.dml.fit("y", "d", X, estimand=did(CELLS, **own), **textbook, **options)
     found = found.filter(pl.col("event_time") >= 0).select(*CELLS, "estimate", "std_error")
     assert_allclose(found.to_numpy(), THEIRS[f"DoubleML {case}"], rtol=1e-7)
+
+
+SOME = DATA.filter(STORE % 5 == 0)  # few enough that fits are averaged over several splits
+# The frame, the call's options, and whether some fit has no clear optimum and must be left to the learner.
+SMALL = {
+    "several splits": (SOME, {}, False),
+    "least squares": (SOME, {"learner": "ols"}, False),
+    "clusters and weights": (DATA.with_columns(chain=STORE // 6), {"cluster": "chain", "weights": "weight"}, False),
+    "collinear": (DATA.with_columns(price=pl.format("kind {}", STORE % 3)), {}, False),
+    "cross-sections of 0 and 1": (
+        DATA.with_columns(y=pl.col("row") % 3 == 0),
+        {"estimand": did(CELLS, unit="cohort"), "cluster": []},
+        False,
+    ),
+    "one store stands out": (DATA.with_columns(price=STORE == 7), {}, True),
+}
+
+
+@pytest.mark.parametrize("case", SMALL)
+def test_small_cells_fitted_together_equal_those_fitted_one_at_a_time(case, monkeypatch):
+    (frame, options, hard), together, found = SMALL[case], cell_learning.fit_together, []
+    options = {"estimand": did(CELLS), "learner": "linear"} | options
+    monkeypatch.setattr(cell_learning, "fit_together", lambda *given: found.append(together(*given)) or found[-1])
+    with quiet():
+        fast = frame.dml.analyze("y", "d", X, n_jobs=1, **options)
+        monkeypatch.setattr(cell_learning, "fit_together", lambda *given: None)
+        slow = frame.dml.analyze("y", "d", X, **options)
+    assert (None in found) == hard
+    assert frame is not SOME or max(fit.splits for fits in found for fit in fits) > 1
+    assert_frame_equal(fast.tidy(), slow.tidy(), rel_tol=1e-7)
+    assert_frame_equal(fast.learners(), slow.learners(), rel_tol=1e-7)
 
 
 def test_two_periods_give_welchs_standard_error_of_the_changes():

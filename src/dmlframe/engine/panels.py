@@ -10,6 +10,7 @@ from dmlframe.core.arrays import Hashes, Ints, one_each
 from dmlframe.core.batches import Batch, bare_batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Resident
+from dmlframe.core.workers import SERIAL
 from dmlframe.design import limits
 from dmlframe.design.build import Design, Long, Treatment, build
 from dmlframe.design.census import Census, Count
@@ -24,6 +25,8 @@ from dmlframe.inference.sandwich import Sandwich
 from dmlframe.kernels.hashing import hash_in_order, scramble
 from dmlframe.learners.task import Workspace
 from dmlframe.planning.plan import Plan
+
+_WORTH_THREADS = 100_000  # values of the controls in one period
 
 
 def prepare_panel(first: FirstPass, plan: Plan) -> list[Prepared]:
@@ -45,7 +48,7 @@ def prepare_panel(first: FirstPass, plan: Plan) -> list[Prepared]:
         np.maximum.at(strata, cluster, of_rows)
     design = replace(
         rows,
-        sample=Resident([batch], workers),
+        sample=Resident([batch], SERIAL if _is_light(rows, panel, plan) else workers),
         rows=len(ids),
         treatments=tuple(Treatment(part.name, (), part.contrasts) for part in rows.treatments),
         clusters=(),
@@ -58,6 +61,12 @@ def prepare_panel(first: FirstPass, plan: Plan) -> list[Prepared]:
     notes += tuple(note for name in roles.y if (note := schema.values[name].note))
     sandwich = Sandwich.named(plan.vcov, design.rows, plan.seed)
     return [Prepared(plan, design, None, work, sandwich, census, {}, notes=notes)]
+
+
+def _is_light(rows: Design, panel: Panel, plan: Plan) -> bool:
+    """Whether each comparison is so little arithmetic that threads would only wait on each other for the GIL."""
+    values = rows.rows / len(panel.periods) * (1 + rows.controls.layout.width)
+    return values < _WORTH_THREADS and all(each.linear for request in plan.requests for each in request.learners)
 
 
 def _encoded(first: FirstPass, raw: Raw, panel: Panel) -> Design:

@@ -49,7 +49,8 @@ class CellRows:
         own = self.comparison
         ids, stand_ins = own.ids.copy(), own.parts == STAND_IN
         ids[stand_ins] = scramble(ids[stand_ins], 1)  # such a unit may also be compared with
-        clusters = self.context.design.batch.ids[own.clusters[None][: int(self.long.is_clustered)]]
+        shared = self.context.work.once("is_clustered", lambda: self.long.is_clustered)
+        clusters = self.context.design.batch.ids[own.clusters[None][: int(shared)]]
         return replace(bare_batch(own.weights / own.weights.mean(), ids, clusters, own.rows), controls=own.controls)
 
     @cached
@@ -100,7 +101,7 @@ class CellRows:
         return self._trains(self.local.folds.split.block(self.batch)[None])[0]
 
     def _is_usable(self, blocks: Codes) -> Mask:
-        """Whether each further split leaves enough rows to learn all that the first does. If not, the first stands in."""
+        """Whether each further split has the rows to learn all that the first does. If not, the first stands in."""
         return (self._trains(blocks) >= self._trained).all(axis=1)
 
     def _refolded(self, split: int) -> Folds:

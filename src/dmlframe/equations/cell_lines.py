@@ -131,6 +131,7 @@ class _Lines:
         columns, share = self.basis.columns, (weights @ observed / weights.sum(axis=1))[:, None]
         if not 0 < share.min() <= share.max() < 1:
             raise _HardError
+        # The constant, in the basis.
         constant = columns @ self.context.design.batch.weights / columns.shape[1]
         coefs, chances = np.log(share / (1 - share)) * constant, share
         hessians = products * (share * (1 - share))[..., None]

@@ -102,7 +102,7 @@ class CellRows:
 
     def _is_usable(self, blocks: Codes) -> Mask:
         """Whether each further split has the rows to learn all that the first does. If not, the first stands in."""
-        return (self._trains(blocks) >= self._trained).all(axis=1)
+        return (self._trains(blocks) >= self._trained).min(axis=1)
 
     def _refolded(self, split: int) -> Folds:
         assert self.context.refold is not None

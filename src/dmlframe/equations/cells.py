@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +55,8 @@ def cells_of(context: Context, long: Long, comparison: Comparison) -> list[Cell]
     rows = _Means(context, long, comparison)
     if not rows.learns:
         return [rows.cell(place, None) for place in range(len(comparison.cells))]
-    _, models = rows.local.together([lambda: rows.contrast, rows.models])
+    jobs: list[Callable[[], Any]] = [lambda: rows.contrast, rows.models]
+    _, models = rows.local.together(jobs)
     cells = [rows.adjusted(place, fits) for place, fits in enumerate(models)]
     rows.local.work.forget()
     return cells
@@ -107,7 +108,7 @@ class _Means(CellRows):
         return weights
 
     def _summed(self, values: Floats) -> Floats:
-        return np.bincount(self.comparison.clusters, values, self.context.design.rows)
+        return np.bincount(self.comparison.clusters, values, self.context.design.rows).astype(float, copy=False)
 
     @cached
     def shares(self) -> list[Floats]:

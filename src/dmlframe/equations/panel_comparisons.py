@@ -48,23 +48,37 @@ class PanelComparisons(Comparisons):
             f"values of {title(period)}."
             for name, period in earlier.items()
         )
+        yield from self._among(cohort, usable, earlier, unmeasured, dropped, notes)
+
+    def _among(
+        self,
+        cohort: int,
+        usable: Mask,
+        earlier: Mapping[Name, int],
+        unmeasured: tuple[Name, ...],
+        dropped: int,
+        notes: tuple[str, ...],
+    ) -> Iterator[Comparison]:
+        """The comparisons of the `usable` units, with some controls from `earlier` periods than the reference."""
+        long, base, treated = self.long, self.base(cohort), self.treated(cohort)
+        small = self.stand_ins(treated)
         # The long rows lie far apart, so the cohort reads its own once, and each comparison takes some of those.
-        stand_ins = usable & self.stand_ins(treated)
-        units = np.flatnonzero(usable & (sides[0] | sides[1]) | stand_ins)
-        rows, stand_ins = table[base].take(units).astype(np.int64), np.flatnonzero(stand_ins[units])
-        controls = self._controls(rows, {name: table[period, units] for name, period in earlier.items()})
-        every = rows, self.long.panel.ids.take(units), self.long.cluster.take(rows), self.long.batch.weights.take(rows)
+        units = np.flatnonzero(usable & (treated | self.untreated(cohort, base) | small))
+        rows, stand_ins = self.table[base].take(units).astype(np.int64), np.flatnonzero(small.take(units))
+        controls = self._controls(rows, {name: self.table[period, units] for name, period in earlier.items()})
+        every: list[np.ndarray] = [rows, long.panel.ids[units], long.cluster[rows], long.batch.weights[rows]]
         for members, cells in self._alike(cohort, usable):
-            chosen = np.concatenate([np.flatnonzero(members.take(units)), stand_ins])
-            own, changes = units.take(chosen[: len(chosen) - len(stand_ins)]), np.zeros((len(cells), len(chosen)))
+            places = np.flatnonzero(members.take(units))
+            own, chosen = units.take(places), np.concatenate([places, stand_ins])
+            changes = np.zeros((len(cells), len(chosen)))
             for out, (name, period) in zip(changes, cells, strict=True):
                 np.subtract(self._wide[name][period].take(own), self._wide[name][base].take(own), out=out[: len(own)])
             parts = np.concatenate([treated.take(own), np.full(len(stand_ins), STAND_IN)], dtype=np.int32)
-            rows, ids, clusters, weights = (values.take(chosen) for values in every)
-            mass = np.bincount(clusters, weights * (parts == TREATED), self.design.rows)
+            positions, ids, clusters, weights = (values.take(chosen) for values in every)
+            mass = np.bincount(clusters, weights * (parts == TREATED), self.design.rows).astype(float, copy=False)
             yield Comparison(
-                cohort, cells, changes, rows, ids, clusters, weights, parts, controls.take(chosen), unmeasured, mass,
-                dropped, notes,
+                cohort, cells, changes, positions, ids, clusters, weights, parts, controls.take(chosen), unmeasured,
+                mass, dropped, notes,
             )  # fmt: skip
 
     def _alike(self, cohort: int, usable: Mask) -> Iterator[tuple[Mask, list[tuple[Name, int]]]]:

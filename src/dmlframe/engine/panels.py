@@ -10,6 +10,7 @@ from dmlframe.core.arrays import Hashes, Ints, one_each
 from dmlframe.core.batches import Batch, bare_batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import Resident
+from dmlframe.core.workers import SERIAL
 from dmlframe.design import limits
 from dmlframe.design.build import Design, Long, Treatment, build
 from dmlframe.design.census import Census, Count
@@ -25,25 +26,29 @@ from dmlframe.kernels.hashing import hash_in_order, scramble
 from dmlframe.learners.task import Workspace
 from dmlframe.planning.plan import Plan
 
+_WORTH_THREADS = 100_000  # values of the controls in one period
+
 
 def prepare_panel(first: FirstPass, plan: Plan) -> list[Prepared]:
     schema, roles = first.schema, first.schema.roles
     limits.check_rows(schema, first.profile)
     assert isinstance(first.raws, Resident)
-    workers, (raw, notes) = first.raws.workers, without_stray_periods(first.raws.batches[0], schema)
+    workers, (raw, notes) = first.raws.workers, without_stray_periods(first.raws.batches[0], schema, first.profile)
     first = FirstPass.of(Resident([raw], workers), schema) if notes else first
     profile = first.profile
-    panel = panel_of(raw, schema, plan.bytes_allowed)
+    panel = panel_of(raw, schema, profile, plan.bytes_allowed)
     limits.check_values(schema, profile)
     rows = _encoded(first, raw, panel)
     check_wild(Survey.of(rows), profile)
     named, ids, cluster = _clusters(rows, raw, panel, plan)
     batch = _of_clusters(rows, named, ids, cluster)
-    strata = np.zeros(len(ids), np.int32)
-    np.maximum.at(strata, cluster, (panel.first_on % NEVER).astype(np.int32)[panel.unit])
+    strata = (panel.first_on % NEVER).astype(np.int32)
+    if cluster is not panel.unit:
+        of_rows, strata = strata[panel.unit], np.zeros(len(ids), np.int32)
+        np.maximum.at(strata, cluster, of_rows)
     design = replace(
         rows,
-        sample=Resident([batch], workers),
+        sample=Resident([batch], SERIAL if _is_light(rows, panel, plan) else workers),
         rows=len(ids),
         treatments=tuple(Treatment(part.name, (), part.contrasts) for part in rows.treatments),
         clusters=(),
@@ -56,6 +61,12 @@ def prepare_panel(first: FirstPass, plan: Plan) -> list[Prepared]:
     notes += tuple(note for name in roles.y if (note := schema.values[name].note))
     sandwich = Sandwich.named(plan.vcov, design.rows, plan.seed)
     return [Prepared(plan, design, None, work, sandwich, census, {}, notes=notes)]
+
+
+def _is_light(rows: Design, panel: Panel, plan: Plan) -> bool:
+    """Whether each comparison is so little arithmetic that threads would only wait on each other for the GIL."""
+    values = rows.rows / len(panel.periods) * (1 + rows.controls.layout.width)
+    return values < _WORTH_THREADS and all(each.linear for request in plan.requests for each in request.learners)
 
 
 def _encoded(first: FirstPass, raw: Raw, panel: Panel) -> Design:

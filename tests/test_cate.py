@@ -14,6 +14,7 @@ from sklearn.neighbors import KNeighborsRegressor
 
 import dmlframe
 from dmlframe import DMLError, DMLWarning, datasets
+from dmlframe.inference.joint_tests import all_zero
 
 
 @pytest.fixture(scope="module")
@@ -376,3 +377,23 @@ def test_messages_leave_the_names_of_columns_alone(data):
         fit.cate("sex=male")
     with pytest.raises(DMLError, match=r"in column=: 'sex=mael'\. Did you mean 'sex=male'"):
         fit.group_effects("sex=mael")
+
+
+def test_a_skewed_modifier_does_not_cost_the_test_its_answer():
+    """Its few largest rows leave one coefficient few degrees of freedom, which must not stand for all of them."""
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        x, d = rng.standard_normal((4, 2000)), rng.random(2000) < 0.3
+        x[0] = np.exp(1.5 * x[0])
+        frame = pl.DataFrame({"y": d * x[1] + rng.standard_normal(2000), "d": d, **dict(zip(names(4), x, strict=True))})
+        analysis = frame.dml.analyze("y", "d", names(4), estimand="ate", learner="lasso")
+        assert analysis.cate(names(4)).test()["p_value"].item() < 1e-3
+
+
+def test_the_joint_test_is_hotellings_or_else_bonferronis():
+    estimates, covariance = np.array([3.0, -1, 0.5]), np.eye(3) + 0.3
+    hotelling = estimates @ np.linalg.solve(covariance, estimates) * (20 - 2) / (3 * 20)
+    assert all_zero(estimates, covariance, np.full(3, 20.0)) == approx((hotelling, stats.f.sf(hotelling, 3, 18)))
+    statistic, p_value = all_zero(estimates, covariance, np.array([50.0, 1, 1]))
+    assert np.isnan(statistic) and p_value == approx(3 * 2 * stats.t.sf(3 / 1.3**0.5, 50))
+    assert np.isnan(all_zero(estimates, np.ones((3, 3)), np.full(3, 20.0))).all()

@@ -81,12 +81,14 @@ class Projection:
     def test(self) -> Estimate:
         """The F `statistic` and `p_value` for a constant effect: their medians over repeats."""
         pairs = zip(self.estimates, self._covariances(self.estimates.T), strict=True)
-        statistic, p_value = np.median([joint_tests.wald(b[1:], v[1:, 1:], self.dof) for b, v in pairs], axis=0)
+        tests = [joint_tests.all_zero(b[1:], v[1:, 1:], self.dofs[1:]) for b, v in pairs]
+        statistic, p_value = np.median(tests, axis=0)
         note = self.note
-        if np.isnan(p_value) and len(self.basis.names) > 1:
+        if np.isnan(statistic) and len(self.basis.names) > 1:
             assert self.row.evidence is not None
             units = "clusters" if self.row.evidence.census.whole.clusters else "rows carry the weight"
             note = f"Too few {units} to test {len(self.basis.names) - 1} coefficients at once."
+            note += "" if np.isnan(p_value) else " The p-value is Bonferroni's, from each one's own test."
         return self.row.finding({"statistic": statistic, "p_value": p_value}, self.row.n_obs, note)
 
 

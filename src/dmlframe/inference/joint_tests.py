@@ -28,6 +28,21 @@ def wald(estimates: Floats, covariance: Floats, dof: float) -> tuple[float, floa
     return statistic, float(special.fdtrc(count, left, statistic))
 
 
+def all_zero(estimates: Floats, covariance: Floats, dofs: Floats) -> tuple[float, float]:
+    """`wald` for estimates that each have degrees of freedom of their own.
+
+    Those are pooled so as to match the total variance of the covariance's entries. Where that leaves too few, there is
+    no statistic, and the p-value is Bonferroni's bound on each estimate's own t test.
+    """
+    count, roots = len(dofs), dofs**-0.5
+    if np.isnan(wald(estimates, covariance, count)[1]):  # the covariance is singular
+        return math.nan, math.nan
+    if (pooled := count * (count + 1) / (roots.sum() ** 2 + roots @ roots)) > count - 1e-9:
+        return wald(estimates, covariance, max(pooled, count))
+    least = 2 * special.stdtr(dofs, -np.abs(estimates) / np.sqrt(covariance.diagonal())).min()
+    return math.nan, min(count * float(least), 1.0)
+
+
 def p_equal(estimates: Floats, std_errors: Floats, dofs: Floats, correlation: Floats | None, dof: float) -> float:
     """The p-value for all being equal. Independent estimates get Welch's test, with each one's degrees of freedom."""
     count = len(estimates)

@@ -83,7 +83,7 @@ def tune_mixed(gram: Gram, target: int, loadings: Floats, levels: Floats, ridges
     """The place of least loss over the inner folds, along penalties whose ridge term falls too.
 
     Such a path is curved, so it is walked by warm starts, until the loss has clearly turned up. Each start carries on
-    the line through the last two solutions, which leaves descent about a third of the sweeps.
+    the line through the last two solutions, which saves descent over half of its sweeps.
     """
     whole, size = len(mass) - 1, len(loadings)
     coefs, before, pulls = np.zeros((whole, size)), np.zeros((whole, size)), np.empty((2, size))
@@ -96,7 +96,7 @@ def tune_mixed(gram: Gram, target: int, loadings: Floats, levels: Floats, ridges
                 for c in range(size):
                     last, ahead = coefs[j, c], coefs[j, c] + onward * (coefs[j, c] - before[j, c])
                     before[j, c], coefs[j, c] = last, ahead if ahead * last > 0 else 0.0
-                level, ridge, tolerance = rest * levels[i], rest * ridges[i], 0.01 / np.sqrt(rest)
+                level, ridge, tolerance = rest * levels[i], rest * ridges[i], 0.003 / np.sqrt(rest)
                 loss += sweep(gram, j, target, loadings, level, ridge, tolerance, 100, coefs[j], pulls)[1]
         if loss < least * (1 - 1e-11):
             best, least = i, loss

@@ -108,7 +108,7 @@ def test_a_file_predicts_what_the_learners_own_models_do(data, analysis, default
         pl.col("a") * 1.5, pl.col("tier").replace("new", "other"), sex=pl.col("sex").shift()
     )
     (model,), found = cate._models, reloaded(cate, tmp_path).predict(new)
-    block = model.modifiers.replay(dmlframe.sources.open_memory(new), np.arange(300))
+    block = dmlframe.sources.open_memory(new).replay(model.modifiers.schema, model.modifiers.encoding)
     expected = model.at(model.basis.values(block)) if cate.has_bands else [model.predict(block)]
     for name, values in zip(("effect", "effect_std_error"), expected, strict=False):
         assert found[name].to_numpy() == approx(values, abs=1e-5)

@@ -10,6 +10,11 @@ Hashes = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
 
 
+def spans(count: int, step: int) -> list[slice]:
+    """`count` rows, cut into runs of at most `step`."""
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
 def distinct(ids: Hashes) -> Hashes:
     """`np.unique`, by sorting: on many distinct integers its hash table is tens of times slower."""
     ids = np.sort(ids)

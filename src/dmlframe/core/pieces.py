@@ -7,7 +7,7 @@ from typing import TypeGuard
 
 import numpy as np
 
-from dmlframe.core.arrays import Codes, Floats, Ints
+from dmlframe.core.arrays import Codes, Floats, Ints, spans
 from dmlframe.core.batches import Block
 from dmlframe.core.interrupts import PatientLock
 from dmlframe.core.workers import Workers
@@ -27,8 +27,7 @@ class _Deferred(Block):
     def __init__(self, make: Maker, shape: tuple[int, int], workers: Workers, codes: Codes, fewest_rows: int) -> None:
         super().__init__(None, codes)  # type: ignore[arg-type]
         self.make, self.shape, self.workers, self.lock = make, shape, workers, PatientLock()
-        step = max(_PIECE // max(shape[0], 1), fewest_rows)
-        self.spans = [slice(start, start + step) for start in range(0, shape[1], step)]
+        self.spans = spans(shape[1], max(_PIECE // max(shape[0], 1), fewest_rows))
 
     @property
     def numbers(self) -> Floats:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from dmlframe.core.arrays import Codes, Floats, Ints
+from dmlframe.core.arrays import Codes, Floats, Ints, spans
 from dmlframe.core.batches import Batch, Block, Layout
 from dmlframe.core.errors import DMLError
 from dmlframe.core.samples import BATCH_ROWS, merge
@@ -172,8 +172,10 @@ def _sums(source: Source, evidence: Evidence, weigh: Callable[[Batch], tuple[Flo
 
     # A fit in memory has let its controls go, so they are encoded again from the frame, a batch at a time.
     (weights, further), positions = weigh(evidence.batch), evidence.batch.positions
-    spans = (slice(start, start + BATCH_ROWS) for start in range(0, len(positions), BATCH_ROWS))
-    blocks = ((encoding.apply(*_read(source, schema, positions[span])), weights[:, span]) for span in spans)
+    blocks = (
+        (encoding.apply(*_read(source, schema, positions[span])), weights[:, span])
+        for span in spans(len(positions), BATCH_ROWS)
+    )
     return merge([_moments(encoding.layout, *each) for each in blocks]), further
 
 

@@ -10,7 +10,7 @@ from operator import attrgetter
 import numpy as np
 
 from dmlframe.core import folds as splitting
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints, spans
 from dmlframe.core.batches import Batch, Block, Features, Layout, Target, bare_batch
 from dmlframe.core.errors import DMLError
 from dmlframe.core.folds import Folds, salt
@@ -80,7 +80,7 @@ class MetaLearner:
         block, effects = self.modifiers.block, []
         for scored, fit, held_out in zip(self.weighted, self.fits, self.held_out, strict=True):
             levels, mass = np.zeros(fit.task.folds.count), 0.0
-            for part in _spans(scored.batch.size):
+            for part in spans(scored.batch.size, BATCH_ROWS):
                 weights = scored.batch.weights[part] * scored.terms.regressors[0, part] ** 2
                 levels, mass = levels + by_fold(fit, _copied(block, part)) @ weights, mass + weights.sum()
             levels /= mass
@@ -126,10 +126,6 @@ def by_fold(fit: Fitted, block: Block) -> Floats:
     """(folds, rows): what each fold's model predicts."""
     size = block.numbers.shape[1]
     return np.array([fit.predict(block, np.full(size, fold, np.int32)) for fold in range(fit.task.folds.count)])
-
-
-def _spans(rows: int) -> list[slice]:
-    return [slice(start, start + BATCH_ROWS) for start in range(0, rows, BATCH_ROWS)]
 
 
 def _copied(block: Block, rows: slice) -> Block:
@@ -244,7 +240,7 @@ def _task(plan: Plan, scored: Scored, folds: Folds, layout: Layout, block: Block
         view = Block(block.numbers[:, part], block.codes[:, part])
         return replace(bare, controls=view, targets=outcome[None, part] / floored, start=part.start)
 
-    sample = Resident([batch(part) for part in _spans(rows.size)], Workers(plan.threads))
+    sample = Resident([batch(part) for part in spans(rows.size, BATCH_ROWS)], Workers(plan.threads))
     mass = sum(each.weights.sum() for each in sample.batches)
     centre = sum(each.weights @ each.targets[0] for each in sample.batches) / mass
     for each in sample.batches:

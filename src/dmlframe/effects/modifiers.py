@@ -56,10 +56,6 @@ class Modifiers:
     def layout(self) -> Layout:
         return self.encoding.layout
 
-    def replay(self, source: MemorySource, rows: Ints) -> Block:
-        """The same encoding for some rows of another frame."""
-        return source.replay(self.schema, self.encoding, rows)
-
     def of(self, source: MemorySource, positions: Ints) -> Block:
         """Some of the fitted rows, encoded."""
         raw = _gathered(self.schema, source, positions)

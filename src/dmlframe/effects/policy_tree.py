@@ -9,7 +9,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 from numpy.typing import NDArray
 
-from dmlframe.core.arrays import Codes, Floats, Ints, Mask
+from dmlframe.core.arrays import Codes, Floats, Ints, Mask, spans
 from dmlframe.core.batches import Block, Layout
 from dmlframe.core.interrupts import checkpoint
 from dmlframe.core.samples import BATCH_ROWS
@@ -196,8 +196,7 @@ def _bin_number(column: int, values: Floats) -> tuple[Binned, list[Cut]]:
 def binned_at(column: int, values: Floats, edges: Sequence[float]) -> tuple[Binned, list[Cut]]:
     """Each value's bin, and the cuts between them. With so few edges, comparing with all beats a binary search."""
     bins, limits = np.empty(len(values), np.uint8), np.array(edges)[:, None]
-    for start in range(0, len(values), BATCH_ROWS):
-        part = slice(start, start + BATCH_ROWS)
+    for part in spans(len(values), BATCH_ROWS):
         (values[part] > limits).view(np.uint8).sum(axis=0, dtype=np.uint8, out=bins[part])
     return bins, [Cut(column, edge) for edge in edges]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, spans
 from dmlframe.core.batches import Batch, Block
 from dmlframe.core.errors import DMLError, InapplicableError
 from dmlframe.core.samples import BATCH_ROWS, Sample, merge
@@ -195,6 +195,5 @@ def _pieces(scored: Scored, values: Floats) -> Iterator[tuple[Batch, Score, Floa
     if batch.size <= _PIECE_ROWS or len(batch.clusters) > 1:  # pairs of clusters may be as many as the rows
         yield batch, scored.score, values
         return
-    for start in range(0, batch.size, _PIECE_ROWS):
-        span = slice(start, min(start + _PIECE_ROWS, batch.size))
+    for span in spans(batch.size, _PIECE_ROWS):
         yield batch.take(np.arange(span.start, span.stop)), scored.score_in(span), values[:, span]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dmlframe.core.arrays import Floats
+from dmlframe.core.arrays import Floats, spans
 
-_CACHED_VALUES, _FEWEST_ROWS = 100_000, 1000
+CACHED_VALUES, _FEWEST_ROWS = 100_000, 1000
 
 
 def cached_spans(columns: Floats) -> list[slice]:
     """Runs of the rows that are short enough to stay in the cache."""
-    step = max(_CACHED_VALUES // max(len(columns), 1), _FEWEST_ROWS)
-    return [slice(start, start + step) for start in range(0, columns.shape[1], step)]
+    return spans(columns.shape[1], max(CACHED_VALUES // max(len(columns), 1), _FEWEST_ROWS))
 
 
 def weighted_products(columns: Floats, weights: Floats) -> Floats:

@@ -12,10 +12,10 @@ from scipy import special
 from dmlframe.core.arrays import Floats, Ints, Mask
 from dmlframe.core.batches import Block, Layout
 from dmlframe.core.workers import SERIAL
+from dmlframe.learners.chunks import CACHED_VALUES
 from dmlframe.learners.rows import Rows
 from dmlframe.learners.task import Task
 
-_CACHED_VALUES = 100_000
 _SKEWED = 1.5  # a column this skewed, or with tails to match, also enters by its normal scores
 _SCORE_GRID = np.linspace(-2.75, 2.75, 23)
 _COMMON_LEVELS = 8  # of a category, which enter products
@@ -130,7 +130,7 @@ class Curves:
             return (values @ weights).T.reshape(3, len(used), -1)
 
         ones, lines, line_squares = sums(np.ones((1, len(weights)))), sums(bases), sums(bases * bases)
-        places, most = np.flatnonzero(wanted.any(axis=0)), max(_CACHED_VALUES // len(weights), 1)
+        places, most = np.flatnonzero(wanted.any(axis=0)), max(CACHED_VALUES // len(weights), 1)
 
         def screen(start: int) -> None:
             some = self.only(part := places[start : start + most])
@@ -231,7 +231,7 @@ class Dictionary:
         Hinges of the first part have none. They already go on as lines, and may be there to cancel a column's own.
         """
         bases, rows = self.bases.values(block), block.numbers.shape[1]
-        limits, beyond, step = [np.empty((2, 0, 1))], np.zeros(rows, bool), max(_CACHED_VALUES // rows, 1)
+        limits, beyond, step = [np.empty((2, 0, 1))], np.zeros(rows, bool), max(CACHED_VALUES // rows, 1)
         for part in self.parts:
             for start in range(0, len(part), step):
                 some = part.only(np.arange(start, min(start + step, len(part))))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dmlframe.core.arrays import Floats, Ints
+from dmlframe.core.arrays import Floats, Ints, spans
 from dmlframe.core.batches import Block
 from dmlframe.learners.adaptive import MOST_DISCRETE_VALUES, AdaptiveSplines, Spline
 from dmlframe.learners.rows import Predictor, RowModel, Rows, fit_rows
@@ -34,7 +34,7 @@ class Smoothed:
     def __call__(self, block: Block) -> Floats:
         table, count = self.spline.table(block), len(self.terms)
         total, points = Surface(tuple(self.terms), self.coefs[:count]).values(table), table.columns[self.columns]
-        for rows in _spans(len(total)):
+        for rows in spans(len(total), _CACHED_ROWS):
             total[rows] += self.coefs[count:] @ _kernel(self.centres, points[:, rows])
         return total.clip(*self.spline.reach)
 
@@ -90,10 +90,6 @@ def kernel_length(variables: int) -> float:
     return _LENGTH * (variables / 3) ** 0.5
 
 
-def _spans(rows: int) -> list[slice]:
-    return [slice(start, start + _CACHED_ROWS) for start in range(0, rows, _CACHED_ROWS)]
-
-
 def _kernel(centres: Floats, points: Floats) -> Floats:
     """(centres, points): the Matérn kernel of smoothness 3/2."""
     scale, distances = 1 / kernel_length(len(centres)), np.zeros((centres.shape[1], points.shape[1]))
@@ -116,12 +112,12 @@ def _fit(spline: Spline, table: TermValues, curved: set[int], target: Floats, we
     points, root, count, level = table.columns[columns], np.sqrt(weights / weights.mean()), len(terms), target.mean()
     whitener = np.linalg.inv(np.linalg.cholesky(_kernel(centres, centres) + 1e-5 * np.eye(centres.shape[1])))
     free, rest = table.of(terms) * root, np.empty((len(whitener) + 1, len(target)))
-    for rows in _spans(len(target)):
+    for rows in spans(len(target), _CACHED_ROWS):
         np.multiply(whitener @ _kernel(centres, points[:, rows]), root[rows], out=rest[:-1, rows])
     rest[-1] = (target - level) * root
     gram = free @ free.T
     lines = np.linalg.solve(gram + np.diag(1e-9 * gram.diagonal() + 1e-12), free @ rest.T)
-    parts = (rest[:, rows] - lines.T @ free[:, rows] for rows in _spans(len(target)))
+    parts = (rest[:, rows] - lines.T @ free[:, rows] for rows in spans(len(target), _CACHED_ROWS))
     products = np.sum([part @ part.T for part in parts], axis=0)
     sizes, axes = np.linalg.eigh(products[:-1, :-1])
     along, shrunk = products[-1, :-1] @ axes, sizes.clip(0) + _RIDGES[:, None]

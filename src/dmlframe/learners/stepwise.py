@@ -17,7 +17,7 @@ from dmlframe.core.arrays import Floats, Ints
 from dmlframe.core.interrupts import checkpoint
 from dmlframe.kernels.knots import HINGE_BIN, HINGE_GAIN, LINE_GAIN, STEP_BIN, STEP_GAIN, scan
 from dmlframe.learners.binning import coarse_bins
-from dmlframe.learners.chunks import cached_spans
+from dmlframe.learners.chunks import cached_spans, weighted_products
 from dmlframe.learners.linear_model import expit
 from dmlframe.learners.terms import ABOVE, BELOW, LINE, RISE, Factor, Surface, Term, TermValues, times, without
 
@@ -94,7 +94,10 @@ class StepwiseSearch:
         values, coefs, rows = self.table.of(surface.terms), surface.coefs, len(self.target)
         after, residual, loss = self._errors(coefs @ values)
         for _ in range(8):
-            root, gram = after, _gram(values, after) if self.binary else self._products(surface.terms, values)
+            root, gram = (
+                after,
+                weighted_products(values, after**2) if self.binary else self._products(surface.terms, values),
+            )
             # For a 0/1 target the ridge keeps a term that separates the classes finite.
             ridge = 1e-10 * gram.diagonal() + (0.02 if self.binary else 1e-12)
             whitener = np.linalg.inv(np.linalg.cholesky(gram + np.diag(ridge)))
@@ -271,12 +274,6 @@ class StepwiseSearch:
                 return fit if kept.all() else self._solve(Surface(terms, coefs).only(kept))
             shares, kept[worst] = inverse[worst] / inverse[worst, worst], False
             coefs, inverse = coefs - shares * coefs[worst], inverse - np.outer(shares, inverse[worst])
-
-
-def _gram(values: Floats, root: Floats) -> Floats:
-    """The cross-products of the terms, each times `root`."""
-    parts = (values[:, rows] * root[rows] for rows in cached_spans(values))
-    return sum(part @ part.T for part in parts)  # type: ignore[return-value]
 
 
 def _parents(terms: list[Term]) -> list[Term]:

@@ -146,13 +146,13 @@ class MemorySource(Source):
         keys = Values({name: self.take(name, first_rows) for name in by})
         return MemoryGroups(by, keys, np.diff(bounds).tolist(), has_null, sample, order, bounds, self.read)
 
-    def replay(self, schema: Schema, encoding: Encoding, rows: Ints | None = None) -> Block:
+    def replay(self, schema: Schema, encoding: Encoding) -> Block:
         """These rows' controls, encoded as an earlier frame's were. Missing and unseen values count as average."""
-        size = len(self) if rows is None else len(rows)
+        size = len(self)
         numbers, codes = np.zeros((len(schema.numbers), size)), np.zeros((len(schema.codes), size), np.int32)
         self.check_has(schema.roles.x)
         for name in schema.roles.x:
-            field, series = schema.values[name], self.series(name) if rows is None else self.series(name).gather(rows)
+            field, series = schema.values[name], self.series(name)
             if is_text(series.dtype) != (field.kind == "level") and series.null_count() < len(series):
                 kind = "labels" if field.kind == "level" else "numbers"
                 raise DMLError(f"Column {name!r} held {kind} in the fit, but has type {series.dtype} here.")
